@@ -1,0 +1,1 @@
+"""The Kubernetes operator: turns RolloutJobs into pods."""

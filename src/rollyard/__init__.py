@@ -1,0 +1,49 @@
+"""Rollyard collects reinforcement-learning rollouts. The names in `__all__` are its whole public Python API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rollyard.client.asynchronous import AsyncRolloutStore
+    from rollyard.client.blocking import RolloutStore
+    from rollyard.schemas.errors import ErrorCode, RollyardError
+    from rollyard.schemas.jobs import Group, Job, Task
+    from rollyard.schemas.records import AttemptRecord, EnvStep, Event, ModelCall, Result, Rollout
+    from rollyard.schemas.registry import Model
+    from rollyard.schemas.spec import JobSpec
+
+__all__ = [
+    "AsyncRolloutStore",
+    "AttemptRecord",
+    "EnvStep",
+    "ErrorCode",
+    "Event",
+    "Group",
+    "Job",
+    "JobSpec",
+    "Model",
+    "ModelCall",
+    "Result",
+    "Rollout",
+    "RolloutStore",
+    "RollyardError",
+    "Task",
+]
+
+_HOMES = {
+    "client.asynchronous": ["AsyncRolloutStore"],
+    "client.blocking": ["RolloutStore"],
+    "schemas.errors": ["ErrorCode", "RollyardError"],
+    "schemas.jobs": ["Group", "Job", "Task"],
+    "schemas.records": ["AttemptRecord", "EnvStep", "Event", "ModelCall", "Result", "Rollout"],
+    "schemas.registry": ["Model"],
+    "schemas.spec": ["JobSpec"],
+}
+
+if not TYPE_CHECKING:
+    # Loaded on first use, since an agent pays for its imports once per rollout.
+    def __getattr__(name):
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"rollyard.{module}"), name)
+        raise AttributeError(f"module 'rollyard' has no attribute {name!r}")

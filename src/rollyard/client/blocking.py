@@ -1,0 +1,122 @@
+"""`AsyncRolloutStore`'s methods without `await`, run on an event loop of their own."""
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from rollyard.client.asynchronous import DEFAULT_PATIENCE, AsyncRolloutStore
+from rollyard.schemas.errors import RollyardError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncRolloutStore, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["RolloutStore", P], T]:
+    def call(self: "RolloutStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._wait(method(self._store, *args, **kwargs))
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[AsyncRolloutStore, P], AsyncIterator[T]],
+) -> Callable[Concatenate["RolloutStore", P], Iterator[T]]:
+    def call(self: "RolloutStore", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        items = method(self._store, *args, **kwargs)
+
+        async def take() -> T | None:
+            return await anext(items, None)
+
+        while (item := self._wait(take())) is not None:
+            yield item
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+class RolloutStore:
+    """Jobs, tasks and rollouts on a Rollyard server. It is safe to share between threads, and works in a notebook.
+
+    Wherever a method takes `job`, it is a job's id, or a name, which means the newest job of that name.
+    Every failure is a `RollyardError`. Use the store in `with`, or `close` it.
+    """
+
+    def __init__(self, store: AsyncRolloutStore) -> None:
+        self._store = store
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rollyard-client", daemon=True)
+        self._thread.start()
+        try:
+            self._wait(store.__aenter__())
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def connect(cls, url: str, *, key: str | None = None, patience: float = DEFAULT_PATIENCE) -> Self:
+        """Use the server at `url`. `key` defaults to $ROLLYARD_ADMIN_KEY.
+
+        Once the server has answered, a call waits out an outage of up to `patience` seconds.
+        """
+        return cls(AsyncRolloutStore.connect(url, key=key, patience=patience))
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        """Use the data directory at `path`, starting its server or attaching to the one that is running."""
+        return cls(AsyncRolloutStore.open(path))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Let go of the server. An embedded one stops when its last user has."""
+        if self._loop.is_closed():
+            return
+        self._wait(self._shut_down())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _shut_down(self) -> None:
+        # Calls that other threads are waiting on would otherwise never return.
+        calls = asyncio.all_tasks() - {asyncio.current_task()}
+        for call in calls:
+            call.cancel()
+        await asyncio.gather(*calls, return_exceptions=True)
+        await self._loop.shutdown_asyncgens()
+        await self._store.close()
+
+    def _wait(self, call: Coroutine[Any, Any, T]) -> T:
+        if self._loop.is_closed():
+            call.close()
+            raise RollyardError("this store is closed")
+        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    create_job = _blocking(AsyncRolloutStore.create_job)
+    get_job = _blocking(AsyncRolloutStore.get_job)
+    list_jobs = _blocking(AsyncRolloutStore.list_jobs)
+    update_job = _blocking(AsyncRolloutStore.update_job)
+    close_job = _blocking(AsyncRolloutStore.close_job)
+    cancel_job = _blocking(AsyncRolloutStore.cancel_job)
+    delete_job = _blocking(AsyncRolloutStore.delete_job)
+    wait_for_job = _blocking(AsyncRolloutStore.wait_for_job)
+    add_tasks = _blocking(AsyncRolloutStore.add_tasks)
+    iter_rollouts = _iterating(AsyncRolloutStore.iter_rollouts)
+    get_rollout = _blocking(AsyncRolloutStore.get_rollout)
+    list_attempts = _blocking(AsyncRolloutStore.list_attempts)
+    add_model = _blocking(AsyncRolloutStore.add_model)
+    list_models = _blocking(AsyncRolloutStore.list_models)
+    remove_model = _blocking(AsyncRolloutStore.remove_model)

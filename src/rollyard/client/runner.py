@@ -1,0 +1,63 @@
+"""The calls that the operator and `rollyard run` make on a job's behalf. Not public API."""
+
+from rollyard.client.asynchronous import AsyncRolloutStore
+from rollyard.client.transport import path
+from rollyard.schemas.jobs import Job
+from rollyard.schemas.runner import (
+    MAX_BATCH,
+    Heartbeat,
+    JobFailure,
+    Key,
+    KeyRequest,
+    Lease,
+    LeaseRequest,
+    Leases,
+    LiveAttempts,
+    Report,
+    Reports,
+    Scope,
+)
+
+
+class RunnerClient:
+    def __init__(self, store: AsyncRolloutStore, job_id: str) -> None:
+        self._transport = store._transport
+        self._job_id = job_id
+
+    @property
+    def url(self) -> str:
+        return self._transport.url
+
+    async def lease(self, request: LeaseRequest) -> Leases:
+        return Leases.model_validate_json(await self._transport.request("POST", self._path("leases"), request))
+
+    async def live_leases(self) -> list[Lease]:
+        """Every attempt that is live, whoever leased it."""
+        return Leases.model_validate_json(await self._transport.request("GET", self._path("leases"))).leases
+
+    async def heartbeat(self, ids: list[str]) -> dict[str, float]:
+        """Seconds to add to the timeout of each attempt that is still live."""
+        held: dict[str, float] = {}
+        for start in range(0, len(ids), MAX_BATCH):
+            beat = Heartbeat(ids=ids[start : start + MAX_BATCH])
+            reply = await self._transport.request("POST", self._path("heartbeats"), beat)
+            held |= LiveAttempts.model_validate_json(reply).held_seconds
+        return held
+
+    async def finish(self, reports: list[Report]) -> None:
+        for start in range(0, len(reports), MAX_BATCH):
+            batch = Reports(reports=reports[start : start + MAX_BATCH])
+            await self._transport.request("POST", self._path("reports"), batch)
+
+    async def fail_job(self, message: str) -> Job:
+        """End a job that cannot run. Its unfinished rollouts fail as `infrastructure`, with this message."""
+        reply = await self._transport.request("POST", self._path("fail"), JobFailure(message=message))
+        return Job.model_validate_json(reply)
+
+    async def make_key(self, scope: Scope) -> str:
+        """A key that is good only for this job and scope, and is the same each time."""
+        reply = await self._transport.request("POST", self._path("keys"), KeyRequest(scope=scope))
+        return Key.model_validate_json(reply).key
+
+    def _path(self, leaf: str) -> str:
+        return path("jobs", self._job_id, leaf)

@@ -1,0 +1,92 @@
+"""HTTP to the server. Every write can be repeated, so a failed request is simply sent again."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+from pydantic import BaseModel, ValidationError
+
+from rollyard.schemas.errors import ErrorCode, ErrorReply, RollyardError
+
+Locate = Callable[[], AbstractContextManager[tuple[str, str | None]]]
+"""Gives a server's URL and key, and holds on to whatever keeps it reachable."""
+
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
+
+
+def path(*parts: str) -> str:
+    return "/v1/" + "/".join(quote(part, safe="") for part in parts)
+
+
+class Transport:
+    def __init__(self, locate: Locate, patience: float) -> None:
+        self._locate = locate
+        self._patience = patience
+        self._held = ExitStack()
+        self._opening = asyncio.Lock()
+        self._session: aiohttp.ClientSession | None = None
+        self._answered_once = False
+        self.url = ""
+        self.key: str | None = None
+
+    async def open(self) -> aiohttp.ClientSession:
+        async with self._opening:
+            if self._session is None:
+                url, self.key = await asyncio.to_thread(lambda: self._held.enter_context(self._locate()))
+                self.url = url.rstrip("/")
+                headers = {"content-type": "application/json"}
+                if self.key:
+                    headers["authorization"] = f"Bearer {self.key}"
+                self._session = aiohttp.ClientSession(
+                    headers=headers, timeout=_TIMEOUT, connector=aiohttp.TCPConnector(limit=0)
+                )
+            return self._session
+
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+            self._session = None
+        await asyncio.to_thread(self._held.close)
+
+    async def request(
+        self, method: str, route: str, body: BaseModel | None = None, query: Mapping[str, Any] | None = None
+    ) -> bytes:
+        session = self._session or await self.open()
+        data = body.model_dump_json().encode() if body else None
+        params = {name: str(value) for name, value in (query or {}).items() if value is not None}
+        give_up_at, pause = None, 0.05
+        while True:
+            try:
+                return await self._send(session, method, route, data, params)
+            except RollyardError as error:
+                give_up_at = give_up_at or time.monotonic() + self._patience
+                # A server that never answered is more likely a wrong address than an outage.
+                if error.code != ErrorCode.UNAVAILABLE or not self._answered_once or time.monotonic() >= give_up_at:
+                    raise
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 2)
+
+    async def _send(
+        self, session: aiohttp.ClientSession, method: str, route: str, data: bytes | None, params: dict[str, str]
+    ) -> bytes:
+        try:
+            async with session.request(method, self.url + route, data=data, params=params) as response:
+                content = await response.read()
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
+            raise RollyardError(f"{self.url!r} is not a URL such as http://localhost:8000") from None
+        except (aiohttp.ClientError, TimeoutError) as error:
+            message = f"cannot reach the Rollyard server at {self.url}: {str(error) or 'timed out'}"
+            raise RollyardError(message, ErrorCode.UNAVAILABLE) from None
+        self._answered_once = True
+        if response.ok:
+            return content
+        try:
+            problem = ErrorReply.model_validate_json(content).error
+        except ValidationError:
+            code = ErrorCode.UNAVAILABLE if response.status in (502, 503, 504) else ErrorCode.INTERNAL
+            raise RollyardError(f"{self.url} answered {response.status}: {content[:200]!r}", code) from None
+        raise RollyardError(problem.message, problem.code)

@@ -1,0 +1,1 @@
+"""The models that every other part shares. They import nothing else of ours."""

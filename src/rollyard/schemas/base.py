@@ -1,0 +1,30 @@
+"""Base classes and small types for the models."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+JsonObject = dict[str, Any]
+Stage = Literal["agent", "verifier"]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+JobName = Annotated[str, Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=63)]
+ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][-._A-Za-z0-9]*$", max_length=63)]
+
+
+class Reply(BaseModel):
+    """What the server sends. Unknown fields are ignored, so that an older client can read a newer server."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Request(BaseModel):
+    """What the server accepts. An unknown field is a mistake, so it is refused."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid", ser_json_inf_nan="constants")
+
+
+class Manifest(Request):
+    """A part of a Kubernetes resource: camelCase in files and on the wire, snake_case in Python."""
+
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True)

@@ -1,0 +1,109 @@
+"""Jobs and their tasks, as the API takes and shows them."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rollyard.schemas.base import JobName, JsonObject, Reply, Request, Stage
+from rollyard.schemas.records import Failure
+from rollyard.schemas.spec import MAX_PARALLELISM, MAX_SAMPLES, JobSpec, Text
+
+Phase = Literal["Pending", "Running", "Suspended", "Complete", "Failed", "Cancelled"]
+JobId = Annotated[str, Field(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
+
+
+class NewJob(Request):
+    job_id: JobId
+    """A UUID that the caller picks, so that the request can be repeated."""
+    name: JobName
+    spec: JobSpec
+
+
+class JobChange(Request):
+    parallelism: int | None = Field(None, ge=1, le=MAX_PARALLELISM)
+    suspend: bool | None = None
+
+
+class Counts(Reply):
+    """Rollouts by state. The five states add up to `total`."""
+
+    total: int
+    queued: int
+    running: int
+    succeeded: int
+    failed: int
+    cancelled: int
+
+    @property
+    def finished(self) -> int:
+        return self.succeeded + self.failed + self.cancelled
+
+
+class Usage(Reply):
+    """Model calls of every attempt, retried ones included."""
+
+    model_calls: int
+    untrainable_calls: int
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class StageLoad(Reply):
+    queued: int
+    running: int
+
+
+class Job(Reply):
+    job_id: str
+    name: str
+    spec: JobSpec
+    """With its current parallelism and suspend. Inline rows are left out: they are in the rollouts."""
+    phase: Phase
+    """Complete once closed with every rollout final; Failed if then none succeeded, or if it could not run."""
+    message: str | None
+    """Why the job failed, or what it is waiting for."""
+    closed: bool
+    counts: Counts
+    stages: dict[Stage, StageLoad]
+    rewarded: int
+    """How many rollouts have a reward."""
+    mean_reward: float | None
+    usage: Usage
+    last_error: Failure | None
+    """Of the latest attempt that failed, whether or not it was then retried."""
+    created_at: datetime
+    finished_at: datetime | None
+
+    @property
+    def finished(self) -> bool:
+        return self.finished_at is not None
+
+
+class Task(Request):
+    """A dataset's row, with names for it."""
+
+    input: JsonObject
+    task_id: Text | None = None
+    """By default the row's `idField`, or else its position among the job's tasks."""
+    group_id: Text | None = None
+    """Adding a task again under the same `group_id` changes nothing. By default a new one is made."""
+
+
+class TaskBatch(Request):
+    tasks: list[Task]
+    samples: int | None = Field(None, ge=1, le=MAX_SAMPLES)
+    """By default the job's `samplesPerTask`."""
+    sampling: JsonObject = {}
+    """Overrides the job's `model.sampling`."""
+    split: Text = "train"
+    priority: int = Field(0, ge=-1000, le=1000)
+    """Higher runs first."""
+
+
+class Group(Reply):
+    """The samples of a task that were asked for together."""
+
+    group_id: str
+    task_id: str
+    rollout_ids: list[str]

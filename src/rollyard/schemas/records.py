@@ -1,0 +1,116 @@
+"""What is recorded of a rollout."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from rollyard.schemas.base import JsonObject, Number, Reply, Request, Stage
+
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+FailureKind = Literal["agent", "timeout", "verifier", "model", "infrastructure"]
+
+
+class Result(Request):
+    """What an agent or a verifier reports."""
+
+    reward: Number | None = None
+    output: Any = None
+    metrics: dict[str, Number] = {}
+
+
+class Failure(Reply):
+    kind: FailureKind
+    message: str
+    """The cause on the first line, then the end of the log."""
+
+
+class ModelCall(Reply):
+    """One call through the gateway."""
+
+    kind: Literal["model_call"] = "model_call"
+    request: JsonObject
+    """As the agent sent it."""
+    response: JsonObject
+    """As the agent received it."""
+    status: int = 200
+    prompt_token_ids: list[int] | None = None
+    completion_token_ids: list[int] | None = None
+    logprobs: list[float | None] | None = None
+    policy_version: int | None = None
+    trainable: bool
+    untrainable_reason: str | None = None
+    engine: str | None = None
+    sampling: JsonObject = {}
+    """The job's and the task's overrides, which the engine got in place of the request's own fields."""
+    seconds: float | None = None
+
+
+class EnvStep(Request):
+    """One transition: `action`, taken on `observation`, led to `next_observation` and `reward`."""
+
+    kind: Literal["env_step"] = "env_step"
+    observation: Any = None
+    action: Any = None
+    reward: Number | None = None
+    next_observation: Any = None
+    terminated: bool = False
+    truncated: bool = False
+    info: JsonObject = {}
+
+
+class Event(Request):
+    """Anything else that an agent wants on record."""
+
+    kind: Literal["event"] = "event"
+    name: str
+    data: Any = None
+
+
+Step = Annotated[ModelCall | EnvStep | Event, Field(discriminator="kind")]
+
+
+class Rollout(Reply):
+    """One sample of one task."""
+
+    id: str
+    job: str
+    job_id: str
+    task_id: str
+    group_id: str
+    sample: int
+    split: str
+    state: State
+    attempt: int
+    """The number of the last agent attempt, from 1; 0 before the first."""
+    stop_reason: str | None
+    """Why the last agent attempt ended: completed, crashed or timeout."""
+    error: Failure | None
+    input: JsonObject
+    """The task's whole row, hidden fields included."""
+    output: Any
+    reward: float | None
+    metrics: dict[str, float]
+    steps: list[Step]
+    """The last agent attempt's steps; empty when they were not asked for."""
+
+
+class AttemptRecord(Reply):
+    """One try at one stage of a rollout."""
+
+    stage: Stage
+    attempt: int
+    started_at: datetime
+    ended_at: datetime | None
+    exit_code: int | None = None
+    error: Failure | None = None
+    result: Result | None = None
+    log: str = ""
+    """The end of what it printed."""
+    steps: list[Step]
+
+
+class RolloutPage(Reply):
+    rollouts: list[Rollout]
+    cursor: str | None
+    """Pass it back for the next page; null on the last."""

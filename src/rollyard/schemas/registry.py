@@ -1,0 +1,35 @@
+"""The model registry's entries."""
+
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
+
+from rollyard.schemas.base import Manifest, ModelName
+
+Engine = Literal["vllm", "openai"]
+
+
+def _base_url(url: str) -> str:
+    parts = urlsplit(url.rstrip("/"))
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query or parts.fragment:
+        raise ValueError("must be a URL such as http://localhost:8000/v1")
+    if parts.username or parts.password:
+        raise ValueError("must hold no credentials: use apiKey or apiKeyEnv")
+    return parts._replace(path=parts.path or "/v1").geturl()
+
+
+class Model(Manifest):
+    """Where the model that jobs know by `name` is served."""
+
+    name: ModelName
+    endpoints: list[Annotated[str, AfterValidator(_base_url)]] = Field(min_length=1)
+    """One base URL for each replica. One without a path gets /v1."""
+    engine: Engine = "vllm"
+    """How to ask for token ids. Calls to `openai` are recorded, but are not trainable."""
+    served_name: str | None = None
+    """The engine's own name for the model. By default, what the endpoint's /v1/models lists."""
+    api_key: str | None = Field(None, repr=False, pattern=r"^[!-~]+$")
+    """The endpoint's key. It is kept in Redis and never shown."""
+    api_key_env: str | None = None
+    """In place of apiKey: the variable in the server's environment that holds the key."""

@@ -1,0 +1,125 @@
+"""The protocol between the server and whatever runs attempts: lease, heartbeat, finish."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from rollyard.schemas.base import Reply, Request, Stage
+from rollyard.schemas.records import EnvStep, Event
+
+MAX_BATCH = 256
+MAX_WAIT_SECONDS = 30
+
+
+class LeaseRequest(Request):
+    limit: int = Field(1, ge=1, le=MAX_BATCH)
+    stage: Stage | None = None
+    """By default both, verifiers first. A key for one stage always gets that stage."""
+    wait_seconds: float = Field(0, ge=0, le=MAX_WAIT_SECONDS)
+    expires: bool = True
+    """False for a runner that tracks its attempts some other way than by heartbeat. Needs the admin key."""
+
+
+class Lease(Reply):
+    """The right to run one attempt."""
+
+    id: str
+    """Names the attempt, and ends in its random fencing token."""
+    rollout_id: str
+    task_id: str
+    sample: int
+    split: str
+    stage: Stage
+    attempt: int
+    image: str | None
+    command: list[str]
+    env: dict[str, str]
+    """The job's variables for this stage. The runner adds those of the agent's contract."""
+    input: str
+    """JSON text, to be handed over byte for byte."""
+    timeout_seconds: int
+    token: str
+    """For /v1/attempt."""
+    model: str | None
+    model_key: str | None
+    """For the gateway; null when the job has no model."""
+
+
+class Leases(Reply):
+    leases: list[Lease]
+    heartbeat_seconds: float
+    """How often to send heartbeats."""
+    job_finished: bool
+
+
+class Heartbeat(Request):
+    ids: list[str] = Field(max_length=4 * MAX_BATCH)
+
+
+class LiveAttempts(Reply):
+    held_seconds: dict[str, float]
+    """For each attempt that is still live, time to add to its timeout. One that is missing is over: stop it."""
+
+
+class Report(Request):
+    """How an attempt ended. The server judges what that means."""
+
+    id: str
+    ending: Literal["exited", "timeout", "lost", "released"] = "exited"
+    """`lost`: the platform failed it. `released`: it was given back unfinished, which costs it no retry."""
+    exit_code: int | None = None
+    result: str | None = None
+    """The result file's text; null or blank when none was written."""
+    message: str | None = None
+    """What the runner knows of the cause, such as an eviction. With `exited`, it fails the attempt."""
+    log: str = ""
+    run_seconds: float | None = Field(None, ge=0, allow_inf_nan=False)
+    """How long the program itself ran."""
+
+
+class Reports(Request):
+    reports: list[Report] = Field(max_length=MAX_BATCH)
+
+
+class Finished(Reply):
+    refused: list[str]
+    """Attempts that were over already. Their reports changed nothing."""
+
+
+class JobFailure(Request):
+    message: str = Field(min_length=1)
+
+
+Scope = Literal["tasks", "agent", "verifier", "runner"]
+
+
+class KeyRequest(Request):
+    scope: Scope
+    """`tasks` adds tasks and closes; `agent` and `verifier` run that stage's attempts; `runner` runs both."""
+
+
+class Key(Reply):
+    key: str
+
+
+class AttemptInfo(Reply):
+    """What an attempt may know of itself."""
+
+    rollout_id: str
+    task_id: str
+    sample: int
+    split: str
+    stage: Stage
+    attempt: int
+    input: dict[str, Any]
+
+
+class StepBatch(Request):
+    steps: list[Annotated[EnvStep | Event, Field(discriminator="kind")]] = Field(min_length=1)
+    id: str = ""
+    """A post with the same id and steps as an earlier one is taken as its retry. Vary it to record both."""
+
+
+class Stored(Reply):
+    stored: bool
+    """False when this was a repeat."""

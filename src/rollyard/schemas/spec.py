@@ -1,0 +1,171 @@
+"""The RolloutJob. Its field descriptions are what `kubectl explain` shows."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from rollyard.schemas.base import JobName, JsonObject, Manifest, ModelName, Stage
+
+MAX_SAMPLES = 1024
+MAX_PARALLELISM = 100_000
+RESERVED_ENV_PREFIX = "ROLLYARD_"
+
+
+def _scalar_as_text(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, int | float) else value
+
+
+Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Command = Annotated[list[Word], Field(min_length=1)]
+EnvName = Annotated[str, Field(pattern=r"^[-._A-Za-z][-._A-Za-z0-9]*$")]
+EnvValue = Annotated[Word, BeforeValidator(_scalar_as_text)]
+Text = Annotated[str, Field(min_length=1, max_length=1024)]
+Count = Annotated[int, Field(strict=True, ge=1)]
+
+
+class Program(Manifest):
+    """What the two stages have in common."""
+
+    env: dict[EnvName, EnvValue] = {}
+    """Environment variables, passed as written. Names that start with ROLLYARD_ are reserved."""
+    timeout_seconds: Count = Field(600, le=7 * 86400)
+    """How long one attempt may run, counted from its start."""
+    max_attempts: Count = Field(3, le=100)
+    """How many attempts may end in the program's own crash or timeout before the rollout fails."""
+
+    @field_validator("env")
+    @classmethod
+    def _no_reserved_names(cls, env: dict[str, str]) -> dict[str, str]:
+        for name in env:
+            if name.startswith(RESERVED_ENV_PREFIX):
+                raise ValueError(f"{name} is reserved: Rollyard sets the variables that start with ROLLYARD_")
+        return env
+
+
+class AgentConfig(Program):
+    """How the agent runs."""
+
+    command: Command | None = None
+    """The task program and its arguments. No shell reads it. Required unless tasks.commandField is set."""
+    max_lost_attempts: Count = Field(5, le=100)
+    """How many of a rollout's attempts may be lost to the platform or the model server before it fails."""
+
+
+class Verifier(Program):
+    """A second program that runs apart from the agent, sees the hidden fields and alone sets the reward."""
+
+    command: Command
+    """The verifier and its arguments. No shell reads it."""
+    image: Text | None = None
+    """The verifier's image. By default, the one that the agent ran in."""
+    pod_template: JsonObject = {}
+    """A pod template for the verifier's pods; they do not inherit the agent's. Its container is named `agent` too."""
+
+
+class ConfigMapFile(Manifest):
+    """One key of a ConfigMap."""
+
+    name: Text
+    """The ConfigMap's name."""
+    key: Text | None = None
+    """The key, whose ending gives the format. Needed only when the ConfigMap has several."""
+
+
+class TaskSource(Manifest):
+    """Where the tasks come from: at most one of file, inline and configMap."""
+
+    file: Text | None = None
+    """A task file, relative to the working directory: the image's on a cluster, the job file's folder elsewhere."""
+    inline: list[JsonObject] | None = None
+    """The task rows themselves."""
+    config_map: ConfigMapFile | None = None
+    """A task file kept in a ConfigMap of the job's namespace."""
+    keep_open: bool = False
+    """Wait for more tasks until the job is closed."""
+    limit: Count | None = None
+    """Take only this many rows from the start of the source."""
+    id_field: Text | None = None
+    """The field that holds a row's id. By default the id is the row's position, from 0."""
+    hidden_fields: list[Text] = []
+    """Fields that the verifier gets and the agent does not."""
+    image_field: Text | None = None
+    """The field that holds a row's own image. Needs Pod isolation on a cluster."""
+    command_field: Text | None = None
+    """The field that holds a row's own command, as a list of strings."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        sources = sum(source is not None for source in (self.file, self.inline, self.config_map))
+        if sources > 1:
+            raise ValueError("set at most one of file, inline and configMap")
+        if not sources and not self.keep_open:
+            raise ValueError("set one of file, inline and configMap, or keepOpen: true to add tasks later")
+        return self
+
+
+class ModelUse(Manifest):
+    """The model that the agent's calls go to."""
+
+    name: ModelName
+    """A name in the model registry."""
+    sampling: JsonObject = {}
+    """Request fields, such as temperature, that override what the agent asks for."""
+
+
+class JobSpec(Manifest):
+    """What to run. Only parallelism, suspend and ttlSecondsAfterFinished can change on a live job."""
+
+    image: Text | None = None
+    """The environment's image. A cluster needs it unless tasks.imageField is set; `rollyard run` ignores it."""
+    config: AgentConfig = AgentConfig()
+    """How the agent runs."""
+    tasks: TaskSource
+    """Where the tasks come from."""
+    samples_per_task: Count = Field(1, le=MAX_SAMPLES)
+    """Rollouts for each task."""
+    parallelism: Count = Field(4, le=MAX_PARALLELISM)
+    """Attempts at once, agents and verifiers together."""
+    isolation: Literal["Pod", "Process", "Session"] = "Pod"
+    """What each attempt gets: a new Pod, a new Process in a warm pod, or a Session in a warm process."""
+    model: ModelUse | None = None
+    """The model that the agent's calls go to."""
+    verifier: Verifier | None = None
+    """A second program that scores the agent's output. Without one, the agent reports its own reward."""
+    suspend: bool = False
+    """Start no more attempts. Those that are running finish."""
+    ttl_seconds_after_finished: int | None = Field(None, ge=0, strict=True)
+    """Delete the RolloutJob this long after it ends. Its rollouts are kept."""
+    pod_template: JsonObject = {}
+    """A pod template for the agent's pods: resources, volumes, secrets, sidecars. Our container is named `agent`."""
+
+    @model_validator(mode="after")
+    def _runnable(self) -> Self:
+        if self.config.command is None and self.tasks.command_field is None:
+            raise ValueError("config.command is required, unless tasks.commandField names each row's own")
+        if self.tasks.image_field and self.isolation != "Pod":
+            raise ValueError("tasks.imageField needs isolation: Pod")
+        if self.tasks.command_field and self.isolation == "Session":
+            raise ValueError("tasks.commandField needs isolation: Pod or Process")
+        return self
+
+    def program(self, stage: Stage) -> AgentConfig | Verifier:
+        return self.verifier if stage == "verifier" and self.verifier else self.config
+
+
+class Metadata(Manifest):
+    """Kubernetes' own metadata. Its other fields pass through."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: JobName
+    namespace: str | None = None
+
+
+class RolloutJob(Manifest):
+    """Runs an agent on every task, several times over, and records the rollouts."""
+
+    api_version: Literal["rollyard.dev/v1alpha1"]
+    kind: Literal["RolloutJob"]
+    metadata: Metadata
+    spec: JobSpec
