@@ -1,0 +1,67 @@
+"""A job file: one RolloutJob, and any other Kubernetes resources beside it."""
+
+import base64
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from rollyard.schemas.errors import ErrorCode, RollyardError, explain
+from rollyard.schemas.jobs import Task
+from rollyard.schemas.spec import ConfigMapFile, JobSpec, RolloutJob
+from rollyard.tasks.files import read_tasks, tasks_from_bytes
+from rollyard.tasks.manifests import read_documents
+from rollyard.tasks.rows import inline_tasks
+
+
+class _ConfigMap(BaseModel):
+    data: dict[str, str] | None = None
+    binary_data: dict[str, str] | None = Field(None, alias="binaryData")
+
+
+def read_job_file(path: Path) -> RolloutJob:
+    jobs = _resources(path, "RolloutJob")
+    if len(jobs) != 1:
+        raise RollyardError(f"{path}: a job file needs one document with `kind: RolloutJob`, and this has {len(jobs)}")
+    try:
+        # `kubectl get -o yaml` adds a status.
+        return RolloutJob.model_validate({key: value for key, value in jobs[0].items() if key != "status"})
+    except ValidationError as error:
+        raise RollyardError(f"{path}: {explain(error.errors())}") from None
+
+
+def job_tasks(path: Path, spec: JobSpec) -> Iterator[Task]:
+    """The tasks of the job file at `path`, read on this machine. NOT_FOUND means that its ConfigMap is elsewhere."""
+    if spec.tasks.file is not None:
+        return read_tasks(path.parent / spec.tasks.file, spec)
+    if spec.tasks.config_map is not None:
+        return tasks_from_bytes(*_config_map_file(path, spec.tasks.config_map), spec)
+    return iter(()) if spec.tasks.inline is None else inline_tasks(spec)
+
+
+def _resources(path: Path, kind: str) -> list[dict[str, Any]]:
+    return [found for found in read_documents(path) if isinstance(found, dict) and found.get("kind") == kind]
+
+
+def _config_map_file(path: Path, wanted: ConfigMapFile) -> tuple[str, bytes]:
+    for document in _resources(path, "ConfigMap"):
+        if isinstance(metadata := document.get("metadata"), dict) and metadata.get("name") == wanted.name:
+            break
+    else:
+        message = f"{path} holds no ConfigMap named {wanted.name}; add it as another document, or use tasks.file"
+        raise RollyardError(message, ErrorCode.NOT_FOUND)
+    where = f"{path}: ConfigMap {wanted.name}"
+    try:
+        config_map = _ConfigMap.model_validate(document)
+        files = {key: text.encode() for key, text in (config_map.data or {}).items()}
+        files |= {key: base64.b64decode(text) for key, text in (config_map.binary_data or {}).items()}
+    except ValueError as error:
+        problem = explain(error.errors()) if isinstance(error, ValidationError) else error
+        raise RollyardError(f"{where}: {problem}") from None
+    key = wanted.key or (next(iter(files)) if len(files) == 1 else None)
+    if key is None or key not in files:
+        raise RollyardError(
+            f"{where}: set tasks.configMap.key to one of its keys ({', '.join(files) or 'it has none'})"
+        )
+    return f"{where}, key {key}", files[key]

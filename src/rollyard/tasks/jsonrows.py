@@ -1,0 +1,110 @@
+"""Rows from JSON and JSON Lines, read one at a time however the file is broken into lines."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import IO, Any
+
+from rollyard.tasks.rows import Row, SourceError
+from rollyard.tasks.text import text_pieces
+
+# Files joined with `cat` carry their byte-order marks along.
+_CONTENT = re.compile(r"[^\s\ufeff]")
+_LONGEST_TOKEN = len("-Infinity")
+
+
+def json_lines_rows(file: IO[bytes]) -> Iterator[Row]:
+    """Objects one after another, or one list of them."""
+    return _rows(_Scanner(file), lone_object=True)
+
+
+def json_rows(file: IO[bytes]) -> Iterator[Row]:
+    """The same, but a lone object is refused: it may be one task or a wrapper round them all."""
+    return _rows(_Scanner(file), lone_object=False)
+
+
+def _rows(scanner: "_Scanner", lone_object: bool) -> Iterator[Row]:
+    if not scanner.take("["):
+        count = 0
+        while scanner.peek():
+            yield scanner.row()
+            count += 1
+        if count == 1 and not lone_object:
+            raise SourceError(
+                "holds one object, not a list of tasks; write [{...}, {...}], or one task a line in .jsonl"
+            )
+        return
+    while not scanner.take("]"):
+        yield scanner.row()
+        if not scanner.take(",") and scanner.peek() != "]":
+            raise SourceError(f"line {scanner.line}: expected ',' or ']' after a task; is the file cut off?")
+    if scanner.peek():
+        raise SourceError(f"line {scanner.line}: more text follows the list; a task must be an object, not a list")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return fields
+
+
+class _Scanner:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._pieces = text_pieces(file, whole_lines=False)
+        self._decoder = json.JSONDecoder(object_pairs_hook=_object)
+        self._text = ""
+        self._at = 0
+        self.line = 1
+
+    def peek(self) -> str:
+        """The next character that is not white space; empty at the end."""
+        while not (found := _CONTENT.search(self._text, self._at)):
+            self._advance(len(self._text))
+            if not self._read_more():
+                return ""
+        self._advance(found.start())
+        return found.group()
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def row(self) -> Row:
+        self.peek()
+        place = f"line {self.line}"
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated") or len(self._text) - error.pos <= _LONGEST_TOKEN
+                if cut_off and self._read_more():
+                    continue
+                line = self.line + self._text.count("\n", self._at, error.pos)
+                near = self._text[max(self._at, error.pos - 20) : error.pos + 20]
+                start = f" in the task that starts on {place}" * (line != self.line)
+                what = error.msg.removesuffix(" at").removesuffix(" starting")
+                raise SourceError(f"line {line}: not valid JSON{start}: {what}, near {near!r}") from None
+            except (ValueError, RecursionError) as error:
+                raise SourceError(f"{place}: {error}") from None
+            self._advance(end)
+            return place, value
+
+    def _advance(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        """At least doubles the unread text, so that a long row is parsed only a few times over."""
+        parts = [self._text[self._at :]]
+        wanted = len(parts[0])
+        for piece in self._pieces:
+            parts.append(piece)
+            wanted -= len(piece)
+            if wanted <= 0:
+                break
+        if len(parts) > 1:
+            self._text, self._at = "".join(parts), 0
+        return len(parts) > 1

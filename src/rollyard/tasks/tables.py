@@ -1,0 +1,115 @@
+"""Rows from CSV and TSV, as spreadsheets save them. Every cell stays text, so that 007 is not 7."""
+
+import csv
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import IO, NamedTuple
+
+from rollyard.tasks.rows import Row, SourceError
+from rollyard.tasks.text import text_pieces
+
+_DELIMITERS = ",;\t|"
+_DELIMITER_HINT = re.compile(r'"?sep=(.)"?\s*')
+_SAMPLE_LINES = 200
+_MAX_CELL_CHARS = 2**31 - 1
+
+
+class _Record(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+def table_rows(file: IO[bytes], usual_delimiter: str) -> Iterator[Row]:
+    csv.field_size_limit(_MAX_CELL_CHARS)
+    lines = text_pieces(file)
+    sample = list(islice(lines, _SAMPLE_LINES))
+    if sample and (hint := _DELIMITER_HINT.fullmatch(sample[0])):
+        delimiter, sample[0] = hint[1], "\n"
+    else:
+        delimiter = max(usual_delimiter + _DELIMITERS, key=lambda candidate: _fit(sample, candidate))
+    header = _header(_sampled(sample, delimiter))
+    records = _records(chain(sample, lines), delimiter)
+    names: list[str] = []
+    for record in records:
+        if record.line < header:
+            warnings.warn(f"line {record.line} of the task file is taken as a title and skipped", stacklevel=1)
+        elif not names:
+            names = _names(record)
+        elif [cell.strip() for cell in record.cells] == names:
+            raise SourceError(f"line {record.line}: the header is repeated; remove this line")
+        else:
+            yield f"line {record.line}", _row(names, record, delimiter)
+
+
+def _records(lines: Iterable[str], delimiter: str) -> Iterator[_Record]:
+    """Blank rows are left out."""
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if (record := _Record(line, cells)).filled:
+                yield record
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise SourceError(
+            f'line {line}: bad quoting ({error}); quote the whole cell, and write " in it as ""'
+        ) from None
+
+
+def _sampled(sample: list[str], delimiter: str) -> list[_Record]:
+    records: list[_Record] = []
+    # The sample may end inside a cell. A real fault is reported when the file is read.
+    with suppress(SourceError):
+        records.extend(_records(sample, delimiter))
+    return records
+
+
+def _width(records: list[_Record]) -> int:
+    """The commonest number of cells; in a tie, the earliest."""
+    return Counter(len(record.cells) for record in records).most_common(1)[0][0] if records else 0
+
+
+def _fit(sample: list[str], delimiter: str) -> int:
+    """How many rows this delimiter splits into the commonest number of cells."""
+    records = _sampled(sample, delimiter)
+    width = _width(records)
+    return sum(len(record.cells) == width for record in records) * (width > 1)
+
+
+def _header(records: list[_Record]) -> int:
+    """The header's line. Rows above it that fill a single cell of a wider table are titles."""
+    wide = [record for record in records if record.filled > 1]
+    if not wide or _width(records) == 1 or len(wide) == 1:
+        return 0
+    first = records[0]
+    # An index column, as pandas writes it, has no name.
+    if len(first.cells) == len(wide[0].cells) and not first.cells[0].strip() and first.cells[-1].strip():
+        return 0
+    return wide[0].line
+
+
+def _names(header: _Record) -> list[str]:
+    names = [cell.strip() for cell in header.cells]
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise SourceError(f"line {header.line}: the header has {count} columns named {name!r}")
+    return names
+
+
+def _row(names: list[str], record: _Record, delimiter: str) -> dict[str, str]:
+    cells = record.cells
+    if any(names[len(cells) :]) or any(cell.strip() for cell in cells[len(names) :]):
+        raise SourceError(
+            f"line {record.line}: the header has {len(names)} columns and this row has {len(cells)}; "
+            f"give every column a cell, and quote a cell that holds {delimiter!r}"
+        )
+    columns = enumerate(zip(names, cells, strict=False), 1)
+    return {name or f"column_{number}": cell for number, (name, cell) in columns if name or cell.strip()}

@@ -1,0 +1,26 @@
+"""Bytes to text."""
+
+import io
+import json
+from collections.abc import Iterator
+from typing import IO
+
+from rollyard.tasks.rows import SourceError
+
+_PIECE_CHARS = 1 << 20
+
+
+def text_pieces(file: IO[bytes], *, whole_lines: bool = True) -> Iterator[str]:
+    """The lines of UTF-8, UTF-16 or UTF-32 text, with their endings. Without `whole_lines`, long ones come in parts."""
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    number = 1
+    with io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="" if whole_lines else None) as text:
+        try:
+            while piece := text.readline(-1 if whole_lines else _PIECE_CHARS):
+                # Bad bytes were let through as surrogates so that they fail here, where their line is known.
+                piece.encode()
+                yield piece
+                number += piece.endswith(("\n", "\r"))
+        except UnicodeError:
+            raise SourceError(f"line {number}: this is not {encoding.upper()} text; save the file as UTF-8") from None
