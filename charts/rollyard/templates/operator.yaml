@@ -1,0 +1,46 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "rollyard.metadata" (list . "operator") | nindent 2 }}
+spec:
+  # Two operators at once would both start pods.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels:
+      {{- include "rollyard.selector" (list . "operator") | nindent 6 }}
+  template:
+    metadata:
+      {{- include "rollyard.podMetadata" (list . "operator" .Values.operator) | nindent 6 }}
+    spec:
+      {{- include "rollyard.pod" (list . .Values.operator) | nindent 6 }}
+      serviceAccountName: {{ include "rollyard.name" . }}-operator
+      containers:
+        - name: operator
+          {{- include "rollyard.container" (list .Values.image .Values.operator.resources) | nindent 10 }}
+          command: [python, -m, rollyard_operator]
+          env:
+            {{- include "rollyard.clientEnv" . | nindent 12 }}
+            - name: ROLLYARD_PLATFORM_IMAGE
+              value: {{ include "rollyard.image" .Values.image | quote }}
+            - name: ROLLYARD_PLATFORM_PULL_POLICY
+              value: {{ .Values.image.pullPolicy }}
+            - name: ROLLYARD_IMAGE_PULL_SECRETS
+              value: {{ toJson .Values.imagePullSecrets | quote }}
+            - name: ROLLYARD_NAMESPACES
+              value: {{ include "rollyard.namespaces" . | quote }}
+          ports:
+            - {name: health, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {}}

@@ -1,0 +1,56 @@
+{{- define "rollyard.operatorRules" -}}
+- apiGroups: [rollyard.dev]
+  resources: [rolloutjobs]
+  verbs: [get, list, watch, patch, delete]
+- apiGroups: [rollyard.dev]
+  resources: [rolloutjobs/status]
+  verbs: [patch]
+- apiGroups: [rollyard.dev]
+  resources: [rolloutjobs/finalizers]
+  verbs: [update]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get, list, watch, create, delete]
+- apiGroups: [""]
+  resources: [pods/log, configmaps]
+  verbs: [get]
+- apiGroups: [""]
+  resources: [events]
+  verbs: [create]
+{{- end -}}
+
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "rollyard.metadata" (list . "operator") | nindent 2 }}
+{{- $account := printf "%s-operator" (include "rollyard.name" .) }}
+{{- /* Releases of one name in two namespaces must not share a role. */}}
+{{- $role := printf "%s:%s" .Release.Namespace $account | quote }}
+{{- $kind := .Values.operator.clusterWide | ternary "ClusterRole" "Role" }}
+{{- range $namespace := include "rollyard.namespaces" . | fromJsonArray | default (list "") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ $role }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels:
+    {{- include "rollyard.labels" (list $ "operator") | nindent 4 }}
+rules:
+  {{- include "rollyard.operatorRules" $ | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $role }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels:
+    {{- include "rollyard.labels" (list $ "operator") | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $role }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $account }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}

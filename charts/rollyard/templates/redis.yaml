@@ -1,0 +1,62 @@
+{{- if not .Values.redis.external.url }}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "rollyard.metadata" (list . "redis") | nindent 2 }}
+spec:
+  # Not headless: the address outlives the pod, so no cached DNS answer prolongs a restart.
+  selector:
+    {{- include "rollyard.selector" (list . "redis") | nindent 4 }}
+  ports:
+    - {name: redis, port: 6379, targetPort: 6379}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  {{- include "rollyard.metadata" (list . "redis") | nindent 2 }}
+spec:
+  replicas: 1
+  serviceName: {{ include "rollyard.name" . }}-redis
+  selector:
+    matchLabels:
+      {{- include "rollyard.selector" (list . "redis") | nindent 6 }}
+  template:
+    metadata:
+      {{- include "rollyard.podMetadata" (list . "redis" .Values.redis) | nindent 6 }}
+    spec:
+      {{- include "rollyard.pod" (list . .Values.redis) | nindent 6 }}
+      automountServiceAccountToken: false
+      containers:
+        - name: redis
+          {{- include "rollyard.container" (list .Values.redis.image .Values.redis.resources) | nindent 10 }}
+          command: [sh, -c, {{ include "rollyard.literal" (.Files.Get "files/start-redis.sh") }}]
+          env:
+            {{- include "rollyard.secretEnv" (list "REDISCLI_AUTH" (include "rollyard.secretName" .) "redis-password") | nindent 12 }}
+            - {name: MAX_MEMORY_BYTES, value: {{ include "rollyard.redisMaxMemory" . | quote }}}
+          ports:
+            - {name: redis, containerPort: 6379}
+          readinessProbe:
+            exec: {command: [sh, -c, "redis-cli ping | grep -x PONG"]}
+            periodSeconds: 3
+            timeoutSeconds: 5
+            failureThreshold: 10
+          # Only the port: Redis refuses commands while it loads its file, and a restart would begin that again.
+          livenessProbe:
+            tcpSocket: {port: redis}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          volumeMounts:
+            - {name: data, mountPath: /data}
+  volumeClaimTemplates:
+    - apiVersion: v1
+      kind: PersistentVolumeClaim
+      metadata:
+        name: data
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.redis.storage.className }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ quote .Values.redis.storage.size }}}
+{{- end }}

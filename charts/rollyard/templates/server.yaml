@@ -1,0 +1,84 @@
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "rollyard.metadata" (list . "server") | nindent 2 }}
+  annotations:
+    # The CLI finds this Service by its labels, and the admin key by this name.
+    rollyard.dev/key-secret: {{ include "rollyard.secretName" . | quote }}
+spec:
+  selector:
+    {{- include "rollyard.selector" (list . "server") | nindent 4 }}
+  ports:
+    - {name: http, port: 8000, targetPort: 8000}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "rollyard.metadata" (list . "server") | nindent 2 }}
+spec:
+  replicas: {{ .Values.server.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "rollyard.selector" (list . "server") | nindent 6 }}
+  template:
+    metadata:
+      {{- include "rollyard.podMetadata" (list . "server" .Values.server) | nindent 6 }}
+    spec:
+      {{- include "rollyard.pod" (list . .Values.server) | nindent 6 }}
+      automountServiceAccountToken: false
+      containers:
+        - name: server
+          {{- include "rollyard.container" (list .Values.image .Values.server.resources) | nindent 10 }}
+          command: [python, -m, rollyard.server]
+          env:
+            - {name: ROLLYARD_HOST, value: 0.0.0.0}
+            - {name: ROLLYARD_PORT, value: "8000"}
+            {{- include "rollyard.secretEnv" (list "ROLLYARD_ADMIN_KEY" (include "rollyard.secretName" .) "admin-key") | nindent 12 }}
+            - name: ROLLYARD_REDIS_URL
+            {{- if .Values.redis.external.url }}
+              value: {{ include "rollyard.literal" .Values.redis.external.url }}
+            {{- with .Values.redis.external.passwordSecret }}
+            {{- include "rollyard.secretEnv" (list "ROLLYARD_REDIS_PASSWORD" .name .key) | nindent 12 }}
+            {{- end }}
+            {{- else }}
+              value: redis://{{ include "rollyard.host" (list . "redis") }}:6379
+            {{- include "rollyard.secretEnv" (list "ROLLYARD_REDIS_PASSWORD" (include "rollyard.secretName" .) "redis-password") | nindent 12 }}
+            {{- end }}
+            - name: ROLLYARD_MODELS
+              value: {{ include "rollyard.literal" (include "rollyard.models" .) }}
+            {{- range $index, $model := .Values.models }}
+            {{- with $model.apiKeySecret }}
+            {{- include "rollyard.secretEnv" (list (printf "MODEL_KEY_%d" $index) .name .key) | nindent 12 }}
+            {{- end }}
+            {{- end }}
+            {{- with .Values.server.leaseSeconds }}
+            - {name: ROLLYARD_LEASE_SECONDS, value: {{ quote . }}}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 8000}
+          # A new pod gets traffic once it reaches Redis. It then keeps it through a Redis outage, so that agents get
+          # the server's answer and not a refused connection.
+          startupProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 900
+          readinessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 6
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          lifecycle:
+            # Keep serving until every node has stopped sending here.
+            preStop:
+              exec: {command: [sleep, "3"]}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {}}

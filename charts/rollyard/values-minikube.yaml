@@ -1,0 +1,11 @@
+# A first run on minikube or kind, with the images that scripts/build_images.sh put on the node.
+image:
+  pullPolicy: Never
+stubModel:
+  enabled: true
+redis:
+  storage:
+    size: 2Gi
+  resources:
+    requests: {memory: 128Mi}
+    limits: {memory: 1Gi}
