@@ -1,0 +1,165 @@
+"""The API server in plain dictionaries: the client's typed models would drop fields of a user's pod template."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Protocol, TypeVar
+from urllib.parse import quote, urlencode
+
+import aiohttp
+import orjson
+from kubernetes.aio import config
+from kubernetes.aio.client import ApiClient, Configuration
+
+from rollyard.schemas.base import JsonObject
+from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError
+
+T = TypeVar("T")
+
+GROUP, VERSION, PLURAL = "rollyard.dev", "v1alpha1", "rolloutjobs"
+_TIMEOUT_SECONDS = 20
+_CODES = {status: code for code, status in HTTP_STATUS.items()} | {422: ErrorCode.INVALID}
+
+
+class KubeError(RollyardError):
+    """`reason` is the API server's own word, such as AlreadyExists."""
+
+    def __init__(self, message: str, code: ErrorCode, reason: str = "") -> None:
+        super().__init__(message, code)
+        self.reason = reason
+
+
+class Wait(Protocol):
+    def __call__(self, call: Coroutine[Any, Any, T]) -> T: ...
+
+
+def route(plural: str, namespace: str | None, *rest: str) -> str:
+    """The path of RolloutJobs or of a core resource. No namespace means all of them."""
+    root = f"/apis/{GROUP}/{VERSION}" if plural == PLURAL else "/api/v1"
+    parts = ("namespaces", namespace, plural, *rest) if namespace else (plural, *rest)
+    return root + "".join("/" + quote(part, safe="") for part in parts)
+
+
+class Cluster:
+    """`namespace` is the one that was asked for, or else the context's own."""
+
+    def __init__(self, configuration: Configuration, namespace: str) -> None:
+        self._client: Any = ApiClient(configuration)
+        self.namespace = namespace
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def get(self, path: str, **query: Any) -> JsonObject:
+        return _parsed(await self.request("GET", path, query=query))
+
+    async def items(self, path: str, **query: Any) -> list[JsonObject]:
+        return list((await self.get(path, **query))["items"])
+
+    async def create(self, path: str, body: JsonObject) -> JsonObject:
+        return _parsed(await self.request("POST", path, body, {"fieldValidation": "Strict"}))
+
+    async def patch(self, path: str, body: JsonObject) -> JsonObject:
+        return _parsed(await self.request("PATCH", path, body))
+
+    async def delete(self, path: str, uid: str) -> None:
+        """Does nothing if the object is gone, or if another has taken its name."""
+        try:
+            await self.request("DELETE", path, {"preconditions": {"uid": uid}, "propagationPolicy": "Background"})
+        except KubeError as error:
+            if error.code not in (ErrorCode.NOT_FOUND, ErrorCode.CONFLICT):
+                raise
+
+    async def request(
+        self, method: str, path: str, body: JsonObject | None = None, query: Mapping[str, Any] | None = None
+    ) -> bytes:
+        url, headers = await self._address(path, query or {})
+        headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        try:
+            response = await self._client.call_api(method, url, headers, body, _request_timeout=_TIMEOUT_SECONDS)
+            content: bytes = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            message = f"cannot reach Kubernetes at {self._client.configuration.host}: {str(error) or 'timed out'}"
+            raise KubeError(message, ErrorCode.UNAVAILABLE) from None
+        if response.status < 300:
+            return content
+        try:
+            status = _parsed(content)
+        except ValueError:
+            status = {}
+        message = status.get("message") or f"Kubernetes answered {response.status} to {method} {path}"
+        raise KubeError(message, _CODES.get(response.status, ErrorCode.UNAVAILABLE), status.get("reason", ""))
+
+    @asynccontextmanager
+    async def websocket(self, path: str, **query: Any) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        url, headers = await self._address(path, query)
+        rest = self._client.rest_client
+        async with (
+            aiohttp.ClientSession(trust_env=True) as session,
+            session.ws_connect(
+                url,
+                headers=headers,
+                protocols=["v4.channel.k8s.io"],
+                ssl=rest.ssl_context,
+                server_hostname=self._client.configuration.tls_server_name,
+                proxy=rest.proxy,
+            ) as socket,
+        ):
+            yield socket
+
+    async def _address(self, path: str, query: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
+        _, url, headers, *_ = await self._client.param_serialize("GET", path, auth_settings=["BearerToken"])
+        return url + "?" * bool(query) + urlencode(query), headers
+
+
+def _parsed(content: bytes) -> JsonObject:
+    return dict(orjson.loads(content))
+
+
+def in_cluster() -> Cluster:
+    configuration = Configuration()
+    config.load_incluster_config(client_configuration=configuration)  # type: ignore[no-untyped-call]
+    return Cluster(configuration, "")
+
+
+async def from_kubeconfig(context: str | None, namespace: str | None) -> Cluster:
+    configuration = Configuration()
+    try:
+        loader = await config.load_kube_config(  # type: ignore[no-untyped-call]
+            context=context, client_configuration=configuration, persist_config=False
+        )
+        return Cluster(configuration, namespace or loader.current_context["context"].get("namespace") or "default")
+    except Exception as error:  # The loader lets through whatever a bad file or a credential plugin raises.
+        which = f"context {context!r}" if context else "current context"
+        raise RollyardError(f"cannot use the kubeconfig's {which}: {error}", ErrorCode.NOT_FOUND) from None
+
+
+@contextmanager
+def blocking_cluster(context: str | None, namespace: str | None) -> Iterator[tuple[Cluster, Wait]]:
+    """A cluster on an event loop of its own, and a function that waits for a call on it."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="rollyard-kube", daemon=True)
+    thread.start()
+
+    def wait(call: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(call, loop).result()
+
+    try:
+        cluster = wait(from_kubeconfig(context, namespace))
+        try:
+            yield cluster, wait
+        finally:
+            wait(_shut_down(cluster))
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+async def _shut_down(cluster: Cluster) -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+    await cluster.close()
