@@ -1,0 +1,47 @@
+"""Which attempts a local worker leased, so that they need not wait to expire once it has gone.
+
+The worker appends each lease's id to a file, and that file stays locked until the worker and its attempts have ended.
+An unlocked journal therefore proves that the attempts it names are not running. Nobody else's are touched.
+"""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rollyard.client.runner import RunnerClient
+from rollyard.local.children import open_private, try_lock
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.runner import Report
+
+_JOURNAL = "leases"
+
+
+@contextmanager
+def new_journal(job_id: str) -> Iterator[tuple[Path, int]]:
+    """A private folder for one worker, and its journal's descriptor. `release_abandoned` removes both."""
+    folder = Path(tempfile.mkdtemp(prefix=f"rollyard-{job_id}-"))
+    draft = folder / f"{_JOURNAL}.new"
+    with open_private(draft) as journal:
+        fcntl.flock(journal, fcntl.LOCK_EX)
+        draft.rename(folder / _JOURNAL)
+        yield folder, journal.fileno()
+
+
+async def release_abandoned(client: RunnerClient, job_id: str) -> None:
+    """Give back what this job's dead workers on this machine still hold."""
+    for folder in Path(tempfile.gettempdir()).glob(f"rollyard-{job_id}-*"):
+        with suppress(FileNotFoundError, PermissionError), (folder / _JOURNAL).open("rb") as journal:
+            if folder.stat().st_uid != os.getuid() or not try_lock(journal):
+                continue
+            try:
+                live = {lease.id.encode() for lease in await client.live_leases()}
+                abandoned = live.intersection(line.rstrip() for line in journal)
+                await client.finish([Report(id=attempt.decode(), ending="released") for attempt in abandoned])
+            except RollyardError as error:
+                if error.code != ErrorCode.NOT_FOUND:
+                    raise
+            shutil.rmtree(folder, ignore_errors=True)

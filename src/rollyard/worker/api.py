@@ -1,0 +1,83 @@
+"""The worker's HTTP calls. `http.client` reads no proxy variables."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import logging
+import random
+import threading
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+_OUTAGE_STATUSES = (502, 503, 504)
+_TIMEOUT_SECONDS = 15
+_LONGEST_PAUSE_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class RefusedError(Exception):
+    """The server answered, and asking again would not help."""
+
+    def __init__(self, status: int, body: bytes) -> None:
+        try:
+            error = json.loads(body)["error"]
+            code, message = error["code"], error["message"]
+        except (ValueError, LookupError, TypeError):
+            code, message = None, repr(body[:200])
+        super().__init__(f"the server answered {status}: {message}")
+        self.job_is_gone = code == "not_found"
+
+
+class CalledOffError(Exception):
+    """The call was called off during an outage."""
+
+
+class JobApi:
+    """A job's runner routes. Each thread keeps a connection of its own alive."""
+
+    def __init__(self, url: str, job_id: str, key: str) -> None:
+        self._address = urlsplit(url)
+        if self._address.scheme not in ("http", "https") or not self._address.hostname:
+            raise ValueError(f"{url!r} is not a URL such as http://localhost:8000")
+        self._prefix = f"{self._address.path.rstrip('/')}/v1/jobs/{quote(job_id, safe='')}/"
+        self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        self._threads = threading.local()
+
+    def post(self, route: str, body: dict[str, Any], call_off: threading.Event) -> Any:
+        """The reply, however long the server is away."""
+        data = json.dumps(body, ensure_ascii=False).encode(errors="replace")
+        pause, warned = 0.0, False
+        while True:
+            try:
+                status, content = self._send(route, data)
+            except (OSError, http.client.HTTPException) as error:
+                self._connection().close()
+                problem = repr(error)
+            else:
+                if status == http.client.OK:
+                    return json.loads(content)
+                if status not in _OUTAGE_STATUSES:
+                    raise RefusedError(status, content)
+                problem = f"status {status}"
+            # The first failure is usually an idle connection that the server closed: no pause, and no warning.
+            if pause and not warned:
+                log.warning("the server is away, and %s will be sent until it is back: %s", route, problem)
+                warned = True
+            if call_off.wait(pause * random.uniform(0.5, 1)):
+                raise CalledOffError
+            pause = min(2 * pause or 0.05, _LONGEST_PAUSE_SECONDS)
+
+    def _send(self, route: str, data: bytes) -> tuple[int, bytes]:
+        connection = self._connection()
+        connection.request("POST", self._prefix + route, data, self._headers)
+        response = connection.getresponse()
+        return response.status, response.read()
+
+    def _connection(self) -> http.client.HTTPConnection:
+        if not hasattr(self._threads, "connection"):
+            kind = http.client.HTTPSConnection if self._address.scheme == "https" else http.client.HTTPConnection
+            self._threads.connection = kind(self._address.netloc, timeout=_TIMEOUT_SECONDS)
+        connection: http.client.HTTPConnection = self._threads.connection
+        return connection

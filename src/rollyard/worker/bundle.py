@@ -1,0 +1,21 @@
+"""The worker as one file, for images that have Python and nothing of ours."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from pathlib import Path
+
+_PACKAGE = "rollyard_worker"
+
+
+def build_zipapp() -> bytes:
+    """An archive for `python3 FILE`. The same source always gives the same bytes."""
+    files = {f"{_PACKAGE}/{file.name}": file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))}
+    files["__main__.py"] = f"import {_PACKAGE}.__main__\n".encode()
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, source in files.items():
+            # Not compressed, since an image's Python may lack zlib.
+            archive.writestr(zipfile.ZipInfo(name), source)
+    return content.getvalue()

@@ -1,0 +1,29 @@
+"""The environment variables that every attempt gets, whoever starts it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+INLINE_INPUT_BYTES = 32 * 1024
+
+
+def attempt_environment(lease: Mapping[str, Any], *, url: str, input_file: str, result_file: str) -> dict[str, str]:
+    """The job's variables and then the contract's, which win. `url` is the server's, as the attempt reaches it."""
+    url = url.rstrip("/")
+    env = {
+        **lease["env"],
+        "ROLLYARD_URL": url,
+        "ROLLYARD_TOKEN": lease["token"],
+        "ROLLYARD_INPUT_FILE": input_file,
+        "ROLLYARD_RESULT_FILE": result_file,
+        "ROLLYARD_ROLLOUT_ID": lease["rollout_id"],
+        "ROLLYARD_SAMPLE": str(lease["sample"]),
+        "ROLLYARD_ATTEMPT": str(lease["attempt"]),
+        "ROLLYARD_SPLIT": lease["split"],
+    }
+    if len(lease["input"].encode()) < INLINE_INPUT_BYTES:
+        env["ROLLYARD_INPUT"] = lease["input"]
+    if lease["model"] and lease["model_key"]:
+        env.update(OPENAI_BASE_URL=f"{url}/v1", OPENAI_API_KEY=lease["model_key"], ROLLYARD_MODEL=lease["model"])
+    return env

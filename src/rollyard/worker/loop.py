@@ -1,0 +1,204 @@
+"""Lease, heartbeat, finish: a thread for each. What an attempt is, only the `Executor` knows."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from .api import CalledOffError, JobApi, RefusedError
+
+Lease = dict[str, Any]
+Report = dict[str, Any]
+"""Both as in `rollyard.schemas.runner`."""
+
+MAX_BATCH = 256
+_BATCH_CHARACTERS = 1 << 20
+# Short, because a stopping worker sits out its poll: an abandoned one could lease attempts to nobody.
+_POLL_SECONDS = 1
+_CLOSEST_HEARTBEATS_SECONDS = 0.1
+_LAST_REPORTS_SECONDS = 5
+
+
+class Executor(Protocol):
+    """Runs attempts. Both methods return at once, and are called from any thread."""
+
+    def start(self, lease: Lease, done: Callable[[Report], None]) -> None:
+        """Begin an attempt, and call `done` exactly once, when nothing of it is left running."""
+
+    def stop(self, attempt_id: str) -> None:
+        """End an attempt soon. Does nothing if it has ended."""
+
+
+@dataclass
+class _Attempt:
+    deadline: float
+    held_seconds: float = 0
+    running: bool = True
+    stopped_as: str | None = None
+
+    @property
+    def due(self) -> float:
+        return self.deadline + self.held_seconds if self.running and not self.stopped_as else math.inf
+
+
+class LeaseLoop:
+    """Feeds an executor until the job finishes or `stop` is called. `slots` bounds the attempts running at once."""
+
+    def __init__(self, api: JobApi, executor: Executor, *, slots: float = math.inf) -> None:
+        self._api = api
+        self._executor = executor
+        self._free = slots
+        self._attempts: dict[str, _Attempt] = {}  # from its lease until its report is acknowledged
+        self._reports: deque[Report] = deque()
+        self._heartbeat_seconds = 1.0
+        self._heartbeat_at = math.inf
+        self._error: Exception | None = None
+        self._stopping = threading.Event()
+        self._closed = threading.Event()
+        self._lock = threading.RLock()
+        self._wake_leases = threading.Condition(self._lock)
+        self._wake_reports = threading.Condition(self._lock)
+        self._wake_heartbeats = threading.Condition(self._lock)
+
+    def run(self) -> None:
+        """Returns once no attempt is running; those cut short are reported `released`. Raises a refusal."""
+        leasing = self._spawn(self._lease)
+        self._spawn(self._heartbeat)
+        reporting = self._spawn(self._report)
+        self._stopping.wait()
+        leasing.join(_POLL_SECONDS + 1)
+        with self._lock:
+            for attempt_id in list(self._attempts):
+                self._stop_attempt(attempt_id, "released")
+            self._wake_leases.wait_for(lambda: not any(attempt.running for attempt in self._attempts.values()))
+            if reporting.is_alive():
+                self._wake_leases.wait_for(lambda: not self._attempts, _LAST_REPORTS_SECONDS)
+            self._closed.set()
+            self._wake_reports.notify()
+            self._wake_heartbeats.notify()
+        if self._error:
+            raise self._error
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopping.set()
+            self._wake_leases.notify_all()
+
+    def _spawn(self, work: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                work()
+            except CalledOffError:
+                pass
+            except Exception as error:
+                deleted = isinstance(error, RefusedError) and error.job_is_gone
+                self._error = self._error or (None if deleted else error)
+            finally:
+                self.stop()
+
+        thread = threading.Thread(target=guarded, name=work.__name__, daemon=True)
+        thread.start()
+        return thread
+
+    def _lease(self) -> None:
+        while True:
+            with self._lock:
+                self._wake_leases.wait_for(lambda: self._free > 0 or self._stopping.is_set())
+                if self._stopping.is_set():
+                    return
+                request = {"limit": min(MAX_BATCH, self._free), "wait_seconds": _POLL_SECONDS}
+            reply = self._api.post("leases", request, self._stopping)
+            self._heartbeat_seconds = reply["heartbeat_seconds"]
+            for lease in reply["leases"]:
+                self._begin(lease)
+            if reply["job_finished"]:
+                return
+
+    def _begin(self, lease: Lease) -> None:
+        with self._lock:
+            now = time.monotonic()
+            attempt = self._attempts[lease["id"]] = _Attempt(now + lease["timeout_seconds"])
+            self._free -= 1
+            self._heartbeat_by(min(attempt.due, now + self._heartbeat_seconds))
+            if self._stopping.is_set():
+                self._done({"id": lease["id"], "ending": "released"})
+                return
+            try:
+                self._executor.start(lease, self._done)
+            except Exception as error:
+                self._done({"id": lease["id"], "ending": "lost", "message": f"the worker could not start it: {error}"})
+
+    def _done(self, report: Report) -> None:
+        with self._lock:
+            attempt = self._attempts[report["id"]]
+            attempt.running = False
+            self._free += 1
+            self._reports.append({**report, "ending": attempt.stopped_as} if attempt.stopped_as else report)
+            self._wake_reports.notify()
+            self._wake_leases.notify_all()
+
+    def _stop_attempt(self, attempt_id: str, ending: str) -> None:
+        attempt = self._attempts[attempt_id]
+        if attempt.running and not attempt.stopped_as:
+            attempt.stopped_as = ending
+            self._executor.stop(attempt_id)
+
+    def _report(self) -> None:
+        # Whatever ends while one batch is on its way makes up the next, so no report waits for company.
+        while batch := self._next_reports():
+            self._api.post("reports", {"reports": batch}, self._closed)
+            with self._lock:
+                for report in batch:
+                    del self._attempts[report["id"]]
+                self._wake_leases.notify_all()
+
+    def _next_reports(self) -> list[Report]:
+        batch: list[Report] = []
+        size = 0
+        with self._lock:
+            self._wake_reports.wait_for(lambda: self._reports or self._closed.is_set())
+            while self._reports and len(batch) < MAX_BATCH and size < _BATCH_CHARACTERS:
+                batch.append(self._reports.popleft())
+                size += len(batch[-1].get("result") or "") + len(batch[-1].get("log", ""))
+        return batch
+
+    def _heartbeat_by(self, moment: float) -> None:
+        if moment < self._heartbeat_at:
+            self._heartbeat_at = moment
+            self._wake_heartbeats.notify()
+
+    def _heartbeat(self) -> None:
+        while True:
+            with self._lock:
+                while not self._closed.is_set() and (wait := self._heartbeat_at - time.monotonic()) > 0:
+                    self._wake_heartbeats.wait(min(wait, threading.TIMEOUT_MAX))
+                if self._closed.is_set():
+                    return
+                self._heartbeat_at = math.inf
+                ids = list(self._attempts)
+            for start in range(0, len(ids), MAX_BATCH):
+                self._renew(ids[start : start + MAX_BATCH])
+            with self._lock:
+                if self._attempts:
+                    now = time.monotonic()
+                    due = min(now + self._heartbeat_seconds, *(attempt.due for attempt in self._attempts.values()))
+                    self._heartbeat_by(max(due, now + _CLOSEST_HEARTBEATS_SECONDS))
+
+    def _renew(self, ids: list[str]) -> None:
+        # Only a reply that was asked for after the deadline shows that the server has not moved it.
+        asked_at = time.monotonic()
+        held = self._api.post("heartbeats", {"ids": ids}, self._closed)["held_seconds"]
+        with self._lock:
+            for attempt_id in self._attempts.keys() & ids:
+                if attempt_id not in held:
+                    self._stop_attempt(attempt_id, "lost")
+                    continue
+                attempt = self._attempts[attempt_id]
+                attempt.held_seconds = held[attempt_id]
+                if attempt.due <= asked_at:
+                    self._stop_attempt(attempt_id, "timeout")
