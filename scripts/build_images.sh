@@ -1,0 +1,81 @@
+#!/usr/bin/env bash
+# Build rollyard/platform:dev, then rollyard/ENVIRONMENT:dev from each images/ENVIRONMENT/Dockerfile named.
+#
+#   scripts/build_images.sh [--target TARGET] [ENVIRONMENT...]
+#
+# Targets:
+#   minikube      build on minikube's nodes (the default; MINIKUBE_PROFILE picks the cluster)
+#   docker        build with the local Docker, to tag and push yourself
+#   kind          build with Docker and load into kind (KIND_CLUSTER_NAME picks the cluster)
+#   testcluster   build into scripts/testcluster, with the Redis image that it cannot pull
+set -euo pipefail
+SELF=$(cd "$(dirname "$0")" && pwd)/$(basename "$0")
+cd "$(dirname "$SELF")/.."
+
+die() { echo "build_images: $2" >&2; exit "$1"; }
+need() { command -v "$1" >/dev/null || die 1 "$1 is not installed. Install it, or choose another --target (see --help)."; }
+
+environments() {
+  for dockerfile in images/*/Dockerfile; do basename "$(dirname "$dockerfile")"; done | grep -vx platform
+}
+
+minikube_image_ids() {
+  minikube image ls --format json | tr -d ' \n' | tr '{' '\n' | grep -F "$1\"" | grep -o '"id":"[^"]*"' | sort || true
+}
+
+# Each builder takes TAG DOCKERFILE CONTEXT.
+
+# minikube sends its nodes only the context, so the Dockerfile is copied there. It also exits 0 when a build fails,
+# so a label gives each finished build a new image id, and that is the proof.
+build_minikube() {
+  local before name=Dockerfile.minikube-$$
+  staged=$3/$name
+  trap 'rm -f "$staged"' EXIT
+  { cat "$2"; printf '\nLABEL dev.rollyard.build="%s-%s"\n' "$(date +%s)" $$; } >"$staged"
+  before=$(minikube_image_ids "$1")
+  minikube image build --all --tag "$1" --file "$name" "$3"
+  rm "$staged"
+  [[ -n $(comm -13 <(echo "$before") <(minikube_image_ids "$1")) ]] ||
+    die 1 "minikube did not build $1. The cause is above, or in 'minikube logs'."
+}
+build_docker() { docker build --tag "$1" --file "$2" "$3"; }
+build_kind() { build_docker "$@"; kind load docker-image "$1"; }
+build_testcluster() { scripts/testcluster/testcluster build "$1" -f "$2" "$3"; }
+
+build() {
+  echo "==> $1"
+  "build_$target" "$@"
+}
+
+target=minikube
+wanted=""
+while (($#)); do
+  case $1 in
+    -h | --help) sed -n '2,10s/^# \{0,1\}//p' "$SELF"; printf '\nEnvironments: %s\n' "$(environments | xargs)"; exit ;;
+    --target) (($# > 1)) || die 2 "--target needs a value (see --help)."; target=$2; shift ;;
+    --target=*) target=${1#*=} ;;
+    -*) die 2 "unknown option $1 (see --help)." ;;
+    platform) ;;
+    *)
+      environments | grep -Fx -- "$1" >/dev/null ||
+        die 2 "there is no images/$1/Dockerfile. The environments are: $(environments | xargs)."
+      wanted="$wanted $1"
+      ;;
+  esac
+  shift
+done
+
+case $target in
+  minikube) need minikube; minikube status >/dev/null 2>&1 || die 1 "minikube is not running. Run 'minikube start'." ;;
+  docker) need docker ;;
+  kind) need docker; need kind ;;
+  testcluster) build rollyard/redis:test tests/e2e/redis/Dockerfile tests/e2e/redis ;;
+  *) die 2 "unknown target '$target'. Choose minikube, docker, kind or testcluster." ;;
+esac
+
+build rollyard/platform:dev images/platform/Dockerfile .
+for name in $wanted; do
+  build "rollyard/$name:dev" "images/$name/Dockerfile" examples
+done
+echo "Built. A Rollyard that is already running takes the new platform image after:"
+echo "  kubectl rollout restart deployment -l app.kubernetes.io/name=rollyard"
