@@ -1,4 +1,7 @@
 {{- if not .Values.redis.external.url }}
+{{- if .Values.redis.external.passwordSecret }}
+  {{- fail "redis.external.passwordSecret is set without redis.external.url. Set both, or neither." }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,0 +1,86 @@
+"""The build script, against stand-ins for the builders, and the pins."""
+
+import os
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[2]
+
+# As the real one does, it reads the Dockerfile from the context, and exits 0 whether or not the build worked.
+MINIKUBE = """#!/bin/sh
+case "$1 $2" in
+  "image build") [ "$5" = "$FAILS" ] || cksum <"$8/$7" >"$STATE/$(basename "$5")" ;;
+  "image ls") cd "$STATE"; for tag in *:dev; do
+    [ ! -s "$tag" ] || printf '{"id":"%s","repoTags":["docker.io/rollyard/%s"]},' "$(cat "$tag")" "$tag"; done ;;
+esac
+"""
+RECORDER = '#!/bin/sh\necho "$(basename "$0") $*" >>"$STATE/calls"\n'
+
+
+@pytest.fixture
+def build(tmp_path):
+    shutil.copytree(ROOT / "images", tmp_path / "images")
+    for folder in ("scripts", "examples", "bin"):
+        (tmp_path / folder).mkdir()
+    script = shutil.copy(ROOT / "scripts/build_images.sh", tmp_path / "scripts")
+    for name, text in {"minikube": MINIKUBE, "docker": RECORDER, "kind": RECORDER}.items():
+        (tmp_path / "bin" / name).write_text(text)
+        (tmp_path / "bin" / name).chmod(0o755)
+
+    def run(*arguments, fails=""):
+        env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "STATE": str(tmp_path), "FAILS": fails}
+        return subprocess.run([script, *arguments], env=env, capture_output=True, text=True)
+
+    return run
+
+
+def test_minikube_tells_an_unchanged_rebuild_from_a_failed_one(build, tmp_path):
+    assert build("math", fails="rollyard/platform:dev").returncode == 1
+    assert build("math").returncode == 0
+    assert build("math").returncode == 0
+    failed = build("math", fails="rollyard/math:dev")
+    assert failed.returncode == 1
+    assert "did not build rollyard/math:dev" in failed.stderr
+    assert not list(tmp_path.rglob("Dockerfile.*"))
+
+
+def test_kind_gets_the_platform_first(build, tmp_path):
+    assert build("math", "--target=kind").returncode == 0
+    assert (tmp_path / "calls").read_text().splitlines() == [
+        "docker build --tag rollyard/platform:dev --file images/platform/Dockerfile .",
+        "kind load docker-image rollyard/platform:dev",
+        "docker build --tag rollyard/math:dev --file images/math/Dockerfile examples",
+        "kind load docker-image rollyard/math:dev",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [(["maths"], "The environments are"), (["--target", "k3s"], "unknown target"), (["--target"], "needs a value")],
+)
+def test_bad_arguments_build_nothing(build, arguments, complaint):
+    done = build(*arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert complaint in done.stderr
+
+
+def pins(file):
+    lines = [Requirement(line) for line in file.read_text().splitlines() if not line.startswith("#")]
+    return {(canonicalize_name(pin.name), str(pin.specifier).removeprefix("==")) for pin in lines}
+
+
+def test_the_pins_cover_the_package_and_the_image_runs_what_is_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    tested, shipped = pins(ROOT / "constraints.txt"), pins(ROOT / "images/platform/requirements.txt")
+    advice = "run scripts/update_constraints.sh"
+    assert shipped <= tested, advice
+    for wanted, pinned in [(project["dependencies"], shipped), (project["optional-dependencies"]["dev"], tested)]:
+        for need in map(Requirement, wanted):
+            versions = [version for name, version in pinned if name == canonicalize_name(need.name)]
+            assert any(version in need.specifier for version in versions), f"{need} is not pinned: {advice}"

@@ -1,0 +1,176 @@
+"""What the chart renders."""
+
+import json
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import yaml
+
+from rollyard.schemas.registry import Engine, Model
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "charts/rollyard"
+MODEL = {"name": "judge", "endpoints": ["http://judge:8000/v1"]}
+
+pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not shutil.which("helm"), reason="helm is not installed")]
+
+
+def template(values, release="rollyard"):
+    command = ["helm", "template", release, CHART, "--namespace", "rl", "--values", "-"]
+    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+
+
+def render(release="rollyard", **values):
+    done = template(values, release)
+    assert done.returncode == 0, done.stderr
+    return [item for item in yaml.safe_load_all(done.stdout) if item]
+
+
+def component(item):
+    return item["metadata"]["labels"]["app.kubernetes.io/component"]
+
+
+def of_kind(items, *kinds):
+    return [item for item in items if item["kind"] in kinds]
+
+
+def pods(items):
+    owners = of_kind(items, "Deployment", "StatefulSet", "Pod")
+    return {component(item): item["spec"].get("template", item)["spec"] for item in owners}
+
+
+def env(items, name):
+    """A container's variables: text as the kubelet passes it on, or the Secret entry."""
+    return {
+        entry["name"]: entry["value"].replace("$$", "$") if "value" in entry else entry["valueFrom"]["secretKeyRef"]
+        for entry in pods(items)[name]["containers"][0]["env"]
+    }
+
+
+@pytest.mark.parametrize("file", ["values.yaml", "values-minikube.yaml", "ci/testcluster-values.yaml"])
+def test_every_pod_is_confined_and_only_the_operator_has_a_token(file):
+    found = pods(render(**yaml.safe_load((CHART / file).read_text())))
+    assert found.keys() == {"server", "operator", "redis", "test"} | ({"stub-model"} if "-" in file else set())
+    for name, pod in found.items():
+        (container,) = pod["containers"]
+        assert pod["securityContext"]["runAsNonRoot"]
+        assert pod["securityContext"]["seccompProfile"] == {"type": "RuntimeDefault"}
+        assert container["securityContext"] == {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        }
+        assert container["resources"]["limits"]["memory"]
+        assert pod["enableServiceLinks"] is False
+        assert pod.get("automountServiceAccountToken", True) == (name == "operator")
+        assert ("livenessProbe" in container) == (name != "test")
+
+
+def test_placement_and_pull_secrets_reach_each_pod():
+    parts = {"server": "server", "operator": "operator", "redis": "redis", "stub-model": "stubModel"}
+    values = {key: {"nodeSelector": {"pool": name}, "tolerations": [{"key": name}]} for name, key in parts.items()}
+    values["stubModel"]["enabled"] = True
+    items = render(imagePullSecrets=["registry"], **values)
+    for name in parts:
+        pod = pods(items)[name]
+        assert (pod["nodeSelector"], pod["tolerations"]) == ({"pool": name}, [{"key": name}])
+        assert pod["imagePullSecrets"] == [{"name": "registry"}]
+    assert json.loads(env(items, "operator")["ROLLYARD_IMAGE_PULL_SECRETS"]) == ["registry"]
+
+
+def test_an_existing_secret_replaces_the_generated_one_everywhere():
+    items = render(existingSecret="mine")
+    assert items == render(existingSecret="mine")
+    assert not of_kind(items, "Secret")
+    assert {ref["name"] for name in pods(items) for ref in env(items, name).values() if isinstance(ref, dict)} == {
+        "mine"
+    }
+    (service,) = [item for item in of_kind(items, "Service") if component(item) == "server"]
+    assert service["metadata"]["annotations"] == {"rollyard.dev/key-secret": "mine"}
+
+
+def test_models_reach_the_server_as_written_and_keys_stay_in_secrets():
+    secret = {"name": "judge", "key": "token"}
+    judge = MODEL | {"engine": "openai", "servedName": 'a$(ROLLYARD_ADMIN_KEY) $$ "b"', "apiKeySecret": secret}
+    variables = env(render(models=[judge], stubModel={"enabled": True}), "server")
+    first, stub = map(Model.model_validate, json.loads(variables["ROLLYARD_MODELS"]))
+    assert (first.engine, first.served_name) == ("openai", judge["servedName"])
+    assert variables[first.api_key_env] == secret
+    assert (stub.name, stub.endpoints) == ("policy", ["http://rollyard-stub-model.rl.svc:8000/v1"])
+
+
+def test_a_real_policy_wins_over_the_stub():
+    policy = MODEL | {"name": "policy"}
+    variables = env(render(models=[policy], stubModel={"enabled": True}), "server")
+    assert json.loads(variables["ROLLYARD_MODELS"]) == [policy]
+
+
+def test_external_redis_replaces_the_charts_own():
+    secret = {"name": "cache", "key": "password"}
+    items = render(redis={"external": {"url": "rediss://cache:6380/2", "passwordSecret": secret}})
+    assert "redis" not in map(component, items)
+    variables = env(items, "server")
+    assert (variables["ROLLYARD_REDIS_URL"], variables["ROLLYARD_REDIS_PASSWORD"]) == ("rediss://cache:6380/2", secret)
+    assert "ROLLYARD_REDIS_PASSWORD" not in env(render(redis={"external": {"url": "redis://cache"}}), "server")
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("2Gi", 2**30), ("1.5Gi", 3 * 2**28), ("500M", 250_000_000)])
+def test_maxmemory_follows_the_limit(limit, expected):
+    items = render(redis={"resources": {"limits": {"memory": limit}}})
+    assert env(items, "redis")["MAX_MEMORY_BYTES"] == str(expected)
+
+
+@pytest.mark.parametrize(
+    ("operator", "watched", "roles"),
+    [
+        ({}, ["rl"], [("Role", "rl")]),
+        ({"extraNamespaces": ["123", "rl"]}, ["rl", "123"], [("Role", "123"), ("Role", "rl")]),
+        ({"clusterWide": True}, [], [("ClusterRole", None)]),
+    ],
+)
+def test_the_operator_has_rights_exactly_where_it_watches(operator, watched, roles):
+    items = render(operator=operator)
+    assert json.loads(env(items, "operator")["ROLLYARD_NAMESPACES"]) == watched
+    granted = of_kind(items, "Role", "ClusterRole")
+    bindings = of_kind(items, "RoleBinding", "ClusterRoleBinding")
+    assert sorted((role["kind"], role["metadata"].get("namespace")) for role in granted) == roles
+    assert sorted((each["roleRef"]["kind"], each["metadata"].get("namespace")) for each in bindings) == roles
+    for rule in granted[0]["rules"]:
+        assert not {"*", "secrets", "pods/exec"} & {*rule["apiGroups"], *rule["resources"], *rule["verbs"]}
+
+
+def test_any_release_name_gives_valid_and_distinct_names():
+    releases = ["a" * 52 + "b", "a" * 52 + "c", "1.2"]
+    names = [item["metadata"]["name"] for release in releases for item in of_kind(render(release), "Service")]
+    assert len(set(names)) == 6
+    assert all(len(name) <= 52 and name[0].isalpha() and "." not in name for name in names)
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"server": {"replica": 2}}, "replica"),
+        ({"models": [MODEL, MODEL]}, "listed twice"),
+        ({"models": [MODEL | {"apiKey": "secret"}]}, "apiKey"),
+        ({"models": [MODEL | {"endpoints": ["judge:8000"]}]}, "endpoints"),
+        ({"redis": {"external": {"url": "cache:6379"}}}, "url"),
+        ({"redis": {"external": {"passwordSecret": {"name": "a", "key": "b"}}}}, "redis.external.url"),
+        ({"redis": {"resources": {"limits": {"memory": "512m"}}}}, "such as 512Mi"),
+    ],
+)
+def test_bad_values_are_refused_by_name(values, complaint):
+    done = template(values)
+    assert done.returncode != 0
+    assert complaint in done.stderr
+
+
+def test_the_chart_keeps_up_with_the_package():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+    model = json.loads((CHART / "values.schema.json").read_text())["definitions"]["model"]["properties"]
+    assert set(model["engine"]["enum"]) == set(get_args(Engine))
+    assert model.keys() - {"apiKeySecret"} == Model.model_json_schema()["properties"].keys() - {"apiKey", "apiKeyEnv"}
