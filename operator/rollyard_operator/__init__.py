@@ -1,1 +1,1 @@
-"""The Kubernetes operator: turns RolloutJobs into pods."""
+"""The operator: it turns RolloutJobs into jobs on the server, and their attempts into pods."""

@@ -1,0 +1,98 @@
+"""kopf's part: watch RolloutJobs and their pods, and wake each job's controller."""
+
+import asyncio
+import logging
+import sys
+from typing import Any
+
+import kopf
+import uvloop
+from pydantic import ValidationError
+
+from rollyard.client.asynchronous import AsyncRolloutStore
+from rollyard.kube.api import GROUP, PLURAL, VERSION, Cluster, in_cluster
+from rollyard.schemas.errors import explain
+from rollyard_operator.controller import JobController
+from rollyard_operator.manifests import JOB_ID_LABEL
+from rollyard_operator.settings import Settings
+
+# Short, so that an outage shows in the status. Every loop then tries again by itself.
+_SERVER_PATIENCE_SECONDS = 5
+
+
+def _handlers(settings: Settings, cluster: Cluster, store: AsyncRolloutStore) -> kopf.OperatorRegistry:
+    registry = kopf.OperatorRegistry()
+    controllers: dict[str, tuple[JobController, asyncio.Task[None]]] = {}
+
+    @kopf.on.login(registry=registry)
+    async def log_in(**arguments: Any) -> kopf.ConnectionInfo | None:
+        return kopf.login_with_service_account(**arguments)
+
+    @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
+    async def job_changed(event: kopf.RawEvent, **_: Any) -> None:
+        resource: Any = event["object"]
+        uid = resource["metadata"]["uid"]
+        if uid not in controllers:
+            controller = JobController(resource, settings, cluster, store)
+            task = asyncio.create_task(controller.run())
+            task.add_done_callback(lambda _: controllers.pop(uid))
+            controllers[uid] = controller, task
+        controllers[uid][0].observe(resource, gone=event["type"] == "DELETED")
+
+    @kopf.on.event("v1", "pods", registry=registry)
+    async def pod_changed(event: kopf.RawEvent, **_: Any) -> None:
+        pod: Any = event["object"]
+        if owner := controllers.get(pod["metadata"].get("labels", {}).get(JOB_ID_LABEL)):
+            owner[0].pods.observe(pod, gone=event["type"] == "DELETED")
+
+    @kopf.on.cleanup(registry=registry)
+    async def stop(**_: Any) -> None:
+        tasks = [task for _, task in controllers.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    return registry
+
+
+def _kopf_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.watching.label_selectors["v1", "pods"] = JOB_ID_LABEL
+    settings.watching.server_timeout = 600
+    settings.networking.request_timeout = 30
+    settings.posting.enabled = False
+    settings.scanning.disabled = True
+    return settings
+
+
+async def _serve(settings: Settings) -> None:
+    cluster = in_cluster()
+    key = settings.admin_key.get_secret_value()
+    try:
+        async with AsyncRolloutStore.connect(settings.url, key=key, patience=_SERVER_PATIENCE_SECONDS) as store:
+            await kopf.operator(
+                registry=_handlers(settings, cluster, store),
+                settings=_kopf_settings(),
+                standalone=True,
+                clusterwide=not settings.namespaces,
+                namespaces=settings.namespaces,
+                liveness_endpoint="http://0.0.0.0:8080/healthz",
+            )
+    finally:
+        await cluster.close()
+
+
+def main() -> None:
+    try:
+        settings = Settings()
+    except ValidationError as error:
+        sys.exit(f"bad ROLLYARD_ variables: {explain(error.errors())}")
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
+    # These log a line for every pod event and every probe.
+    for chatty in ("kopf.objects", "kopf.activities.probe", "aiohttp.access"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    uvloop.run(_serve(settings))
+
+
+if __name__ == "__main__":
+    main()

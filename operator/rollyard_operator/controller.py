@@ -1,0 +1,213 @@
+"""One RolloutJob's life, whatever runs its attempts: create, load, follow, finish, expire, cancel."""
+
+import asyncio
+from datetime import UTC, datetime
+
+from pydantic import ValidationError
+
+from rollyard.client.asynchronous import AsyncRolloutStore
+from rollyard.client.runner import RunnerClient
+from rollyard.kube.api import Cluster
+from rollyard.schemas.base import JsonObject
+from rollyard.schemas.errors import ErrorCode, RollyardError, explain
+from rollyard.schemas.jobs import Job, Phase
+from rollyard.schemas.spec import JobSpec
+from rollyard.schemas.status import JobStatus
+from rollyard_operator.pod_runner import PodRunner
+from rollyard_operator.pods import JobPods
+from rollyard_operator.problems import CannotRun, Problem
+from rollyard_operator.resource import Resource, log
+from rollyard_operator.settings import Settings
+from rollyard_operator.sources import TaskLoader
+from rollyard_operator.status import Event, job_status, with_phase
+from rollyard_operator.wakeup import Every, Wakeup
+
+_TICK_SECONDS = 1
+_RESYNC_SECONDS = 60
+_IDLE_SECONDS = 3600
+_RUNNERS = {"Pod": PodRunner}
+_READABLE_FILE = (
+    "the agent can read tasks.file in its image, hiddenFields included: "
+    "keep the file out of the image and send it with `rollyard submit`"
+)
+
+
+class JobController:
+    """Each pass starts from what the cluster and the server say now, so a restart at any point loses nothing."""
+
+    def __init__(self, body: JsonObject, settings: Settings, cluster: Cluster, store: AsyncRolloutStore) -> None:
+        self._resource = Resource(cluster, body)
+        self._owner = self._resource.owner
+        self.pods = JobPods(cluster, self._owner)
+        self._settings = settings
+        self._store = store
+        self._client = RunnerClient(store, self._owner.uid)
+        self._loader = TaskLoader(self._owner, settings=settings, cluster=cluster, store=store, pods=self.pods)
+        self._loaded = self._resource.status.holds("TasksLoaded")
+        self._runner: tuple[PodRunner, asyncio.Task[None]] | None = None
+        self._generation = 0
+        self._parsed: JobSpec | None = None
+        self._wakeup = Wakeup()
+        self._resync = Every(_RESYNC_SECONDS)
+
+    def observe(self, body: JsonObject, *, gone: bool) -> None:
+        self._resource.body = body
+        self._resource.gone |= gone
+        # Our own status writes come back as events too, and must not wake us.
+        if self._resource.deleted or body["metadata"]["generation"] != self._generation:
+            self._wakeup.set()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                pause: float = _TICK_SECONDS
+                try:
+                    if self._resource.deleted:
+                        return await self._cancel()
+                    if not self._resource.status.completion_time:
+                        await self._advance()
+                    if self._resource.status.completion_time:
+                        pause = await self._retire()
+                except RollyardError as error:
+                    log.warning("%s/%s: %s", self._owner.namespace, self._owner.name, error)
+                except Exception:
+                    log.exception("%s/%s: unexpected error", self._owner.namespace, self._owner.name)
+                await self._wakeup.sleep(pause)
+        finally:
+            await self._stop_runner()
+
+    async def _advance(self) -> None:
+        try:
+            if self._resync.due():
+                await self._resource.refresh()
+                await self.pods.resync()
+            status = await self._follow(self._spec())
+        except CannotRun as error:
+            status = self._without_job("Failed", error.problem)
+        except Exception as error:
+            await self._write(
+                self._without_job(self._resource.status.phase or "Pending", Problem("Retrying", str(error)))
+            )
+            self._resync = Every(_RESYNC_SECONDS)
+            raise
+        await self._write(status)
+
+    def _spec(self) -> JobSpec:
+        body = self._resource.body
+        if self._parsed is None or body["metadata"]["generation"] != self._generation:
+            try:
+                self._parsed = JobSpec.model_validate(body["spec"])
+            except ValidationError as error:
+                raise CannotRun("InvalidSpec", explain(error.errors())) from None
+            self._generation = body["metadata"]["generation"]
+        if self._parsed.isolation not in _RUNNERS:
+            message = f"isolation: {self._parsed.isolation} does not run on a cluster yet; use isolation: Pod"
+            raise CannotRun("UnsupportedIsolation", message)
+        return self._parsed
+
+    async def _follow(self, spec: JobSpec) -> JobStatus:
+        job = await (self._get_job() if self._resource.status.job_id else self._create_job(spec))
+        problem = None
+        if not job.finished:
+            if (job.spec.parallelism, job.spec.suspend) != (spec.parallelism, spec.suspend):
+                job = await self._store.update_job(job.job_id, parallelism=spec.parallelism, suspend=spec.suspend)
+            try:
+                if not self._loaded and (job.closed or await self._loader.advance(spec)):
+                    self._loaded, self._loader.problem = True, None
+                    job = await self._get_job()
+                if self._loaded:
+                    await self._loader.clean_up()
+                problem = self._keep_running(spec, job).problem or self._loader.problem
+            except CannotRun as error:
+                problem = error.problem
+                job = await self._client.fail_job(problem.message)
+        loaded = self._loaded or job.phase == "Complete"
+        return job_status(self._resource.status, job, problem, loaded=loaded, now=datetime.now(UTC))
+
+    async def _create_job(self, spec: JobSpec) -> Job:
+        await self._resource.hold(True)
+        try:
+            job = await self._store.create_job(self._owner.name, spec, job_id=self._owner.uid)
+        except RollyardError as error:
+            if error.code in (ErrorCode.INVALID, ErrorCode.TOO_LARGE):
+                raise CannotRun("InvalidSpec", str(error)) from None
+            raise
+        # Before any task is added: once the status has the id, the job is never created again.
+        await self._write(job_status(self._resource.status, job, None, loaded=False, now=datetime.now(UTC)))
+        if spec.tasks.file and spec.tasks.hidden_fields:
+            await self._resource.post(Event("Warning", "HiddenFieldsReadable", _READABLE_FILE))
+        return job
+
+    async def _get_job(self) -> Job:
+        try:
+            return await self._store.get_job(self._owner.uid)
+        except RollyardError as error:
+            if error.code == ErrorCode.NOT_FOUND:
+                message = "the server no longer has this job; to run it again, delete the RolloutJob and apply it anew"
+                raise CannotRun("JobDeleted", message) from None
+            raise
+
+    def _keep_running(self, spec: JobSpec, job: Job) -> PodRunner:
+        """Raises what the runner died of. Unless that ends the job, the next pass starts another."""
+        if self._runner is None:
+            runner = _RUNNERS[spec.isolation](
+                self._owner,
+                spec,
+                job,
+                settings=self._settings,
+                client=self._client,
+                pods=self.pods,
+                on_finished=self._wakeup.set,
+            )
+            self._runner = runner, asyncio.create_task(runner.run())
+        runner, task = self._runner
+        runner.job = job
+        if task.done():
+            self._runner = None
+            task.result()
+        return runner
+
+    async def _stop_runner(self) -> None:
+        if self._runner:
+            (_, task), self._runner = self._runner, None
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    def _without_job(self, phase: Phase, problem: Problem) -> JobStatus:
+        return with_phase(self._resource.status, phase, problem, loaded=self._loaded, now=datetime.now(UTC))
+
+    async def _write(self, status: JobStatus) -> None:
+        generation = self._generation or self._resource.body["metadata"]["generation"]
+        await self._resource.write(status.model_copy(update={"observed_generation": generation}))
+
+    async def _retire(self) -> float:
+        """Let go of a job that has ended. Returns how long it can be left alone."""
+        await self._let_go()
+        await self._resource.refresh()
+        body, ended = self._resource.body, self._resource.status.completion_time
+        self._generation = body["metadata"]["generation"]
+        await self._write(self._resource.status)
+        ttl = body["spec"].get("ttlSecondsAfterFinished")
+        if ttl is None or ended is None:
+            return _IDLE_SECONDS
+        left: float = ttl - (datetime.now(UTC) - ended).total_seconds()
+        if left <= 0:
+            await self._resource.delete()
+        return min(max(left, _TICK_SECONDS), _IDLE_SECONDS)
+
+    async def _cancel(self) -> None:
+        await self._stop_runner()
+        # Pods first: they must stop even if the server is away.
+        await self.pods.delete_all()
+        if not self._resource.status.completion_time:
+            try:
+                await self._store.cancel_job(self._owner.uid)
+            except RollyardError as error:
+                if error.code != ErrorCode.NOT_FOUND:
+                    raise
+        await self._resource.hold(False)
+
+    async def _let_go(self) -> None:
+        await self._stop_runner()
+        await self.pods.delete_all()
+        await self._resource.hold(False)

@@ -1,0 +1,1 @@
+"""Programs that the platform's image runs inside a job's pods."""

@@ -1,0 +1,38 @@
+"""`upload_tasks FILE JOB_ID SPEC`: add a task file's rows to a job."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from rollyard.client.asynchronous import AsyncRolloutStore
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import Task
+from rollyard.schemas.spec import JobSpec
+from rollyard.tasks.files import read_tasks
+
+BAD_TASKS_EXIT_CODE = 2
+BAD_TASKS = (ErrorCode.INVALID, ErrorCode.TOO_LARGE)
+
+
+async def add_all(store: AsyncRolloutStore, job_id: str, spec: JobSpec, tasks: Iterable[Task]) -> None:
+    """Can be repeated from the start, since each task has the same `group_id` every time."""
+    await store.add_tasks(job_id, tasks)
+    if not spec.tasks.keep_open:
+        await store.close_job(job_id)
+
+
+async def main(file: str, job_id: str, spec_json: str) -> int:
+    spec = JobSpec.model_validate_json(spec_json)
+    try:
+        async with AsyncRolloutStore.connect(os.environ["ROLLYARD_URL"], key=os.environ["ROLLYARD_TOKEN"]) as store:
+            await add_all(store, job_id, spec, read_tasks(Path(file), spec))
+    except RollyardError as error:
+        print(str(error).replace(file, spec.tasks.file or file), file=sys.stderr)
+        return BAD_TASKS_EXIT_CODE if error.code in BAD_TASKS else 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main(*sys.argv[1:])))

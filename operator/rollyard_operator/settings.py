@@ -1,0 +1,17 @@
+"""The operator's settings, which the chart gives as ROLLYARD_ variables."""
+
+from pydantic import SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="ROLLYARD_")
+
+    url: str
+    """The server, as pods in any namespace reach it."""
+    admin_key: SecretStr
+    platform_image: str
+    platform_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: list[str] = []
+    namespaces: list[str] = []
+    """Empty means all."""
