@@ -119,7 +119,7 @@ def _proxy_exemption(url: str) -> dict[str, str]:
     """Keeps agents' calls to the server away from a proxy, which could not reach this machine's loopback."""
     if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
         return {}
-    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")  # noqa: SIM112
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     hosts = "*" if exempt == "*" else ",".join(filter(None, [exempt, urlsplit(url).hostname]))
     return {"no_proxy": hosts, "NO_PROXY": hosts}
 

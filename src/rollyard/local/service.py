@@ -73,7 +73,7 @@ class Service:
                 # The tether's lock is exclusive, and the users' are shared.
                 unused = try_lock(users) or not try_lock(users, fcntl.LOCK_SH)
             if unused:
-                with locked(self._running):
+                with locked(self._running), locked(self._users):
                     pass
 
     def _wait_until(self, ready: Callable[[], bool], patience: float) -> None:

@@ -69,15 +69,14 @@ class LeaseLoop:
         """Returns once no attempt is running; those cut short are reported `released`. Raises a refusal."""
         leasing = self._spawn(self._lease)
         self._spawn(self._heartbeat)
-        reporting = self._spawn(self._report)
+        self._spawn(self._report)
         self._stopping.wait()
         leasing.join(_POLL_SECONDS + 1)
         with self._lock:
             for attempt_id in list(self._attempts):
                 self._stop_attempt(attempt_id, "released")
             self._wake_leases.wait_for(lambda: not any(attempt.running for attempt in self._attempts.values()))
-            if reporting.is_alive():
-                self._wake_leases.wait_for(lambda: not self._attempts, _LAST_REPORTS_SECONDS)
+            self._wake_leases.wait_for(lambda: not self._attempts or self._closed.is_set(), _LAST_REPORTS_SECONDS)
             self._closed.set()
             self._wake_reports.notify()
             self._wake_heartbeats.notify()
@@ -96,14 +95,17 @@ class LeaseLoop:
             except CalledOffError:
                 pass
             except Exception as error:
-                deleted = isinstance(error, RefusedError) and error.job_is_gone
-                self._error = self._error or (None if deleted else error)
+                self._fail(error)
             finally:
                 self.stop()
 
         thread = threading.Thread(target=guarded, name=work.__name__, daemon=True)
         thread.start()
         return thread
+
+    def _fail(self, error: Exception) -> None:
+        if not (isinstance(error, RefusedError) and error.job_is_gone):
+            self._error = self._error or error
 
     def _lease(self) -> None:
         while True:
@@ -151,7 +153,13 @@ class LeaseLoop:
     def _report(self) -> None:
         # Whatever ends while one batch is on its way makes up the next, so no report waits for company.
         while batch := self._next_reports():
-            self._api.post("reports", {"reports": batch}, self._closed)
+            try:
+                self._api.post("reports", {"reports": batch}, self._closed)
+            except RefusedError as refusal:
+                # Nothing more will be reported, so `run` must not wait for that.
+                self._fail(refusal)
+                self._closed.set()
+                return
             with self._lock:
                 for report in batch:
                     del self._attempts[report["id"]]

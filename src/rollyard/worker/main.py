@@ -47,14 +47,17 @@ def main() -> None:
         if journal := os.environ.get("ROLLYARD_JOURNAL_FD"):
             executor = _Journaled(executor, int(journal))
         loop = LeaseLoop(JobApi(url, job_id, key), executor)
-        _handle_signals(loop, families)
+        signalled = _handle_signals(loop, families)
         loop.run()
     except (RefusedError, ValueError) as error:
         sys.exit(str(error))
+    if signalled.is_set():
+        sys.exit("a signal stopped the worker before the job had finished")
 
 
-def _handle_signals(loop: LeaseLoop, families: Families) -> None:
+def _handle_signals(loop: LeaseLoop, families: Families) -> threading.Event:
     """On a thread, because a handler could interrupt the holder of a lock that it needs."""
+    signalled = threading.Event()
     received, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -64,8 +67,10 @@ def _handle_signals(loop: LeaseLoop, families: Families) -> None:
     def handle() -> None:
         while numbers := set(os.read(received, 4096)):
             if numbers & _STOP_SIGNALS:
+                signalled.set()
                 loop.stop()
             if signal.SIGCHLD in numbers:
                 families.reap()
 
     threading.Thread(target=handle, name="signals", daemon=True).start()
+    return signalled

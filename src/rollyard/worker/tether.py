@@ -94,6 +94,7 @@ def _start(command: list[str]) -> int:
 
 def _run(lifeline: int, grace: float, command: list[str]) -> int:
     os.set_inheritable(lifeline, False)
+    highest_file = max(map(int, os.listdir("/dev/fd")))  # noqa: PTH208
     adopt_orphans()
     _allow_many_files()
     child = _start(command)
@@ -113,6 +114,9 @@ def _run(lifeline: int, grace: float, command: list[str]) -> int:
     signal_group(child, signal.SIGKILL)
     while sum(kill_child(pid) for pid in children()):
         pass
+    # Inherited locks go before the lifeline, so that whoever gets that one finds the others free.
+    os.closerange(3, lifeline)
+    os.closerange(lifeline + 1, highest_file + 1)
     return shell_exit_code(os.waitstatus_to_exitcode(status))
 
 

@@ -1,0 +1,93 @@
+"""How the worker follows the server."""
+
+import threading
+
+import pytest
+
+from rollyard.worker.api import JobApi
+from rollyard.worker.loop import LeaseLoop
+from tests.support.processes import eventually, is_alive, pids_in
+
+SLEEPER = "echo $$ >> pids; exec sleep 600"
+
+
+def test_many_attempts_share_three_connections_and_the_job_ends_the_worker(scripted, worker):
+    attempts = [scripted.add(["true"]) for _ in range(300)]
+    assert {scripted.report(attempt).exit_code for attempt in attempts} == {0}
+    scripted.finished = True
+    assert worker.wait() == 0
+    assert scripted.connections <= 3
+
+
+@pytest.mark.parametrize("outage", [503, "hang up"])
+def test_an_outage_costs_nothing(scripted, worker, tmp_path, outage):
+    ending = scripted.add("echo $$ >> pids; until [ -e go ]; do sleep 0.02; done; echo done")
+    lasting = scripted.add(SLEEPER)
+    pids = pids_in(tmp_path / "pids", 2)
+    scripted.outage = outage
+    (tmp_path / "go").touch()
+    eventually(lambda: scripted.turned_away > 12 and sum(map(is_alive, pids)) == 1)
+    scripted.outage = None
+    assert scripted.report(ending).log == "done\n"
+    assert scripted.report(scripted.add(["true"])).exit_code == 0
+    assert lasting not in scripted.reports
+    assert sum(map(is_alive, pids)) == 1
+
+
+def test_heartbeats_decide_when_an_attempt_stops(scripted, worker, tmp_path):
+    with scripted.changed:
+        held, dropped = scripted.add(SLEEPER, timeout_seconds=0), scripted.add(SLEEPER)
+        scripted.held[held] = 600
+    pids = pids_in(tmp_path / "pids", 2)
+    eventually(lambda: scripted.beats > 3)
+    assert all(map(is_alive, pids))
+    del scripted.held[dropped]
+    scripted.report(dropped)
+    assert sum(map(is_alive, pids)) == 1
+    scripted.held[held] = 0
+    assert scripted.report(held).ending == "timeout"
+
+
+def test_sigterm_releases_attempts(scripted, worker, tmp_path):
+    attempt = scripted.add(SLEEPER)
+    [pid] = pids_in(tmp_path / "pids")
+    worker.terminate()
+    worker.wait()
+    assert scripted.reports[attempt].ending == "released"
+    assert not is_alive(pid)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"), [(401, 1, "the server answered 401: scripted refusal\n"), (404, 0, "")]
+)
+def test_a_refusal_or_a_deleted_job_ends_the_worker(scripted, worker, tmp_path, status, code, message):
+    scripted.add(SLEEPER)
+    [pid] = pids_in(tmp_path / "pids")
+    scripted.outage = status
+    assert (worker.stderr.read(), worker.wait()) == (message, code)
+    assert not is_alive(pid)
+
+
+def test_slots_bound_any_executor(scripted):
+    running = {}
+
+    class Manual:
+        def start(self, lease, done):
+            running[lease["id"]] = done
+
+        def stop(self, attempt_id):
+            running.pop(attempt_id)({"id": attempt_id})
+
+    first, second, third, fourth = (scripted.add(["unused"]) for _ in range(4))
+    loop = LeaseLoop(JobApi(scripted.url, "job", "worker-key"), Manual(), slots=2)
+    thread = threading.Thread(target=loop.run, daemon=True)
+    thread.start()
+    eventually(lambda: scripted.beats)
+    assert set(running) == {first, second}
+    running.pop(first)({"id": first, "exit_code": 0})
+    eventually(lambda: third in running)
+    loop.stop()
+    thread.join()
+    endings = {name: report.ending for name, report in scripted.reports.items()}
+    assert endings == {first: "exited", second: "released", third: "released"}
+    assert [lease["id"] for lease in scripted.queue] == [fourth]
