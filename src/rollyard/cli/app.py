@@ -1,0 +1,217 @@
+"""The commands and their help. Each imports its work only when it runs, which keeps `--help` quick."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from rollyard.cli.options import DEFAULT_DATA_DIR, DataDir, Host, JobFile, JobName, Json, Url, with_server
+from rollyard.cli.output import report, say
+
+if TYPE_CHECKING:
+    from rollyard.cli.server import Server
+
+app = Typer(
+    rich_markup_mode=None, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+model_app = Typer(rich_markup_mode=None, help="Register the models that jobs name, or serve one for development.")
+app.add_typer(model_app, name="model")
+
+_ENGINE_HELP = "vllm, or openai for a server that gives no token ids."
+_ModelName = Annotated[str, Argument(metavar="NAME", help="The name that jobs give in model.name.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        say(f"rollyard {version('rollyard')}")
+        raise Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Collect reinforcement-learning rollouts on Kubernetes or this machine. Start with `rollyard init my-env`."""
+
+
+@app.command()
+def init(folder: Annotated[Path, Argument(metavar="DIR", help="Made if missing.")], as_json: Json = False) -> None:
+    """Write a small working environment to start from."""
+    from rollyard.cli.init import write_environment
+
+    write_environment(folder, as_json)
+
+
+@app.command()
+def run(
+    job_file: JobFile,
+    out: Annotated[Path | None, Option(help="Write the rollouts here as JSON Lines when the job ends.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the newest job of this name.")] = False,
+    local_model: Annotated[
+        str | None, Option(metavar="NAME", help="Serve the job's model here: `stub` or a Hugging Face name.")
+    ] = None,
+    model_url: Annotated[str | None, Option(metavar="URL", help="Where the job's model is served.")] = None,
+    engine: Annotated[str | None, Option(help=f"With --model-url: {_ENGINE_HELP} Default: vllm.")] = None,
+    data_dir: DataDir = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Run a job on this machine.
+
+    Exits 0 when every rollout succeeded, 1 when some did not, 2 on bad input and 130 when interrupted.
+    """
+    from rollyard.cli.models import ModelFlags
+    from rollyard.cli.run import run_job
+    from rollyard.cli.server import Server
+
+    server = Server.choose(url, data_dir, local=True)
+    raise Exit(run_job(server, job_file, ModelFlags(local_model, model_url, engine), out, resume, as_json))
+
+
+@app.command()
+def serve(
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8470,
+    host: Host = "127.0.0.1",
+    data_dir: Annotated[Path, Option(help="Where the embedded Redis keeps its data.")] = DEFAULT_DATA_DIR,
+    redis_url: Annotated[str | None, Option(help="Use this Redis in place of an embedded one.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Serve the API and the gateway until stopped.
+
+    The key is $ROLLYARD_ADMIN_KEY, which any address but loopback requires.
+    """
+    from rollyard.local import embedded
+
+    def ready(url: str) -> None:
+        report(as_json, {"url": url}, f"Serving at {url}, with the API's reference at {url}/docs. Ctrl-C stops it.")
+
+    embedded.serve(data_dir, host, port, redis_url, os.environ.get("ROLLYARD_ADMIN_KEY") or None, ready)
+
+
+@app.command()
+@with_server
+def submit(
+    server: "Server",
+    job_file: JobFile,
+    tasks: Annotated[Path | None, Option(help="Send this task file in place of the job's own tasks.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Create a job, and send it tasks from this machine."""
+    from rollyard.cli.submit import submit_job
+
+    submit_job(server, job_file, tasks, as_json)
+
+
+@app.command("list")
+@with_server
+def list_jobs(server: "Server", as_json: Json = False) -> None:
+    """List the jobs, newest first."""
+    from rollyard.cli import jobs
+
+    jobs.list_jobs(server, as_json)
+
+
+@app.command()
+@with_server
+def show(
+    server: "Server",
+    name: Annotated[str, Argument(metavar="JOB|ROLLOUT", help="A job's name or id, or a rollout's id.")],
+    as_json: Json = False,
+) -> None:
+    """Show a job's summary, or a rollout with its steps."""
+    from rollyard.cli import jobs
+
+    jobs.show(server, name, as_json)
+
+
+@app.command()
+@with_server
+def export(
+    server: "Server",
+    job: JobName,
+    out: Annotated[Path, Option(help="The file to write; - is standard output.")] = Path("-"),
+    format_name: Annotated[str, Option("--format", help="The records' format.")] = "jsonl",
+    as_json: Json = False,
+) -> None:
+    """Write a job's rollouts, in task then sample order."""
+    from rollyard.cli import jobs
+
+    jobs.export_job(server, job, out, format_name, as_json)
+
+
+@app.command()
+@with_server
+def cancel(server: "Server", job: JobName, as_json: Json = False) -> None:
+    """Cancel a job's unfinished rollouts, and keep the rest."""
+    from rollyard.cli import jobs
+
+    jobs.cancel(server, job, as_json)
+
+
+@app.command()
+@with_server
+def delete(server: "Server", job: JobName, as_json: Json = False) -> None:
+    """Delete a job and its rollouts for good.
+
+    On a cluster, its RolloutJob goes too.
+    """
+    from rollyard.cli import jobs
+
+    jobs.delete(server, job, as_json)
+
+
+@model_app.command("add")
+@with_server
+def add_model(
+    server: "Server",
+    name: _ModelName,
+    endpoints: Annotated[list[str], Argument(metavar="URL...", help="One base URL for each replica.")],
+    engine: Annotated[str, Option(help=_ENGINE_HELP)] = "vllm",
+    served_name: Annotated[str | None, Option(help="The engine's name for it. Default: what it lists.")] = None,
+    api_key_env: Annotated[
+        str | None, Option(metavar="VARIABLE", help="The variable in the server's environment that holds its key.")
+    ] = None,
+    check: Annotated[bool, Option(help="Refuse an endpoint that the server cannot reach.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Register a model, replacing one of the same name."""
+    from rollyard.cli import models
+
+    model = models.checked(
+        name=name, endpoints=endpoints, engine=engine, served_name=served_name, api_key_env=api_key_env
+    )
+    models.add(server, model, check, as_json)
+
+
+@model_app.command("list")
+@with_server
+def list_models(server: "Server", as_json: Json = False) -> None:
+    """List the registered models."""
+    from rollyard.cli import models
+
+    models.list_models(server, as_json)
+
+
+@model_app.command("remove")
+@with_server
+def remove_model(server: "Server", name: _ModelName, as_json: Json = False) -> None:
+    """Remove a model from the registry."""
+    with server.store() as store:
+        store.remove_model(name)
+    report(as_json, {"removed": name}, f"Removed model {name}.")
+
+
+@model_app.command("serve")
+def serve_model(
+    name: Annotated[str, Argument(metavar="NAME", help="`stub`, or a Hugging Face model's name or folder.")],
+    port: Annotated[int, Option(min=0, max=65535)] = 8000,
+    host: Host = "127.0.0.1",
+) -> None:
+    """Serve a small model for development, with token ids."""
+    os.execv(sys.executable, [sys.executable, "-m", "rollyard.devmodel", name, "--host", host, "--port", str(port)])

@@ -1,0 +1,68 @@
+"""`rollyard list`, `show`, `export`, `cancel` and `delete`."""
+
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+
+from rollyard import exports
+from rollyard.cli.output import note, report, say_json, say_table
+from rollyard.cli.server import Server
+from rollyard.cli.summary import duration_text, reward_text, say_job, say_rollout
+
+_ROLLOUT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.\d+")
+
+
+def list_jobs(server: Server, as_json: bool) -> None:
+    with server.store() as store:
+        jobs = store.list_jobs()
+    if as_json:
+        return say_json([job.model_dump(mode="json") for job in jobs])
+    rows: list[tuple[object, ...]] = [("NAME", "PHASE", "DONE", "FAILED", "REWARD", "AGE", "ID")]
+    for job in jobs:
+        done = f"{job.counts.finished}/{job.counts.total}"
+        age = duration_text((datetime.now(UTC) - job.created_at).total_seconds())
+        rows.append((job.name, job.phase, done, job.counts.failed, reward_text(job.mean_reward), age, job.job_id))
+    return say_table(rows) if jobs else note("No jobs.")
+
+
+def show(server: Server, name: str, as_json: bool) -> None:
+    with server.store() as store:
+        if not _ROLLOUT_ID.fullmatch(name):
+            say_job(store, store.get_job(name), as_json)
+        elif as_json:
+            say_json(store.get_rollout(name).model_dump(mode="json"))
+        else:
+            say_rollout(store.get_rollout(name), store.list_attempts(name))
+
+
+def export_job(server: Server, name: str, out: Path, format_name: str, as_json: bool) -> None:
+    write = exports.writer_for(format_name)
+    exports.check_writable(out)
+    with server.store() as store:
+        job = store.get_job(name)
+        if not job.finished:
+            note(f"warning: job {job.name} has not finished; its rollouts are written as they stand")
+        count = exports.export(store.iter_rollouts(job.job_id), out, write)
+    if out != exports.STDOUT:
+        written = {"job_id": job.job_id, "out": str(out), "records": count}
+        report(as_json, written, f"Wrote {count:,} records to {out}.")
+
+
+def cancel(server: Server, name: str, as_json: bool) -> None:
+    with server.store() as store:
+        job = store.cancel_job(store.get_job(name).job_id)
+    outcome = f"had already ended as {job.phase}" if job.phase in ("Complete", "Failed") else "is cancelled"
+    report(as_json, job.model_dump(mode="json"), f"Job {job.name} ({job.job_id}) {outcome}. Its rollouts are kept.")
+
+
+def delete(server: Server, name: str, as_json: bool) -> None:
+    with server.store() as store:
+        job = store.get_job(name)
+        if server.is_cluster:
+            from rollyard.kube.resources import delete_rollout_job
+
+            # First, or the operator would create the job again.
+            delete_rollout_job(job.name, job.job_id, server.context, server.namespace)
+        store.delete_job(job.job_id)
+    text = f"Deleted job {job.name} ({job.job_id}) and its {job.counts.total:,} rollouts."
+    report(as_json, {"deleted": job.job_id}, text)

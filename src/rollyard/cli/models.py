@@ -1,0 +1,143 @@
+"""`rollyard model`, and the model of a `rollyard run`."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import ValidationError
+
+from rollyard.cli.output import note, report, say_json, say_table
+from rollyard.cli.server import Server
+from rollyard.client.blocking import RolloutStore
+from rollyard.schemas.errors import RollyardError, explain
+from rollyard.schemas.registry import Model
+from rollyard.schemas.spec import JobSpec
+
+_CONNECT_SECONDS = 5
+_HOW = "pass --model-url URL, or --local-model NAME (`stub` needs no download)"
+
+
+def checked(**fields: Any) -> Model:
+    try:
+        return Model(**fields)
+    except ValidationError as error:
+        raise RollyardError(f"the model's {explain(error.errors())}") from None
+
+
+def add(server: Server, model: Model, check: bool, as_json: bool) -> None:
+    with server.store(create=True) as store:
+        store.add_model(model, check=check)
+    report(as_json, _shown(model), f"Registered model {model.name} at {', '.join(model.endpoints)}.")
+
+
+def list_models(server: Server, as_json: bool) -> None:
+    with server.store() as store:
+        models = store.list_models()
+    if as_json:
+        return say_json([_shown(model) for model in models])
+    rows = [(model.name, model.engine, model.served_name or "-", " ".join(model.endpoints)) for model in models]
+    return say_table([("NAME", "ENGINE", "SERVED NAME", "ENDPOINTS"), *rows]) if rows else note("No models.")
+
+
+def _shown(model: Model) -> dict[str, Any]:
+    return model.model_dump(mode="json", exclude={"api_key"})
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """What `rollyard run` was told of the job's model."""
+
+    local: str | None
+    url: str | None
+    engine: str | None
+
+    def check(self, spec: JobSpec) -> None:
+        if self.local and self.url:
+            raise RollyardError("pass one of --local-model and --model-url, not both")
+        if self.engine and not self.url:
+            raise RollyardError("--engine describes --model-url, which is missing")
+        if spec.model is None and (self.local or self.url):
+            raise RollyardError("the job uses no model; add `model: {name: policy}` to its spec, or drop the flag")
+        if spec.model and self.url:
+            self._at(spec.model.name, self.url)
+
+    @contextmanager
+    def provide(self, server: Server, store: RolloutStore, spec: JobSpec) -> Iterator[None]:
+        """While entered, the job's model is registered and was seen to answer."""
+        if spec.model is None:
+            yield
+            return
+        name = spec.model.name
+        current = next((model for model in store.list_models() if model.name == name), None)
+        if self.local:
+            _check_replaceable(server, store, current)
+            with _served(self.local, server.data_dir) as url:
+                store.add_model(self._at(name, url))
+                try:
+                    yield
+                finally:
+                    with suppress(RollyardError):
+                        store.remove_model(name)
+            return
+        if self.url:
+            model = self._at(name, self.url)
+            if current and current.endpoints == model.endpoints:
+                _check_reachable(server, current)
+                if self.engine and self.engine != current.engine:
+                    store.add_model(current.model_copy(update={"engine": model.engine}))
+            else:
+                _check_replaceable(server, store, current)
+                store.add_model(model)
+        elif current:
+            _check_reachable(server, current)
+        else:
+            raise RollyardError(f"the job's model {name!r} is not registered; {_HOW}")
+        yield
+
+    def _at(self, name: str, url: str) -> Model:
+        return checked(name=name, endpoints=[url], engine=self.engine or "vllm")
+
+
+@contextmanager
+def _served(name: str, data_dir: Path | None) -> Iterator[str]:
+    from rollyard.local.model import local_model
+
+    note(f"Starting the model {name}...")
+    with TemporaryDirectory(prefix="rollyard-") as scratch, local_model(name, data_dir or Path(scratch)) as url:
+        yield url
+
+
+def _check_replaceable(server: Server, store: RolloutStore, current: Model | None) -> None:
+    """Replacing a model that others use would send their calls to a different one, unnoticed."""
+    if current is None:
+        return
+    where = f"the model {current.name!r} is already registered at {', '.join(current.endpoints)}"
+    if server.url is not None:
+        remove = server.command("model", "remove", current.name)
+        raise RollyardError(f"{where}; drop the flag to use it, or first run `{remove}`")
+    for other in store.list_jobs():
+        uses_it = other.spec.model and other.spec.model.name == current.name
+        if uses_it and other.counts.running and any(map(_answers, current.endpoints)):
+            raise RollyardError(f"{where}, and job {other.name} is using it; wait, or pass another --data-dir")
+
+
+def _check_reachable(server: Server, model: Model) -> None:
+    # What a server elsewhere can reach cannot be told from here.
+    here = server.url is None or urlsplit(server.url).hostname in ("localhost", "127.0.0.1", "::1")
+    if here and not any(map(_answers, model.endpoints)):
+        raise RollyardError(
+            f"cannot reach the model {model.name!r} at {', '.join(model.endpoints)}; start it, or {_HOW}"
+        )
+
+
+def _answers(url: str) -> bool:
+    parts = urlsplit(url)
+    address = parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    with suppress(OSError), socket.create_connection(address, _CONNECT_SECONDS):
+        return True
+    return False

@@ -1,0 +1,38 @@
+"""Results go to stdout and everything else to stderr. Text from tasks, agents and models cannot drive a terminal."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import IO, Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def say(text: str = "") -> None:
+    _write(text, sys.stdout)
+
+
+def note(text: str) -> None:
+    _write(text, sys.stderr)
+
+
+def say_json(value: Any) -> None:
+    say(json.dumps(value))
+
+
+def report(as_json: bool, value: Any, text: str) -> None:
+    say(json.dumps(value) if as_json else text)
+
+
+def say_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[" ".join(str(cell).splitlines()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _write(text: str, stream: IO[str]) -> None:
+    text = _CONTROL.sub(lambda found: ascii(found.group())[1:-1], text)
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)

@@ -1,0 +1,44 @@
+"""A running job's progress, on stderr: a bar on a terminal, and an occasional plain line elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from rollyard.cli.output import note
+from rollyard.cli.summary import cause, reward_text
+from rollyard.schemas.jobs import Job
+
+_LINE_SECONDS = 10
+_NOTICES_SHOWN = 5
+
+
+@contextmanager
+def progress(name: str) -> Iterator[Callable[[Job], None]]:
+    """Yields the function to call with each new look at the job."""
+    console = Console(stderr=True)
+    drawn = sys.stderr.isatty() and console.is_interactive
+    columns = TextColumn(name), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
+    noticed: set[str] = set()
+    next_line = time.monotonic() + _LINE_SECONDS
+
+    def update(job: Job) -> None:
+        nonlocal next_line
+        counts = job.counts
+        status = f"{counts.running} running, {counts.failed} failed, mean reward {reward_text(job.mean_reward)}"
+        bar.update(row, completed=counts.finished, total=counts.total, description=status)
+        if not drawn and time.monotonic() >= next_line:
+            next_line = time.monotonic() + _LINE_SECONDS
+            note(f"{name}: {counts.finished}/{counts.total} done, {status}")
+        error = job.last_error and f"An attempt failed ({job.last_error.kind}): {cause(job.last_error)}"
+        for notice in (job.message, error):
+            if notice and notice not in noticed and len(noticed) < _NOTICES_SHOWN and not job.finished:
+                noticed.add(notice)
+                note(notice)
+
+    with Progress(*columns, console=console, disable=not drawn, transient=True, refresh_per_second=4) as bar:
+        row = bar.add_task("", total=None)
+        yield update

@@ -1,0 +1,60 @@
+"""Picking a job up where `rollyard run` left it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rollyard.cli.upload import checked_now
+from rollyard.client.blocking import RolloutStore
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import Job, Task
+from rollyard.schemas.spec import JobSpec, RolloutJob
+from rollyard.tasks.jobfile import job_tasks
+
+_MUTABLE = {"parallelism", "suspend", "ttl_seconds_after_finished"}
+_SOURCE = {"file", "inline", "config_map", "limit", "keep_open"}
+_START_AGAIN = "undo that, or drop --resume to start a new job"
+
+
+def find_job(store: RolloutStore, job_file: Path, manifest: RolloutJob) -> tuple[Job, Iterator[Task] | None]:
+    """The job to continue, and the tasks that it has yet to be sent; None when they are not ours to send."""
+    name, spec = manifest.metadata.name, manifest.spec
+    try:
+        job = store.get_job(name)
+    except RollyardError as error:
+        if error.code != ErrorCode.NOT_FOUND:
+            raise
+        raise RollyardError(f"there is no job named {name} to resume; drop --resume to start it") from None
+    source = job.spec.tasks
+    submitted = source.keep_open and source.file is None and source.inline is None and source.config_map is None
+    ignored = _SOURCE if submitted else {"inline"}
+    if changed := list(_differences(_fixed(job.spec, ignored), _fixed(spec, ignored), "spec")):
+        raise RollyardError(f"{job_file} has changed in {', '.join(changed)} since job {name} started; {_START_AGAIN}")
+    return job, None if submitted else _unsent(store, job, job_tasks(job_file, spec))
+
+
+def _fixed(spec: JobSpec, ignored_in_tasks: set[str]) -> dict[str, Any]:
+    return spec.model_dump(exclude=_MUTABLE) | {"tasks": spec.tasks.model_dump(exclude=ignored_in_tasks)}
+
+
+def _differences(old: Any, new: Any, where: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), f"{where}.{key}")
+    elif old != new:
+        yield where
+
+
+def _unsent(store: RolloutStore, job: Job, tasks: Iterator[Task]) -> Iterator[Task]:
+    """A group's id is a digest of its row, so comparing ids finds any edit."""
+    changed = RollyardError(f"the tasks have changed since job {job.name} started; {_START_AGAIN}")
+    for rollout in store.iter_rollouts(job.job_id, steps=False):
+        if rollout.sample == 0:
+            task = next(tasks, None)
+            if task is None and job.spec.tasks.keep_open:
+                break
+            if task is None or task.group_id != rollout.group_id:
+                raise changed
+    if job.closed and job.phase != "Cancelled" and next(tasks, None) is not None:
+        raise changed
+    return checked_now(tasks)

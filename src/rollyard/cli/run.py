@@ -1,0 +1,120 @@
+"""`rollyard run`: the server, the model and the worker on this machine."""
+
+import asyncio
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rollyard import exports
+from rollyard.cli.models import ModelFlags
+from rollyard.cli.output import note
+from rollyard.cli.progress import progress
+from rollyard.cli.resume import find_job
+from rollyard.cli.server import PATIENCE, Server
+from rollyard.cli.summary import say_job
+from rollyard.cli.upload import checked_now, upload
+from rollyard.client.asynchronous import DEFAULT_PATIENCE, AsyncRolloutStore
+from rollyard.client.blocking import RolloutStore
+from rollyard.local.runner import check_runnable, local_runner
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.jobs import Job
+from rollyard.schemas.spec import JobSpec
+from rollyard.tasks.jobfile import job_tasks, read_job_file
+
+_LOOK_SECONDS = 0.25
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def run_job(server: Server, job_file: Path, model: ModelFlags, out: Path | None, resume: bool, as_json: bool) -> int:
+    """Returns the exit code."""
+    manifest = read_job_file(job_file)
+    spec, workdir = manifest.spec, job_file.absolute().parent
+    model.check(spec)
+    check_runnable(spec, workdir)
+    if out:
+        _check_out(out, job_file, spec)
+    tasks = None if resume else checked_now(job_tasks(job_file, spec))
+    _warn_of_readable_answers(spec)
+    job: Job | None = None
+    try:
+        with (
+            server.locate(create=not resume) as (url, key),
+            RolloutStore.connect(url, key=key, patience=PATIENCE) as store,
+        ):
+            if resume:
+                job, tasks = find_job(store, job_file, manifest)
+            if job is None or not job.finished:
+                with model.provide(server, store, spec):
+                    job = job or store.create_job(manifest.metadata.name, spec)
+                    if tasks is not None and not job.closed:
+                        upload(store, job.job_id, tasks, keep_open=spec.tasks.keep_open)
+                    job = store.update_job(job.job_id, parallelism=spec.parallelism, suspend=spec.suspend)
+                    _note_waiting(job, url)
+                    patience = DEFAULT_PATIENCE if server.url else PATIENCE
+                    job = asyncio.run(_work(AsyncRolloutStore.connect(url, key=key, patience=patience), job, workdir))
+            if out:
+                exports.export(store.iter_rollouts(job.job_id), out, exports.FORMATS["jsonl"])
+            export = server.command("export", job.job_id, "--out", "rollouts.jsonl")
+            say_job(store, job, as_json, records=str(out) if out else None, export=None if out else export)
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        again = shlex.join(["rollyard", *sys.argv[1:], *["--resume"] * (not resume)])
+        note(f"Interrupted. Finished rollouts are kept. Continue with:\n  {again}" if job else "Interrupted.")
+        return 128 + signal.SIGINT
+    return 0 if job.phase == "Complete" and job.counts.succeeded == job.counts.total else 1
+
+
+def _check_out(out: Path, job_file: Path, spec: JobSpec) -> None:
+    if out == exports.STDOUT:
+        raise RollyardError("--out needs a file, since the summary goes to standard output; `rollyard export` can pipe")
+    inputs = [job_file, *([job_file.parent / spec.tasks.file] if spec.tasks.file else [])]
+    if out.resolve() in [path.resolve() for path in inputs]:
+        raise RollyardError(f"--out {out} would replace one of the job's own files; name another")
+    exports.check_writable(out)
+
+
+def _warn_of_readable_answers(spec: JobSpec) -> None:
+    if spec.tasks.file and spec.tasks.hidden_fields:
+        note(
+            f"warning: an agent can still read the hidden fields in {spec.tasks.file}; "
+            "on a cluster, keep that file out of the image and send it with `rollyard submit`"
+        )
+
+
+def _note_waiting(job: Job, url: str) -> None:
+    if not job.closed:
+        note(f"Job {job.name} takes more tasks at {url}, and runs until a client closes it.")
+    if job.spec.suspend:
+        note(f"Job {job.name} has suspend: true, so no attempt starts until that is changed.")
+
+
+async def _work(store: AsyncRolloutStore, job: Job, workdir: Path) -> Job:
+    with _cancelled_by_signals():
+        async with store, local_runner(store, job, workdir) as runner:
+            with progress(job.name) as show:
+                while not job.finished:
+                    runner.check()
+                    show(job)
+                    await asyncio.sleep(_LOOK_SECONDS)
+                    job = await store.get_job(job.job_id)
+    return job
+
+
+@contextmanager
+def _cancelled_by_signals() -> Iterator[None]:
+    """Cancels the current task once, so that a second Ctrl-C does not cut short the stopping of its attempts."""
+    work, loop = asyncio.current_task(), asyncio.get_running_loop()
+
+    def cancel() -> None:
+        if work and not work.cancelling():
+            work.cancel()
+
+    stops = [stop for stop in _STOP_SIGNALS if signal.getsignal(stop) != signal.SIG_IGN]
+    before = {stop: signal.signal(stop, lambda *_: loop.call_soon_threadsafe(cancel)) for stop in stops}
+    try:
+        yield
+    finally:
+        for stop, handler in before.items():
+            signal.signal(stop, handler)

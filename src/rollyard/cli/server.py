@@ -1,0 +1,88 @@
+"""Which server a command talks to."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from rollyard.cli.options import DEFAULT_DATA_DIR
+from rollyard.cli.output import note
+from rollyard.client.blocking import RolloutStore
+from rollyard.schemas.errors import RollyardError
+
+PATIENCE = 60.0
+
+
+@dataclass(frozen=True)
+class Server:
+    """A URL, a data directory, or else a cluster."""
+
+    url: str | None = None
+    data_dir: Path | None = None
+    context: str | None = None
+    namespace: str | None = None
+
+    @classmethod
+    def choose(
+        cls,
+        url: str | None = None,
+        data_dir: Path | None = None,
+        context: str | None = None,
+        namespace: str | None = None,
+        *,
+        local: bool = False,
+    ) -> Self:
+        """Flags come first, then $ROLLYARD_URL, ./.rollyard and the kubeconfig. `local` rules the kubeconfig out."""
+        given = (url is not None) + (data_dir is not None) + (context is not None or namespace is not None)
+        if given > 1:
+            raise RollyardError("choose one server: --url, --data-dir, or a cluster with --context and --namespace")
+        if given:
+            return cls(url, data_dir, context, namespace)
+        if url := os.environ.get("ROLLYARD_URL"):
+            if local or DEFAULT_DATA_DIR.is_dir():
+                note(f"Using {url}, from ROLLYARD_URL.")
+            return cls(url=url)
+        if local or DEFAULT_DATA_DIR.is_dir():
+            if not local and _has_kubeconfig():
+                note(f"Using ./{DEFAULT_DATA_DIR}. For the cluster, pass --context or --namespace.")
+            return cls(data_dir=DEFAULT_DATA_DIR)
+        if not _has_kubeconfig():
+            raise RollyardError(f"there is no ./{DEFAULT_DATA_DIR} and no kubeconfig; pass --data-dir or --url")
+        return cls()
+
+    @property
+    def is_cluster(self) -> bool:
+        return self.url is None and self.data_dir is None
+
+    def command(self, *words: object) -> str:
+        """A `rollyard` command line for this server, ready to paste."""
+        flags = {"--url": self.url, "--data-dir": self.data_dir, "--context": self.context, "-n": self.namespace}
+        chosen = [word for flag, value in flags.items() if value is not None for word in (flag, value)]
+        return shlex.join(map(str, ["rollyard", *words, *chosen]))
+
+    def locate(self, *, create: bool = False) -> AbstractContextManager[tuple[str, str | None]]:
+        """The server's URL and key. Only with `create` is a new data directory made."""
+        if self.url is not None:
+            return nullcontext((self.url, os.environ.get("ROLLYARD_ADMIN_KEY")))
+        if self.data_dir is None:
+            from rollyard.kube.discovery import cluster_server
+
+            return cluster_server(self.context, self.namespace)
+        from rollyard.local.embedded import embedded_server
+
+        if not create and not self.data_dir.is_dir():
+            raise RollyardError(f"there is no data directory at {self.data_dir}; `rollyard run` makes one")
+        return embedded_server(self.data_dir)
+
+    @contextmanager
+    def store(self, *, create: bool = False) -> Iterator[RolloutStore]:
+        with self.locate(create=create) as (url, key), RolloutStore.connect(url, key=key, patience=PATIENCE) as store:
+            yield store
+
+
+def _has_kubeconfig() -> bool:
+    files = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+    return "KUBERNETES_SERVICE_HOST" in os.environ or any(Path(file).expanduser().is_file() for file in files)

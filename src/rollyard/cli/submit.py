@@ -1,0 +1,90 @@
+"""`rollyard submit`."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rollyard.cli.output import note, report
+from rollyard.cli.server import Server
+from rollyard.cli.upload import checked_now, upload
+from rollyard.client.blocking import RolloutStore
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import Task
+from rollyard.schemas.spec import RolloutJob
+from rollyard.tasks.files import read_tasks
+from rollyard.tasks.jobfile import job_tasks, read_job_file
+from rollyard.tasks.manifests import read_documents
+
+_OPERATOR_SECONDS = 60
+_POLL_SECONDS = 0.25
+
+
+def submit_job(server: Server, job_file: Path, task_file: Path | None, as_json: bool) -> None:
+    manifest = read_job_file(job_file)
+    name, spec = manifest.metadata.name, manifest.spec
+    tasks = checked_now(read_tasks(task_file, spec) if task_file else job_tasks(job_file, spec))
+    if server.is_cluster:
+        server = _in_namespace(server, manifest)
+        _warn_of_other_documents(job_file, manifest)
+    with server.store(create=True) as store:
+        job_id = _create(server, store, _without_source(manifest))
+        _send(server, store, job_id, tasks, spec.tasks.keep_open)
+        job = store.get_job(job_id)
+    if server.is_cluster:
+        next_step = f"Follow it with:\n  {server.command('show', name)}"
+    else:
+        next_step = (
+            f"This server runs no attempts itself. Run them with:\n  {server.command('run', job_file, '--resume')}"
+        )
+    text = f"Submitted job {name} ({job_id}) with {job.counts.total:,} rollouts. {next_step}"
+    report(as_json, job.model_dump(mode="json"), text)
+
+
+def _in_namespace(server: Server, manifest: RolloutJob) -> Server:
+    own = manifest.metadata.namespace
+    if own and server.namespace and own != server.namespace:
+        raise RollyardError(f"the job file says namespace {own}, and --namespace says {server.namespace}")
+    return Server(context=server.context, namespace=server.namespace or own)
+
+
+def _warn_of_other_documents(job_file: Path, manifest: RolloutJob) -> None:
+    if len(read_documents(job_file)) > 1 + (manifest.spec.tasks.config_map is not None):
+        note(f"warning: only the RolloutJob is created; apply the other documents in {job_file} with kubectl")
+
+
+def _without_source(manifest: RolloutJob) -> RolloutJob:
+    sent = manifest.model_copy(deep=True)
+    sent.spec.tasks.file = sent.spec.tasks.inline = sent.spec.tasks.config_map = sent.spec.tasks.limit = None
+    sent.spec.tasks.keep_open = True
+    return sent
+
+
+def _create(server: Server, store: RolloutStore, manifest: RolloutJob) -> str:
+    name = manifest.metadata.name
+    if not server.is_cluster:
+        return store.create_job(name, manifest.spec).job_id
+    from rollyard.kube.resources import create_rollout_job
+
+    resource = manifest.model_dump(mode="json", exclude_none=True)
+    job_id = create_rollout_job(resource, server.context, server.namespace)
+    deadline = time.monotonic() + _OPERATOR_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return store.get_job(job_id).job_id
+        except RollyardError as error:
+            if error.code != ErrorCode.NOT_FOUND:
+                raise
+        time.sleep(_POLL_SECONDS)
+    raise RollyardError(
+        f"the operator has not taken up RolloutJob {name} after {_OPERATOR_SECONDS} s; "
+        f"see `kubectl describe rolloutjob {name}`, then delete it and submit again",
+        ErrorCode.TIMEOUT,
+    )
+
+
+def _send(server: Server, store: RolloutStore, job_id: str, tasks: Iterator[Task], keep_open: bool) -> None:
+    try:
+        upload(store, job_id, tasks, keep_open=keep_open)
+    except (RollyardError, KeyboardInterrupt):
+        note(f"Not every task was sent. Before you submit again, run: {server.command('delete', job_id)}")
+        raise

@@ -1,0 +1,81 @@
+"""Writing rollouts out: one function for each format, in `FORMATS`."""
+
+import os
+import sys
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from rollyard.exports.jsonl import write_jsonl
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.records import Rollout
+
+Writer = Callable[[Iterable[Rollout], IO[bytes]], int]
+"""Writes rollouts as they come, and returns how many records that made."""
+
+FORMATS: dict[str, Writer] = {"jsonl": write_jsonl}
+STDOUT = Path("-")
+
+
+def writer_for(format_name: str) -> Writer:
+    if format_name not in FORMATS:
+        raise RollyardError(f"there is no format {format_name!r}; choose from {', '.join(FORMATS)}")
+    return FORMATS[format_name]
+
+
+def export(rollouts: Iterable[Rollout], path: Path, write: Writer) -> int:
+    """A file at `path` is replaced only once the new one is whole and on disk."""
+    if path == STDOUT:
+        return write(rollouts, sys.stdout.buffer)
+    with _writing(path):
+        if _is_stream(path):
+            with path.open("wb") as stream:
+                return write(rollouts, stream)
+        with _draft(path) as draft:
+            with draft.open("wb") as file:
+                count = write(rollouts, file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path.resolve())
+    return count
+
+
+def check_writable(path: Path) -> None:
+    """Fails now if `export` would fail later, and leaves nothing behind."""
+    with _writing(path):
+        if path != STDOUT and not _is_stream(path):
+            with _draft(path):
+                pass
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
+@contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    if path.is_dir():
+        raise RollyardError(f"cannot write {path}: it is a folder; name a file, such as {path / 'rollouts.jsonl'}")
+    draft = path.resolve().with_name(f".rollyard-{uuid.uuid4().hex}.partial")
+    if not draft.parent.is_dir():
+        raise RollyardError(f"cannot write {path}: there is no folder {draft.parent}")
+    # A file that was private stays so.
+    draft.touch(mode=path.stat().st_mode & 0o777 if path.exists() else 0o666)
+    try:
+        if not os.access(draft, os.W_OK):
+            raise RollyardError(f"cannot write {path}: it is read-only")
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise RollyardError(f"cannot write {path}: {error.strerror or error}") from None
