@@ -20,8 +20,8 @@ models: []
 
 server:
   replicas: 1
-  # How long a silent worker keeps its attempt. By default, the server's own setting.
-  leaseSeconds: null
+  # How long a silent worker keeps its attempt.
+  leaseSeconds: 30
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}

@@ -1,4 +1,4 @@
-"""What `helm test` runs: the server reaches Redis, takes the admin key, and refuses a caller without it."""
+"""What `helm test` runs: the server is ready, takes the admin key, and refuses a caller without it."""
 
 import os
 import sys
@@ -19,6 +19,6 @@ def expect(wanted: int, what: str, path: str, headers: dict[str, str]) -> None:
     print(f"ok: {what}")
 
 
-expect(200, "the server reaches Redis", "/readyz", {})
+expect(200, "the server is ready", "/readyz", {})
 expect(200, "the admin key works", "/v1/jobs", {"Authorization": f"Bearer {os.environ['ROLLYARD_ADMIN_KEY']}"})
 expect(401, "a caller without a key is refused", "/v1/jobs", {})

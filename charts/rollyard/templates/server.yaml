@@ -58,18 +58,16 @@ spec:
             {{- end }}
           ports:
             - {name: http, containerPort: 8000}
-          # A new pod gets traffic once it reaches Redis. It then keeps it through a Redis outage, so that agents get
-          # the server's answer and not a refused connection.
           startupProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /healthz, port: http}
             periodSeconds: 2
             timeoutSeconds: 5
-            failureThreshold: 900
+            failureThreshold: 150
           readinessProbe:
-            httpGet: {path: /healthz, port: http}
-            periodSeconds: 5
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 3
             timeoutSeconds: 5
-            failureThreshold: 6
+            failureThreshold: 10
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 10
