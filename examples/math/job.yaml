@@ -7,7 +7,7 @@ spec:
   config:
     command: [python, qa_agent.py]
     env:
-      MAX_TOKENS: "64" # enough for these problems; GSM8K needs about 512
+      MAX_TOKENS: "40" # short, so that a CPU keeps up; GSM8K needs about 512
   tasks:
     file: data/tasks.jsonl
     hiddenFields: [answer]
