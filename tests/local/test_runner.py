@@ -84,6 +84,18 @@ async def test_both_stages_run_with_our_python_and_no_secrets(store, tmp_path, m
     assert {*secrets, "HARMLESS"} & set(rollout.output["env"]) == {"HARMLESS"}
 
 
+async def test_an_interpreter_of_another_name_is_python_and_a_proxy_is_passed_by(store, tmp_path, monkeypatch):
+    interpreter = tmp_path / "my python3.x"
+    interpreter.write_text(f'#!/bin/sh\nVIA=ours exec "{sys.executable}" "$@"\n')
+    interpreter.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(interpreter))
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "example.test")
+    script = 'unset VIA; python -c \'import os; print(os.environ["VIA"], os.environ["no_proxy"])\' > seen'
+    await finish(store, await submit(store, ["sh", "-c", script]), tmp_path)
+    assert (tmp_path / "seen").read_text() == "ours example.test,127.0.0.1\n"
+
+
 async def test_leaving_releases_attempts_at_no_cost(store, tmp_path):
     job = await submit(store, WAITS_ONCE, [{}] * 3, {"maxLostAttempts": 1}, parallelism=2)
     async with local_runner(store, job, tmp_path):

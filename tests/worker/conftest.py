@@ -68,7 +68,7 @@ class Handler(BaseHTTPRequestHandler):
         assert self.headers["authorization"] == "Bearer worker-key"
         if status := self.server.outage:
             self.server.turned_away += 1
-            reply = {"error": {"code": "not_found" if status == 404 else "other", "message": "scripted refusal"}}
+            reply = {"error": {"code": "internal", "message": "scripted refusal"}}
         else:
             reply = self.server.answer(self.path.removeprefix("/v1/jobs/job/"), body)
         if status == "hang up":

@@ -57,14 +57,11 @@ def test_sigterm_releases_attempts(scripted, worker, tmp_path):
     assert not is_alive(pid)
 
 
-@pytest.mark.parametrize(
-    ("status", "code", "message"), [(401, 1, "the server answered 401: scripted refusal\n"), (404, 0, "")]
-)
-def test_a_refusal_or_a_deleted_job_ends_the_worker(scripted, worker, tmp_path, status, code, message):
+def test_a_refusal_ends_the_worker(scripted, worker, tmp_path):
     scripted.add(SLEEPER)
     [pid] = pids_in(tmp_path / "pids")
-    scripted.outage = status
-    assert (worker.stderr.read(), worker.wait()) == (message, code)
+    scripted.outage = 401
+    assert (worker.stderr.read(), worker.wait()) == ("the server answered 401: scripted refusal\n", 1)
     assert not is_alive(pid)
 
 

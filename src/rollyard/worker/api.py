@@ -22,12 +22,10 @@ class RefusedError(Exception):
 
     def __init__(self, status: int, body: bytes) -> None:
         try:
-            error = json.loads(body)["error"]
-            code, message = error["code"], error["message"]
+            message = json.loads(body)["error"]["message"]
         except (ValueError, LookupError, TypeError):
-            code, message = None, repr(body[:200])
+            message = repr(body[:200])
         super().__init__(f"the server answered {status}: {message}")
-        self.job_is_gone = code == "not_found"
 
 
 class CalledOffError(Exception):

@@ -95,17 +95,13 @@ class LeaseLoop:
             except CalledOffError:
                 pass
             except Exception as error:
-                self._fail(error)
+                self._error = self._error or error
             finally:
                 self.stop()
 
         thread = threading.Thread(target=guarded, name=work.__name__, daemon=True)
         thread.start()
         return thread
-
-    def _fail(self, error: Exception) -> None:
-        if not (isinstance(error, RefusedError) and error.job_is_gone):
-            self._error = self._error or error
 
     def _lease(self) -> None:
         while True:
@@ -157,7 +153,7 @@ class LeaseLoop:
                 self._api.post("reports", {"reports": batch}, self._closed)
             except RefusedError as refusal:
                 # Nothing more will be reported, so `run` must not wait for that.
-                self._fail(refusal)
+                self._error = self._error or refusal
                 self._closed.set()
                 return
             with self._lock:
