@@ -1,0 +1,1 @@
+"""The recording proxy between agents and model servers."""

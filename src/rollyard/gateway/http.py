@@ -1,0 +1,43 @@
+"""Reading and answering a plain ASGI request."""
+
+from typing import Any, NamedTuple
+
+from starlette.types import Receive, Send
+
+from rollyard.schemas import jsontext
+from rollyard.schemas.errors import ErrorCode, RollyardError
+
+MAX_BODY_BYTES = 64 << 20
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    content_type: bytes = b"application/json"
+
+
+async def read_body(receive: Receive) -> bytes:
+    parts, size = [], 0
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise RollyardError("the caller left before its request was whole")
+        parts.append(message.get("body", b""))
+        size += len(parts[-1])
+        if size > MAX_BODY_BYTES:
+            raise RollyardError(f"the request is over the limit of {MAX_BODY_BYTES >> 20} MiB", ErrorCode.TOO_LARGE)
+        if not message.get("more_body"):
+            return b"".join(parts)
+
+
+def parse_body(body: bytes) -> Any:
+    try:
+        return jsontext.loads(body)
+    except ValueError as error:
+        raise RollyardError(f"the body is not JSON, which has no NaN or Infinity: {error}") from None
+
+
+async def send_reply(send: Send, reply: Reply) -> None:
+    headers = [(b"content-type", reply.content_type), (b"content-length", b"%d" % len(reply.body))]
+    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+    await send({"type": "http.response.body", "body": reply.body})

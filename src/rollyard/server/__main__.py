@@ -1,0 +1,116 @@
+"""Runs the server until SIGINT or SIGTERM."""
+
+import asyncio
+import gc
+import resource
+import socket
+import sys
+from contextlib import suppress
+
+import structlog
+import uvicorn
+import uvloop
+from pydantic import ValidationError
+from pydantic_settings import SettingsError
+
+from rollyard.schemas.errors import ErrorCode, RollyardError, explain
+from rollyard.server.app import create_app
+from rollyard.server.services import Services
+from rollyard.server.settings import Settings
+
+_BACKLOG = 4096
+_DRAIN_SECONDS = 20
+# Longer than clients keep an idle connection, so that it is never we who close one under a request.
+_KEEP_ALIVE_SECONDS = 620
+
+log = structlog.get_logger()
+
+
+class _Server(uvicorn.Server):
+    services: Services
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.services.store.wakes.stop()
+        await super().shutdown(sockets)
+
+
+async def _prepare(services: Services) -> None:
+    """Wait for Redis while answering health checks, then keep up the store's background work."""
+    while not services.ready:
+        try:
+            await services.store.prepare(services.settings.models)
+            services.ready = True
+        except RollyardError as error:
+            if error.code != ErrorCode.UNAVAILABLE:
+                raise
+            log.warning("waiting_for_redis", error=str(error))
+            await asyncio.sleep(0.5)
+    log.info("ready")
+    await asyncio.gather(services.store.wakes.listen(), services.store.reap_forever())
+
+
+async def _serve(settings: Settings) -> None:
+    listener = _listen(settings)
+    services = Services(settings)
+    config = uvicorn.Config(
+        create_app(services),
+        backlog=_BACKLOG,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    server = _Server(config)
+    server.services = services
+    background = asyncio.create_task(_prepare(services))
+    background.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    # What the imports made lives for ever, so the collector need not walk it again.
+    gc.freeze()
+    try:
+        await server.serve([listener])
+        if background.done():
+            background.result()
+    finally:
+        background.cancel()
+        await services.close()
+
+
+def _listen(settings: Settings) -> socket.socket:
+    if settings.fd is not None:
+        return socket.socket(fileno=settings.fd)
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise RollyardError(f"cannot listen on {settings.host}:{settings.port}: {error.strerror}") from None
+
+
+def main() -> None:
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(),
+        ],
+        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+    )
+    # Each model call in flight holds two sockets.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    try:
+        with suppress(KeyboardInterrupt):
+            uvloop.run(_serve(Settings()))
+    except (ValidationError, SettingsError, RollyardError) as error:
+        message = f"bad server settings: {explain(error.errors())}" if isinstance(error, ValidationError) else error
+        print(message, file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

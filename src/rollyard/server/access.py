@@ -1,0 +1,97 @@
+"""Who may call a route. The key is checked before the body is read."""
+
+import hmac
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.routing import APIRoute
+
+from rollyard.gateway.http import parse_body, read_body
+from rollyard.schemas.errors import ErrorCode, ErrorReply, RollyardError
+from rollyard.server.services import Services
+from rollyard.server.settings import is_loopback
+from rollyard.store import credentials
+from rollyard.store.credentials import Grant
+from rollyard.store.jobs import StoredJob
+
+ADMIN = "admin"
+
+
+class _ParsedRequest(Request):
+    """A request whose body we have read ourselves: bounded in size, and as JSON that loses no digits."""
+
+    def __init__(self, request: Request, body: bytes) -> None:
+        # Every body is JSON, whatever curl calls it.
+        headers = [header for header in request.scope["headers"] if header[0] != b"content-type"]
+        request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
+        super().__init__(request.scope, request.receive)
+        self._body = body
+        self._json = parse_body(body) if body else None
+
+
+def router(tag: str, *scopes: str) -> APIRouter:
+    """Routes under /v1 that only keys of these scopes can call."""
+
+    class GuardedRoute(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def guarded(request: Request) -> Response:
+                grant = await _identify(request)
+                if (grant.scope if grant else ADMIN) not in scopes:
+                    message = f"this route needs a key of another kind: {' or '.join(scopes)}"
+                    raise RollyardError(message, ErrorCode.FORBIDDEN)
+                request.state.grant = grant
+                return await handle(_ParsedRequest(request, await read_body(request.receive)))
+
+            return guarded
+
+    problem: dict[str, Any] = {"model": ErrorReply, "description": "What was wrong"}
+    return APIRouter(prefix="/v1", tags=[tag], route_class=GuardedRoute, responses={"4XX": problem, "503": problem})
+
+
+async def _identify(request: Request) -> Grant | None:
+    """The caller's grant, or None for the admin."""
+    services: Services = request.app.state.services
+    if not services.ready:
+        raise RollyardError("the server is waiting for Redis", ErrorCode.UNAVAILABLE)
+    key = request.headers.get("authorization", "").partition(" ")[2].strip()
+    admin_key = services.settings.admin_key
+    if admin_key and hmac.compare_digest(key.encode("latin-1"), admin_key.encode()):
+        return None
+    if key.startswith(credentials.PREFIX):
+        return await credentials.verify(services.store.jobs, key)
+    if admin_key:
+        problem = "this key is wrong" if key else "this server needs a key"
+        raise RollyardError(f"{problem}: set ROLLYARD_ADMIN_KEY to the server's", ErrorCode.UNAUTHORIZED)
+    # With no key to stop it, any web page that the user visits could otherwise reach this server.
+    own_origin = f"{request.url.scheme}://{request.url.netloc}"
+    if not is_loopback(request.url.hostname or "") or request.headers.get("origin", own_origin) != own_origin:
+        raise RollyardError("a server without a key answers only to its own loopback address", ErrorCode.FORBIDDEN)
+    return None
+
+
+async def _services(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+async def _job(request: Request, job: str) -> StoredJob:
+    grant: Grant | None = request.state.grant
+    if grant is None:
+        return await (await _services(request)).store.jobs.find(job)
+    if job not in (grant.job.id, grant.job.name):
+        raise RollyardError("this key is for another job", ErrorCode.FORBIDDEN)
+    return grant.job
+
+
+async def _grant(request: Request) -> Grant | None:
+    grant: Grant | None = request.state.grant
+    return grant
+
+
+Shared = Annotated[Services, Depends(_services)]
+NamedJob = Annotated[StoredJob, Depends(_job)]
+Caller = Annotated[Grant | None, Depends(_grant)]
+Granted = Annotated[Grant, Depends(_grant)]

@@ -1,0 +1,80 @@
+"""The FastAPI application."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from rollyard.gateway.app import Gateway
+from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError, explain
+from rollyard.server.replies import json_reply
+from rollyard.server.routes import attempt, jobs, registry, rollouts, runners
+from rollyard.server.services import Services
+
+_ROUTERS = (runners.runner, attempt.own, jobs.admin, jobs.uploader, rollouts.admin, runners.admin, registry.admin)
+
+
+class _Application(FastAPI):
+    gateway: Gateway
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Model calls skip routing and middleware, which would cost more than recording them.
+        if scope["path"] in self.gateway.paths:
+            await self.gateway(scope, receive, send)
+        else:
+            await super().__call__(scope, receive, send)
+
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}]
+        return document
+
+
+def create_app(services: Services) -> FastAPI:
+    # FastAPI's documentation pages load scripts from other hosts, so only /openapi.json is served.
+    app = _Application(title="Rollyard", version=version("rollyard"), docs_url=None, redoc_url=None)
+    app.gateway = Gateway(services.store, services.upstream)
+    app.state.services = services
+    for router in _ROUTERS:
+        app.include_router(router)
+    for kind in (RollyardError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _problem)
+
+    @app.get("/healthz", tags=["health"], openapi_extra={"security": []})
+    async def health() -> str:
+        """The process is alive."""
+        return "ok"
+
+    @app.get("/readyz", tags=["health"], openapi_extra={"security": []})
+    async def readiness() -> str:
+        """Redis has been reached and its data is in a format that this version reads.
+
+        It stays so through an outage of Redis: a server taken out of its Service could not make callers wait.
+        """
+        if not services.ready:
+            raise RollyardError("the server is waiting for Redis", ErrorCode.UNAVAILABLE)
+        return "ok"
+
+    return app
+
+
+async def _problem(request: Request, error: Exception) -> Response:
+    status = None
+    if isinstance(error, RollyardError):
+        code, message = error.code, str(error)
+    elif isinstance(error, RequestValidationError):
+        problems = [{**problem, "loc": problem["loc"][1:] or problem["loc"]} for problem in error.errors()]
+        code, message = ErrorCode.INVALID, explain(problems)
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, f"{error.detail}: {request.method} {request.url.path}"
+        code = ErrorCode.NOT_FOUND if status == 404 else ErrorCode.INVALID
+    else:
+        code, message = ErrorCode.INTERNAL, "the server failed; its log has the cause"
+    reply = json_reply({"error": {"code": code, "message": message}}, status or HTTP_STATUS[code])
+    if isinstance(error, HTTPException):
+        reply.headers.update(error.headers or {})
+    return reply

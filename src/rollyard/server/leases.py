@@ -1,0 +1,51 @@
+"""What a runner and its attempt are told of a rollout. Hidden fields are kept from the agent here, and only here."""
+
+from rollyard.schemas import jsontext
+from rollyard.schemas.base import JsonObject
+from rollyard.store import credentials, keys
+from rollyard.store.jobs import StoredJob
+from rollyard.store.keys import AttemptId
+from rollyard.store.rollout import StoredRollout
+
+
+def identity(job: StoredJob, rollout: StoredRollout) -> JsonObject:
+    stage = rollout.state["stage"]
+    return {
+        "rollout_id": keys.rollout_id(job.id, rollout.number),
+        "task_id": rollout.labels["task_id"],
+        "sample": rollout.sample,
+        "split": rollout.labels["split"],
+        "stage": stage,
+        "attempt": len(rollout.tries_of(stage)),
+    }
+
+
+def attempt_input(job: StoredJob, rollout: StoredRollout) -> bytes:
+    if rollout.state["stage"] == "verifier":
+        agent = rollout.ending(rollout.tries_of("agent")[-1])
+        output, stop_reason = jsontext.dumps(agent.get("result", {}).get("output")), agent["stop_reason"].encode()
+        return b'{"task":%b,"output":%b,"stop_reason":"%b"}' % (rollout.row, output, stop_reason)
+    if not (hidden := job.spec.tasks.hidden_fields):
+        return rollout.row
+    return jsontext.dumps({name: value for name, value in jsontext.loads(rollout.row).items() if name not in hidden})
+
+
+def lease(job: StoredJob, rollout: StoredRollout) -> JsonObject:
+    """A `schemas.runner.Lease` for the rollout's live attempt."""
+    spec, stage = job.spec, rollout.state["stage"]
+    attempt = AttemptId(job.id, rollout.number, stage, rollout.tries[-1]["fence"])
+    program = spec.program(stage)
+    image, command = rollout.labels.get("image", spec.image), rollout.labels.get("command", spec.config.command)
+    if stage == "verifier" and spec.verifier:
+        image, command = spec.verifier.image or image, spec.verifier.command
+    return identity(job, rollout) | {
+        "id": str(attempt),
+        "image": image,
+        "command": command,
+        "env": program.env,
+        "input": attempt_input(job, rollout).decode(),
+        "timeout_seconds": program.timeout_seconds,
+        "token": credentials.issue(job, "attempt", attempt),
+        "model": spec.model.name if spec.model else None,
+        "model_key": credentials.issue(job, "model", attempt) if spec.model else None,
+    }

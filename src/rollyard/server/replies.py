@@ -1,0 +1,12 @@
+"""Replies that skip pydantic, for routes where building models would be most of the cost."""
+
+from typing import Any
+
+from fastapi import Response
+
+from rollyard.schemas import jsontext
+
+
+def json_reply(content: Any, status: int = 200) -> Response:
+    body = content if isinstance(content, bytes) else jsontext.dumps(content)
+    return Response(body, status, media_type="application/json")

@@ -1,0 +1,38 @@
+"""What an attempt calls with its own token."""
+
+from typing import Any
+
+from fastapi import Response
+
+from rollyard.schemas import jsontext
+from rollyard.schemas.records import Result
+from rollyard.schemas.runner import AttemptInfo, StepBatch, Stored
+from rollyard.server.access import Granted, Shared, router
+from rollyard.server.leases import attempt_input, identity
+from rollyard.server.replies import json_reply
+from rollyard.store.link import patiently
+
+own = router("attempt", "attempt")
+
+
+@own.get("/attempt", response_model=AttemptInfo)
+async def get_attempt(grant: Granted, shared: Shared) -> Response:
+    rollout = await patiently(lambda: shared.store.attempts.live(grant.attempt))
+    return json_reply(identity(grant.job, rollout) | {"input": jsontext.loads(attempt_input(grant.job, rollout))})
+
+
+@own.get("/attempt/input", response_model=dict[str, Any])
+async def get_input(grant: Granted, shared: Shared) -> Response:
+    """The bytes of ROLLYARD_INPUT_FILE."""
+    return json_reply(attempt_input(grant.job, await patiently(lambda: shared.store.attempts.live(grant.attempt))))
+
+
+@own.post("/attempt/steps")
+async def post_steps(batch: StepBatch, grant: Granted, shared: Shared) -> Stored:
+    return Stored(stored=await shared.store.recorder.post_steps(grant.attempt, batch))
+
+
+@own.post("/attempt/result", status_code=204)
+async def post_result(result: Result, grant: Granted, shared: Shared) -> None:
+    """Counts once the program exits with code 0, unless it also wrote its result file. The last one posted stands."""
+    await shared.store.recorder.post_result(grant.attempt, result)

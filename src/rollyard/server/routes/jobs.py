@@ -1,0 +1,82 @@
+"""Jobs and their tasks."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import Query
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import Group, Job, JobChange, NewJob, TaskBatch
+from rollyard.schemas.runner import MAX_WAIT_SECONDS
+from rollyard.server.access import ADMIN, NamedJob, Shared, router
+from rollyard.store import tasks
+from rollyard.store.keys import JOB_ID
+
+admin = router("jobs", ADMIN)
+uploader = router("jobs", ADMIN, "tasks")
+
+
+@admin.post("/jobs")
+async def create_job(new: NewJob, shared: Shared) -> Job:
+    """Create an empty, open job. Inline rows are not added: send them as tasks."""
+    await shared.store.jobs.create(new)
+    return await shared.store.jobs.status(await shared.store.jobs.find(new.job_id))
+
+
+@admin.get("/jobs")
+async def list_jobs(shared: Shared) -> list[Job]:
+    """Every job, newest first."""
+    jobs = shared.store.jobs
+    listed = []
+    for status in await asyncio.gather(*map(jobs.status, await jobs.newest_first()), return_exceptions=True):
+        if isinstance(status, Job):
+            listed.append(status)
+        elif not (isinstance(status, RollyardError) and status.code == ErrorCode.NOT_FOUND):
+            raise status
+    return listed
+
+
+@uploader.get("/jobs/{job}")
+async def get_job(
+    found: NamedJob, shared: Shared, wait_seconds: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0
+) -> Job:
+    """A job by its id, or the newest of a name. Waits up to `wait_seconds` for it to finish."""
+    async for _ in shared.store.wakes.chances(found.id, "end", wait_seconds):
+        status = await shared.store.jobs.status(found)
+        if status.finished:
+            break
+    return status
+
+
+@admin.patch("/jobs/{job}")
+async def update_job(found: NamedJob, change: JobChange, shared: Shared) -> Job:
+    await shared.store.jobs.change(found, change)
+    return await shared.store.jobs.status(found)
+
+
+@admin.delete("/jobs/{job}", status_code=204)
+async def delete_job(job: str, shared: Shared) -> None:
+    """Delete a job and its rollouts. It takes the id and no name, so that a repeat cannot reach an older job."""
+    if not JOB_ID.fullmatch(job):
+        raise RollyardError("delete a job by its job_id, not its name")
+    if found := await shared.store.jobs.by_id(job):
+        await shared.store.jobs.delete(found)
+
+
+@uploader.post("/jobs/{job}/tasks")
+async def add_tasks(found: NamedJob, batch: TaskBatch, shared: Shared) -> list[Group]:
+    """Add a group of rollouts for each task. A task whose `group_id` is known is not added again."""
+    return await tasks.add_tasks(shared.store.link, found, batch)
+
+
+@uploader.post("/jobs/{job}/close")
+async def close_job(found: NamedJob, shared: Shared) -> Job:
+    """Say that no more tasks will come. A job cannot complete before this."""
+    await shared.store.jobs.close(found)
+    return await shared.store.jobs.status(found)
+
+
+@admin.post("/jobs/{job}/cancel")
+async def cancel_job(found: NamedJob, shared: Shared) -> Job:
+    await shared.store.jobs.stop(found, "cancelled")
+    return await shared.store.jobs.status(found)

@@ -1,0 +1,102 @@
+"""What the operator and workers call: lease, heartbeat, finish."""
+
+from fastapi import Request, Response
+
+from rollyard.schemas.base import Stage
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import Job
+from rollyard.schemas.runner import (
+    Finished,
+    Heartbeat,
+    JobFailure,
+    Key,
+    KeyRequest,
+    LeaseRequest,
+    Leases,
+    LiveAttempts,
+    Reports,
+)
+from rollyard.server.access import ADMIN, Caller, NamedJob, Shared, router
+from rollyard.server.leases import lease
+from rollyard.server.replies import json_reply
+from rollyard.server.services import Services
+from rollyard.store import credentials
+from rollyard.store.credentials import Grant
+from rollyard.store.jobs import StoredJob
+from rollyard.store.keys import AttemptId
+from rollyard.store.rollout import StoredRollout
+
+admin = router("runners", ADMIN)
+runner = router("runners", ADMIN, "runner", "agent", "verifier")
+
+_BOTH_STAGES: list[Stage] = ["verifier", "agent"]
+
+
+@runner.post("/jobs/{job}/leases", response_model=Leases)
+async def take_leases(
+    found: NamedJob, asked: LeaseRequest, caller: Caller, shared: Shared, request: Request
+) -> Response:
+    """Start up to `limit` attempts, waiting up to `wait_seconds` for the first."""
+    stages = [stage for stage in _stages(caller) if asked.stage in (None, stage)]
+    if not stages or (caller and not asked.expires):
+        raise RollyardError("this key cannot take such leases", ErrorCode.FORBIDDEN)
+    store, model = shared.store, found.spec.model
+    leased: list[StoredRollout] = []
+    over = False
+    async for _ in store.wakes.chances(found.id, "work", asked.wait_seconds):
+        # A lease given to a runner that has gone would be lost.
+        if await request.is_disconnected():
+            break
+        limit = 0 if model and not await store.registry.get(model.name) else asked.limit
+        leased, over = await store.attempts.lease(found, stages, limit, expires=asked.expires)
+        if leased or over:
+            break
+    return _leases(shared, found, leased, over)
+
+
+@admin.get("/jobs/{job}/leases", response_model=Leases)
+async def list_leases(found: NamedJob, shared: Shared) -> Response:
+    """Every live attempt, whoever leased it."""
+    over = (await shared.store.jobs.status(found)).finished
+    return _leases(shared, found, await shared.store.attempts.all_live(found), over)
+
+
+@runner.post("/jobs/{job}/heartbeats")
+async def send_heartbeat(found: NamedJob, beat: Heartbeat, caller: Caller, shared: Shared) -> LiveAttempts:
+    attempts = [_own_attempt(text, found, caller) for text in beat.ids]
+    return LiveAttempts(held_seconds=await shared.store.attempts.heartbeat(found, attempts))
+
+
+@runner.post("/jobs/{job}/reports")
+async def report_endings(found: NamedJob, batch: Reports, caller: Caller, shared: Shared) -> Finished:
+    reports = {_own_attempt(report.id, found, caller): report for report in batch.reports}
+    return Finished(refused=await shared.store.attempts.finish(found, reports))
+
+
+@admin.post("/jobs/{job}/fail")
+async def fail_job(found: NamedJob, failure: JobFailure, shared: Shared) -> Job:
+    """End a job that cannot run. Its unfinished rollouts fail as `infrastructure`."""
+    await shared.store.jobs.stop(found, "failed", failure.message)
+    return await shared.store.jobs.status(found)
+
+
+@admin.post("/jobs/{job}/keys")
+async def make_key(found: NamedJob, asked: KeyRequest) -> Key:
+    """A key that is good only for this job and scope."""
+    return Key(key=credentials.issue(found, asked.scope))
+
+
+def _stages(caller: Grant | None) -> list[Stage]:
+    return [stage for stage in _BOTH_STAGES if caller is None or caller.scope in ("runner", stage)]
+
+
+def _own_attempt(text: str, job: StoredJob, caller: Grant | None) -> AttemptId:
+    attempt = AttemptId.parse(text)
+    if attempt.job_id != job.id or attempt.stage not in _stages(caller):
+        raise RollyardError(f"attempt {text} belongs to another job or stage", ErrorCode.FORBIDDEN)
+    return attempt
+
+
+def _leases(shared: Services, job: StoredJob, rollouts: list[StoredRollout], over: bool) -> Response:
+    leases = [lease(job, rollout) for rollout in rollouts]
+    return json_reply({"leases": leases, "heartbeat_seconds": shared.store.attempts.beat_seconds, "job_finished": over})

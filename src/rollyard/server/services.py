@@ -1,0 +1,17 @@
+"""What the routes share within one server process."""
+
+from rollyard.gateway.upstream import Upstream
+from rollyard.server.settings import Settings
+from rollyard.store.store import Store
+
+
+class Services:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.store = Store(settings.redis_url, settings.redis_password, settings.lease_seconds)
+        self.upstream = Upstream()
+        self.ready = False
+
+    async def close(self) -> None:
+        await self.upstream.close()
+        await self.store.link.close()

@@ -1,0 +1,36 @@
+"""The server's settings, each read from ROLLYARD_<NAME>."""
+
+import ipaddress
+from typing import Self
+
+from pydantic import Field, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from rollyard.schemas.registry import Model
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="ROLLYARD_", env_ignore_empty=True)
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    fd: int | None = None
+    """An inherited listening socket, in place of host and port."""
+    admin_key: str | None = Field(None, repr=False)
+    redis_url: str = Field(repr=False, pattern=r"^(redis|rediss|unix)://")
+    redis_password: str | None = Field(None, repr=False)
+    models: list[Model] = []
+    lease_seconds: float = Field(30, ge=0.5)
+
+    @model_validator(mode="after")
+    def _private_without_key(self) -> Self:
+        if not self.admin_key and not is_loopback(self.host):
+            raise ValueError(f"set ROLLYARD_ADMIN_KEY to listen on {self.host}: without a key only loopback is allowed")
+        return self

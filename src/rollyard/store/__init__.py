@@ -1,0 +1,1 @@
+"""Jobs, rollouts and models in Redis. Each change of state is one script in `lua/`."""

@@ -1,0 +1,41 @@
+"""Keys that are good for one job or one attempt. Each is signed with its job's secret, so none is stored."""
+
+import hmac
+from typing import NamedTuple
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.store.jobs import Jobs, StoredJob
+from rollyard.store.keys import JOB_ID, AttemptId
+from rollyard.store.link import patiently
+
+PREFIX = "ry-"
+
+
+class Grant(NamedTuple):
+    scope: str
+    job: StoredJob
+    subject: str
+
+    @property
+    def attempt(self) -> AttemptId:
+        return AttemptId.parse(self.subject)
+
+
+def issue(job: StoredJob, scope: str, attempt: AttemptId | None = None) -> str:
+    claim = f"{PREFIX}{scope}.{attempt or job.id}"
+    return f"{claim}.{_signature(job, claim)}"
+
+
+async def verify(jobs: Jobs, key: str) -> Grant:
+    claim, _, signature = key.rpartition(".")
+    scope, _, subject = claim.removeprefix(PREFIX).partition(".")
+    job_id = subject.partition(".")[0]
+    if key.isascii() and JOB_ID.fullmatch(job_id):
+        job = await patiently(lambda: jobs.by_id(job_id))
+        if job and hmac.compare_digest(signature, _signature(job, claim)):
+            return Grant(scope, job, subject)
+    raise RollyardError("this key is wrong, or its job has been deleted", ErrorCode.UNAUTHORIZED)
+
+
+def _signature(job: StoredJob, claim: str) -> str:
+    return hmac.digest(job.secret, claim.encode(), "sha256")[:16].hex()

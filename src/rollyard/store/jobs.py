@@ -1,0 +1,189 @@
+"""Creating, finding, changing and ending jobs."""
+
+import asyncio
+import hashlib
+import math
+import secrets
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import Counts, Job, JobChange, NewJob, Phase, StageLoad, Usage
+from rollyard.schemas.records import Failure
+from rollyard.schemas.spec import JobSpec
+from rollyard.store import keys
+from rollyard.store.link import Link, Script
+from rollyard.store.registry import Registry
+
+_CREATE = Script("create_job", when_full=False)
+_CHANGE = Script("change_job")
+_STOP = Script("stop_job")
+_SWEEP = Script("sweep")
+_READ = Script("read_job")
+
+_SWEEP_SIZE = 250
+_CACHE_SECONDS = 2
+_CACHE_SIZE = 1024
+_MUTABLE = {"parallelism", "suspend", "ttl_seconds_after_finished"}
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    """What never changes about a job."""
+
+    id: str
+    name: str
+    spec: JobSpec
+    secret: bytes
+    """Signs the job's keys and tokens, which therefore end with it."""
+
+
+def missing_job(job: str) -> RollyardError:
+    return RollyardError(f"there is no job {job!r}; `rollyard list` shows those there are", ErrorCode.NOT_FOUND)
+
+
+def moment(milliseconds: float) -> datetime:
+    return datetime.fromtimestamp(milliseconds / 1000, UTC)
+
+
+class Jobs:
+    def __init__(self, link: Link, registry: Registry) -> None:
+        self._link = link
+        self._registry = registry
+        self._cache: dict[str, tuple[float, StoredJob]] = {}
+
+    async def create(self, new: NewJob) -> None:
+        spec = new.spec.model_copy(deep=True)
+        if spec.tasks.inline is not None:
+            spec.tasks.inline = []
+        # Defaults are left out, so that a field added in a later version leaves the digest as it was.
+        fixed = spec.model_dump_json(exclude=_MUTABLE, exclude_defaults=True)
+        digest = hashlib.sha256(f"{new.name} {fixed}".encode()).hexdigest().encode()
+        fields: dict[str, str | bytes | int] = {
+            "name": new.name,
+            "spec": spec.model_dump_json(),
+            "digest": digest,
+            "secret": secrets.token_hex(32),
+            "parallelism": spec.parallelism,
+            "suspend": int(spec.suspend),
+            "budget_agent": spec.config.max_attempts,
+            "budget_verifier": spec.verifier.max_attempts if spec.verifier else 0,
+            "budget_lost": spec.config.max_lost_attempts,
+        }
+        pairs = [part for pair in fields.items() for part in pair]
+        stored_digest, created_us = await self._link.run(_CREATE, new.job_id, *pairs)
+        if stored_digest != digest:
+            raise RollyardError(f"job {new.job_id} exists with another name or spec", ErrorCode.CONFLICT)
+        await self._link.call("SADD", keys.ACTIVE_JOBS, new.job_id)
+        await self._link.call("ZADD", keys.JOB_INDEX, 0, f"{new.name} {created_us.decode()} {new.job_id}")
+
+    async def by_id(self, job_id: str) -> StoredJob | None:
+        expires, job = self._cache.get(job_id, (0.0, None))
+        if time.monotonic() < expires:
+            return job
+        found = await self._link.fields(job_id, "job", ["name", "spec", "secret"])
+        if not found:
+            return None
+        job = StoredJob(job_id, found["name"].decode(), JobSpec.model_validate_json(found["spec"]), found["secret"])
+        if len(self._cache) >= _CACHE_SIZE:
+            self._cache.clear()
+        self._cache[job_id] = (time.monotonic() + _CACHE_SECONDS, job)
+        return job
+
+    async def find(self, name_or_id: str) -> StoredJob:
+        if keys.JOB_ID.fullmatch(name_or_id) and (job := await self.by_id(name_or_id)):
+            return job
+        for entry in reversed(await self._named(name_or_id)):
+            if job := await self._indexed(entry):
+                return job
+        raise missing_job(name_or_id)
+
+    async def newest_first(self) -> list[StoredJob]:
+        entries = await self._link.call("ZRANGE", keys.JOB_INDEX, 0, -1)
+        entries.sort(key=lambda entry: entry.split()[1], reverse=True)
+        return [job for job in await asyncio.gather(*map(self._indexed, entries)) if job]
+
+    async def status(self, job: StoredJob) -> Job:
+        pairs, sizes = await self._link.run(_READ, job.id)
+        if not pairs:
+            raise missing_job(job.id)
+        fields = {name.decode(): value.decode() for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
+        status = _status(job, fields, sizes)
+        if job.spec.model and not status.finished and not await self._registry.get(job.spec.model.name):
+            name = job.spec.model.name
+            status.message = f"model {name!r} is not registered; add it with `rollyard model add` or Helm's `models`"
+        return status
+
+    async def change(self, job: StoredJob, change: JobChange) -> None:
+        for name, value in change.model_dump(exclude_none=True).items():
+            await self._link.run(_CHANGE, job.id, name, int(value))
+
+    async def close(self, job: StoredJob) -> None:
+        await self._link.run(_CHANGE, job.id, "closed", 1)
+
+    async def stop(self, job: StoredJob, state: Literal["cancelled", "failed"], message: str = "") -> None:
+        await self._link.run(_STOP, job.id, state, message)
+        await self.sweep(job.id)
+
+    async def sweep(self, job_id: str) -> None:
+        while await self._link.run(_SWEEP, job_id, _SWEEP_SIZE) == _SWEEP_SIZE:
+            pass
+
+    async def delete(self, job: StoredJob) -> None:
+        await self._link.call("UNLINK", *(keys.key(job.id, name) for name in keys.JOB_KEYS))
+        self._cache.pop(job.id, None)
+        await self._link.call("SREM", keys.ACTIVE_JOBS, job.id)
+        for entry in await self._named(job.name):
+            await self._indexed(entry)
+
+    async def _named(self, name: str) -> list[bytes]:
+        entries: list[bytes] = await self._link.call("ZRANGEBYLEX", keys.JOB_INDEX, f"[{name} ", f"({name}!")
+        return entries
+
+    async def _indexed(self, entry: bytes) -> StoredJob | None:
+        """The index is only a hint, so an entry that has outlived its job is dropped."""
+        job_id = entry.split()[2].decode()
+        if await self._link.call("EXISTS", keys.key(job_id, "job")):
+            return await self.by_id(job_id)
+        await self._link.call("ZREM", keys.JOB_INDEX, entry)
+        return None
+
+
+def _status(job: StoredJob, fields: dict[str, str], sizes: list[int]) -> Job:
+    def count(name: str) -> int:
+        return int(fields.get(name, 0))
+
+    agent, verifier = StageLoad(queued=sizes[0], running=sizes[1]), StageLoad(queued=sizes[2], running=sizes[3])
+    counts = Counts(
+        queued=agent.queued + verifier.queued,
+        running=agent.running + verifier.running,
+        **{name: count(name) for name in ("total", "succeeded", "failed", "cancelled")},
+    )
+    mean = float(fields["reward_sum"]) / count("rewarded") if count("rewarded") else math.nan
+    phase = _phase(fields, counts)
+    return Job(
+        job_id=job.id,
+        name=job.name,
+        spec=job.spec.model_copy(update={"parallelism": count("parallelism"), "suspend": bool(count("suspend"))}),
+        phase=phase,
+        message=fields.get("stop_message") or ("no rollout succeeded" if phase == "Failed" else None),
+        closed=bool(count("closed")),
+        counts=counts,
+        stages={"agent": agent, "verifier": verifier},
+        rewarded=count("rewarded"),
+        mean_reward=mean if math.isfinite(mean) else None,
+        usage=Usage(**{name: count(name) for name in Usage.model_fields}),
+        last_error=Failure.model_validate_json(fields["last_error"]) if "last_error" in fields else None,
+        created_at=moment(count("created_us") // 1000),
+        finished_at=moment(count("finished_at")) if "finished_at" in fields else None,
+    )
+
+
+def _phase(fields: dict[str, str], counts: Counts) -> Phase:
+    if "finished_at" not in fields:
+        return "Suspended" if fields["suspend"] == "1" else "Running" if "started" in fields else "Pending"
+    if fields.get("stopped") == "cancelled":
+        return "Cancelled"
+    return "Failed" if "stopped" in fields or (counts.failed and not counts.succeeded) else "Complete"

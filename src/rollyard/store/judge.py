@@ -1,0 +1,82 @@
+"""What a runner's report means for its rollout. Pure."""
+
+import signal
+from typing import Literal, NamedTuple
+
+from pydantic import ValidationError
+
+from rollyard.schemas import jsontext
+from rollyard.schemas.base import JsonObject, Stage
+from rollyard.schemas.errors import explain
+from rollyard.schemas.records import FailureKind, Result
+from rollyard.schemas.runner import Report
+from rollyard.schemas.spec import JobSpec
+
+Outcome = Literal["passed", "failed", "lost", "released"]
+
+LOG_CHARACTERS = 8192
+_ERROR_LOG_CHARACTERS = 2000
+_SIGNALS = {-member.value: member.name for member in signal.Signals}
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    """`failed` spends the stage's maxAttempts, `lost` spends maxLostAttempts, and `released` spends nothing."""
+    ending: JsonObject
+    reward: float | None = None
+
+    def encoded(self) -> tuple[str, bytes, bytes, str]:
+        error = self.ending.get("error")
+        reward = "" if self.reward is None else repr(self.reward)
+        return self.outcome, jsontext.dumps(self.ending), jsontext.dumps(error) if error else b"", reward
+
+
+def judge(report: Report, stage: Stage, spec: JobSpec, posted: bytes | None, model_fault: str | None) -> Verdict:
+    """`posted` is the result that the attempt sent over HTTP; `model_fault` is a model call that never succeeded."""
+    details = {"exit_code": report.exit_code, "log": report.log[-LOG_CHARACTERS:], "run_seconds": report.run_seconds}
+    ending: JsonObject = {name: value for name, value in details.items() if value not in (None, "")}
+
+    def failure(outcome: Outcome, kind: FailureKind, cause: str) -> Verdict:
+        message = f"{cause}\n{report.log[-_ERROR_LOG_CHARACTERS:]}".rstrip()
+        return Verdict(outcome, ending | {"error": {"kind": kind, "message": message}})
+
+    if report.ending == "released":
+        return Verdict("released", ending)
+    if report.ending == "lost":
+        return failure("lost", "infrastructure", report.message or "the attempt was lost")
+    if model_fault:
+        # Even after exit code 0: an agent that swallowed the error would be scored for the model server's failure.
+        return failure("lost", "model", model_fault)
+
+    result, cause = _read_result(report.result if report.result and report.result.strip() else posted)
+    if result:
+        ending["result"] = result.model_dump(exclude_defaults=True)
+    if report.ending == "timeout":
+        ending["stop_reason"] = "timeout"
+        cause = f"the {stage} ran past its timeout of {spec.program(stage).timeout_seconds} s"
+        return failure("failed", "timeout" if stage == "agent" else stage, cause)
+    if cause := report.message or _exit_cause(stage, report.exit_code) or cause:
+        ending["stop_reason"] = "crashed"
+        return failure("failed", stage, cause)
+    ending["stop_reason"] = "completed"
+    return Verdict("passed", ending, result.reward if result else None)
+
+
+def _read_result(text: str | bytes | None) -> tuple[Result | None, str | None]:
+    if text is None:
+        return None, None
+    try:
+        return Result.model_validate(jsontext.loads(text)), None
+    except ValidationError as error:
+        return (
+            None,
+            f'the result is malformed ({explain(error.errors())}); it may hold "reward", "output" and "metrics"',
+        )
+    except ValueError as error:
+        return None, f"the result is cut off or is not JSON, which has no NaN or Infinity ({error})"
+
+
+def _exit_cause(stage: Stage, code: int | None) -> str | None:
+    if code in _SIGNALS:
+        return f"the {stage} was killed by {_SIGNALS[code]}"
+    return None if code == 0 else f"the {stage} exited with code {code}"

@@ -1,0 +1,102 @@
+-- Put in front of every script. `K` holds the keys that the script's own `-- keys:` line declares.
+-- Only our own small state is decoded here. Rows, results and steps are passed through as bytes.
+
+local FIRST_BACKOFF_MS, LONGEST_BACKOFF_MS = 500, 30000
+
+local function now_ms()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+local function setting(name)
+  return tonumber(redis.call('HGET', K.job, name)) or 0
+end
+
+local function wake(topic)
+  redis.call('PUBLISH', WAKE_CHANNEL, string.match(K.job, '{(.-)}') .. ':' .. topic)
+end
+
+local function load(number)
+  local text = redis.call('HGET', K.rollouts, number)
+  return text and cjson.decode(text)
+end
+
+local function save(number, rollout)
+  local text = cjson.encode(rollout)
+  redis.call('HSET', K.rollouts, number, text)
+  return text
+end
+
+-- The rollout and its live attempt, or nothing if the attempt that `fence` names is over.
+local function live(number, fence)
+  local rollout = load(number)
+  if rollout and rollout.state == 'running' and rollout.tries[#rollout.tries].fence == fence then
+    return rollout, rollout.tries[#rollout.tries]
+  end
+end
+
+local function running()
+  return redis.call('ZCARD', K.leases_agent) + redis.call('ZCARD', K.leases_verifier)
+end
+
+-- Higher priority first, then in the order added. A retry keeps its place.
+local function enqueue(number, rollout)
+  redis.call('ZADD', K['queue_' .. rollout.stage], number - rollout.priority * 2 ^ 40, number)
+end
+
+local function finalize(number, rollout, state)
+  rollout.state = state
+  rollout.finished = now_ms()
+  rollout.sequence = redis.call('HINCRBY', K.job, 'finished', 1)
+  redis.call('HINCRBY', K.job, state, 1)
+  redis.call('XADD', K.finished, rollout.sequence .. '-0', 'n', number)
+end
+
+-- Called once by each script that may have finished a rollout, or freed a place for one.
+local function announce()
+  if setting('closed') == 1 and setting('finished') == setting('total') then
+    redis.call('HSETNX', K.job, 'finished_at', now_ms())
+    wake('end')
+  end
+  wake('work')
+end
+
+local function revoke(number, rollout)
+  local try = rollout.tries[#rollout.tries]
+  try.ended, try.fence, try.outage = now_ms(), nil, nil
+  redis.call('ZREM', K['leases_' .. rollout.stage], number)
+  redis.call('ZREMRANGEBYLEX', K.notes, '[' .. number .. '|', '(' .. number .. '}')
+end
+
+-- `outcome` is passed, failed (the program's own fault), lost (anything else's) or released (nobody's).
+local function end_attempt(number, rollout, outcome, ending, failure, reward)
+  revoke(number, rollout)
+  redis.call('HSET', K.data, number .. '.' .. #rollout.tries, ending)
+  if failure ~= '' then redis.call('HSET', K.job, 'last_error', failure) end
+  rollout.state = 'queued'
+  if outcome == 'released' then
+    enqueue(number, rollout)
+  elseif outcome ~= 'passed' then
+    local budget = outcome == 'lost' and 'lost' or rollout.stage
+    local spent = (rollout['spent_' .. budget] or 0) + 1
+    rollout['spent_' .. budget] = spent
+    if spent >= setting('budget_' .. budget) then
+      finalize(number, rollout, 'failed')
+    else
+      local backoff = math.min(FIRST_BACKOFF_MS * 2 ^ (spent - 1), LONGEST_BACKOFF_MS)
+      redis.call('ZADD', K['delayed_' .. rollout.stage], now_ms() + backoff, number)
+    end
+  elseif rollout.stage == 'agent' and setting('budget_verifier') > 0 then
+    rollout.stage = 'verifier'
+    enqueue(number, rollout)
+  else
+    if reward ~= '' then
+      -- As text, since cjson would round it.
+      rollout.reward = reward
+      redis.call('HINCRBY', K.job, 'rewarded', 1)
+      redis.call('HINCRBYFLOAT', K.job, 'reward_sum', reward)
+    end
+    finalize(number, rollout, 'succeeded')
+  end
+  save(number, rollout)
+end

@@ -1,0 +1,37 @@
+-- Adds a group of rollouts for each task: all of them or, on a refusal, none.
+-- Each task is its group id, digest, labels and row. Returns the first rollout number and position of each group.
+-- keys: job group_ids rollouts data queue_agent
+local samples, priority = tonumber(ARGV[1]), tonumber(ARGV[2])
+if redis.call('EXISTS', K.job) == 0 then return {'missing'} end
+
+local digests = {}
+for i = 3, #ARGV, 4 do
+  local group_id, digest = ARGV[i], ARGV[i + 1]
+  local known = redis.call('HGET', K.group_ids, group_id)
+  local earlier = known and string.match(known, '%S+$') or digests[group_id]
+  if earlier and earlier ~= digest then return {'conflict', group_id} end
+  if not earlier and setting('closed') == 1 then return {'closed'} end
+  digests[group_id] = digest
+end
+
+local placed = {'ok'}
+for i = 3, #ARGV, 4 do
+  local entry = redis.call('HGET', K.group_ids, ARGV[i])
+  if not entry then
+    local first = redis.call('HINCRBY', K.job, 'total', samples) - samples
+    local position = redis.call('HINCRBY', K.job, 'groups', 1) - 1
+    entry = first .. ' ' .. position .. ' ' .. ARGV[i + 1]
+    redis.call('HSET', K.group_ids, ARGV[i], entry)
+    redis.call('HSET', K.data, 'labels.' .. first, ARGV[i + 2], 'row.' .. first, ARGV[i + 3])
+    local rollout = {
+      state = 'queued', stage = 'agent', group = first, position = position, priority = priority, added = now_ms(),
+    }
+    for number = first, first + samples - 1 do
+      save(number, rollout)
+      enqueue(number, rollout)
+    end
+  end
+  table.insert(placed, entry)
+end
+wake('work')
+return placed

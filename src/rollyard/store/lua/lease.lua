@@ -1,0 +1,35 @@
+-- Starts up to `limit` attempts of the given stages. A term of 0 never expires.
+-- Returns whether the job is over, then the number and state of each rollout.
+-- keys: all
+local limit, term, fence = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3]
+if redis.call('EXISTS', K.job) == 0 or setting('finished_at') > 0 then return {1} end
+if setting('suspend') == 1 or redis.call('HEXISTS', K.job, 'stopped') == 1 then return {0} end
+
+local now, busy, leased = now_ms(), running(), {0}
+for _, stage in ipairs({'agent', 'verifier'}) do
+  for _, number in ipairs(redis.call('ZRANGEBYSCORE', K['delayed_' .. stage], 0, now, 'LIMIT', 0, 256)) do
+    redis.call('ZREM', K['delayed_' .. stage], number)
+    enqueue(number, load(number))
+  end
+end
+
+for i = 4, #ARGV do
+  local stage = ARGV[i]
+  local room = setting('parallelism') - running()
+  -- Places are kept for waiting verifiers, or no reward would come until the last agent had started.
+  if stage == 'agent' then room = room - redis.call('ZCARD', K.queue_verifier) end
+  local popped = redis.call('ZPOPMIN', K['queue_' .. stage], math.max(0, math.min(limit, room)))
+  for j = 1, #popped, 2 do
+    local number, rollout = popped[j], load(popped[j])
+    rollout.state = 'running'
+    rollout.tries = rollout.tries or {}
+    table.insert(rollout.tries, {stage = stage, fence = fence, started = now, outage = setting('outage')})
+    redis.call('ZADD', K['leases_' .. stage], term > 0 and now + term or 'inf', number)
+    table.insert(leased, number)
+    table.insert(leased, save(number, rollout))
+    limit = limit - 1
+  end
+end
+-- The reaper ticks only while attempts run, so idle time must not look like an outage.
+if busy == 0 and #leased > 1 then redis.call('HSET', K.job, 'tick', now, 'started', 1) end
+return leased

@@ -1,0 +1,9 @@
+-- Keeps a live attempt's result until its program exits. Returns 0 if the attempt is over.
+-- keys: rollouts data
+local number, fence, result = unpack(ARGV)
+local rollout, try = live(number, fence)
+if not rollout then return 0 end
+redis.call('HSET', K.data, number .. '.' .. #rollout.tries .. '.result', result)
+try.posted = true
+save(number, rollout)
+return 1

@@ -1,0 +1,62 @@
+"""A rollout as it is stored: its state, and the payloads that the state points to."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from rollyard.schemas import jsontext
+from rollyard.schemas.base import JsonObject, Stage
+from rollyard.store import deltas
+
+
+@dataclass
+class StoredRollout:
+    """Attempts of both stages are numbered together here, from 1, and called tries."""
+
+    number: int
+    state: JsonObject
+    data: dict[str, bytes] = field(default_factory=dict)
+    """Fields of the job's `data` hash; only those that were asked for."""
+
+    @property
+    def tries(self) -> list[JsonObject]:
+        tries: list[JsonObject] = self.state.get("tries", [])
+        return tries
+
+    @property
+    def sample(self) -> int:
+        return self.number - int(self.state["group"])
+
+    @property
+    def row(self) -> bytes:
+        return self.data[f"row.{self.state['group']}"]
+
+    @cached_property
+    def labels(self) -> JsonObject:
+        labels: JsonObject = jsontext.loads(self.data[f"labels.{self.state['group']}"])
+        return {"task_id": str(self.state["position"]), **labels}
+
+    def tries_of(self, stage: Stage) -> list[int]:
+        return [index for index, attempt in enumerate(self.tries, 1) if attempt["stage"] == stage]
+
+    def is_live(self, fence: str) -> bool:
+        return self.state["state"] == "running" and self.tries[-1].get("fence") == fence
+
+    def ending(self, index: int) -> dict[str, Any]:
+        """How a try ended; empty if it has not, or was cut short with its job."""
+        ending: JsonObject = jsontext.loads(self.data.get(f"{self.number}.{index}", b"{}"))
+        return ending
+
+    def steps(self, index: int) -> list[JsonObject]:
+        return deltas.decode(self.data[name] for name in self.step_fields(index))
+
+    def summary_fields(self) -> list[str]:
+        """Everything but steps."""
+        endings = [f"{self.number}.{index}" for index, attempt in enumerate(self.tries, 1) if "ended" in attempt]
+        return [f"labels.{self.state['group']}", f"row.{self.state['group']}", *endings]
+
+    def step_fields(self, index: int) -> list[str]:
+        return [f"{self.number}.{index}.{n}" for n in range(1, self.tries[index - 1].get("entries", 0) + 1)]
+
+    def posted_result_field(self) -> str:
+        return f"{self.number}.{len(self.tries)}.result"

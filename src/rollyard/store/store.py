@@ -1,0 +1,62 @@
+"""The store's parts on one connection, and the work that it does in the background."""
+
+import asyncio
+
+import structlog
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.registry import Model
+from rollyard.store import keys
+from rollyard.store.attempts import Attempts
+from rollyard.store.jobs import Jobs
+from rollyard.store.link import Link
+from rollyard.store.reader import Reader
+from rollyard.store.recorder import Recorder
+from rollyard.store.registry import Registry
+from rollyard.store.wakes import Wakes
+
+log = structlog.get_logger()
+
+
+class Store:
+    def __init__(self, url: str, password: str | None, lease_seconds: float) -> None:
+        self.link = Link(url, password)
+        self.wakes = Wakes(self.link)
+        self.registry = Registry(self.link)
+        self.jobs = Jobs(self.link, self.registry)
+        self.reader = Reader(self.link)
+        self.attempts = Attempts(self.link, self.reader, lease_seconds)
+        self.recorder = Recorder(self.link)
+        self._sweeps: dict[str, asyncio.Task[None]] = {}
+
+    async def prepare(self, models: list[Model]) -> None:
+        """Check that this Redis and its data are ones that we can use, and apply the configured models."""
+        version = str((await self.link.call("INFO", "server"))["redis_version"])
+        if int(version.partition(".")[0]) < 7:
+            raise RollyardError(f"Redis {version} is too old: Rollyard needs Redis 7.0 or Valkey 8")
+        if (found := await self.link.call("GET", keys.FORMAT_KEY)) is None:
+            await self.link.call("SETNX", keys.FORMAT_KEY, keys.FORMAT)
+        elif int(found) > keys.FORMAT:
+            raise RollyardError(
+                f"this data is in format {int(found)}, and this Rollyard reads up to {keys.FORMAT}: upgrade Rollyard"
+            )
+        await self.registry.seed(models)
+
+    async def reap_forever(self) -> None:
+        while True:
+            try:
+                active = await self.link.call("SMEMBERS", keys.ACTIVE_JOBS)
+                await asyncio.gather(*(self._tick(job_id.decode()) for job_id in active))
+            except Exception as error:
+                passing = isinstance(error, RollyardError) and error.code == ErrorCode.UNAVAILABLE
+                log.warning("reaper_tick_failed", error=str(error), exc_info=not passing)
+            await asyncio.sleep(self.attempts.beat_seconds / 2)
+
+    async def _tick(self, job_id: str) -> None:
+        need = await self.attempts.reap(job_id)
+        if need == "nothing":
+            await self.link.call("SREM", keys.ACTIVE_JOBS, job_id)
+        elif need == "sweep" and job_id not in self._sweeps:
+            # Apart from the ticks, since a long sweep would look like an outage to every other job.
+            self._sweeps[job_id] = asyncio.create_task(self.jobs.sweep(job_id))
+            self._sweeps[job_id].add_done_callback(lambda _: self._sweeps.pop(job_id))

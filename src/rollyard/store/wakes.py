@@ -1,0 +1,57 @@
+"""Long polls. One subscription per server process wakes them all."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from redis.exceptions import RedisError
+
+from rollyard.store import keys
+from rollyard.store.link import Link
+
+# A message can be lost, and the end of a backoff sends none, so waiters also look for themselves.
+_RECHECK_SECONDS = 0.5
+
+
+class Wakes:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._waiters: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
+        self._stopping = False
+
+    async def listen(self) -> None:
+        while True:
+            with suppress(RedisError, OSError):
+                async with self._link.redis.pubsub(ignore_subscribe_messages=True) as subscription:
+                    await subscription.subscribe(keys.WAKE_CHANNEL)
+                    while True:
+                        if message := await subscription.get_message(timeout=10):
+                            for waiter in self._waiters.get(message["data"].decode(), ()):
+                                waiter.set()
+            await asyncio.sleep(_RECHECK_SECONDS)
+
+    def stop(self) -> None:
+        """End every long poll, so that a server that is shutting down need not wait for them."""
+        self._stopping = True
+        for waiters in self._waiters.values():
+            for waiter in waiters:
+                waiter.set()
+
+    async def chances(self, tag: str, topic: str, seconds: float) -> AsyncIterator[None]:
+        """Yields at once, then whenever the topic may have changed, until the time is up."""
+        name, woken, deadline = f"{tag}:{topic}", asyncio.Event(), time.monotonic() + seconds
+        self._waiters[name].add(woken)
+        try:
+            yield
+            while (left := deadline - time.monotonic()) > 0 and not self._stopping:
+                timer = asyncio.get_running_loop().call_later(min(left, _RECHECK_SECONDS), woken.set)
+                await woken.wait()
+                timer.cancel()
+                woken.clear()
+                yield
+        finally:
+            self._waiters[name].discard(woken)
+            if not self._waiters[name]:
+                del self._waiters[name]
