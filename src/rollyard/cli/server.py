@@ -73,7 +73,7 @@ class Server:
             return cluster_server(self.context, self.namespace)
         from rollyard.local.embedded import embedded_server
 
-        if not create and not self.data_dir.is_dir():
+        if not create and not (self.data_dir / "server.json").is_file():
             raise RollyardError(f"there is no data directory at {self.data_dir}; `rollyard run` makes one")
         return embedded_server(self.data_dir)
 

@@ -35,8 +35,12 @@ def table_rows(file: IO[bytes], usual_delimiter: str) -> Iterator[Row]:
         delimiter, sample[0] = hint[1], "\n"
     else:
         delimiter = max(usual_delimiter + _DELIMITERS, key=lambda candidate: _fit(sample, candidate))
-    header = _header(_sampled(sample, delimiter))
-    records = _records(chain(sample, lines), delimiter)
+    sampled = _sampled(sample, delimiter)
+    header = _header(sampled)
+    # A header typed as "a, b, c" shows that the space after a delimiter is not part of a cell.
+    later_names = next((record.cells[1:] for record in sampled if record.line >= header), [])
+    spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
+    records = _records(chain(sample, lines), delimiter, spaced)
     names: list[str] = []
     for record in records:
         if record.line < header:
@@ -49,9 +53,9 @@ def table_rows(file: IO[bytes], usual_delimiter: str) -> Iterator[Row]:
             yield f"line {record.line}", _row(names, record, delimiter)
 
 
-def _records(lines: Iterable[str], delimiter: str) -> Iterator[_Record]:
+def _records(lines: Iterable[str], delimiter: str, spaced: bool = False) -> Iterator[_Record]:
     """Blank rows are left out."""
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = 1
     try:
         for cells in reader:
@@ -111,5 +115,8 @@ def _row(names: list[str], record: _Record, delimiter: str) -> dict[str, str]:
             f"line {record.line}: the header has {len(names)} columns and this row has {len(cells)}; "
             f"give every column a cell, and quote a cell that holds {delimiter!r}"
         )
-    columns = enumerate(zip(names, cells, strict=False), 1)
-    return {name or f"column_{number}": cell for number, (name, cell) in columns if name or cell.strip()}
+    for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
+        if number > 1 and not name and cell.strip():
+            raise SourceError(f"line {record.line}: column {number} has no name; name every column in one header row")
+    # An unnamed first column is a data frame's index.
+    return {name or "column_1": cell for name, cell in zip(names, cells, strict=False) if name or cell.strip()}
