@@ -58,7 +58,10 @@ def test_the_starter_environment_runs_without_a_warning(shell):
 
 
 def test_ctrl_c_stops_the_agent_and_resume_redoes_no_finished_rollout(shell):
-    script = 'echo "$ROLLYARD_INPUT" >> ran; case "$ROLLYARD_INPUT" in *slow*) test -f go || { echo $$ > pid; sleep 99; };; esac'
+    script = """
+        echo "$ROLLYARD_INPUT" >> ran
+        case "$ROLLYARD_INPUT" in *slow*) test -f go || { echo $$ > pid; sleep 99; };; esac
+    """
     rows = [{"n": "quick"}, {"n": "slow"}]
     shell.write_job(script, rows, parallelism=1)
     run = shell.start("run", "job.yaml", "--out", "out.jsonl")

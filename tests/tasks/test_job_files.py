@@ -59,7 +59,10 @@ def test_inline_rows_keep_what_was_written(tmp_path):
         ("", "has 0"),
         ("a: &a [*a]", "holds itself"),
         (JOB, "no ConfigMap named rows"),
-        (JOB + CONFIG_MAP.replace("data:", "data:\n  other.csv: a"), r"one of its keys \(other.csv, rows.csv\)"),
+        (
+            JOB + CONFIG_MAP.replace("  rows.csv", "  other.csv: a\n  rows.csv"),
+            r"one of its keys \(other.csv, rows.csv\)",
+        ),
     ],
 )
 def test_a_bad_job_file_names_the_cause(tmp_path, text, message):

@@ -55,6 +55,6 @@ def _unsent(store: RolloutStore, job: Job, tasks: Iterator[Task]) -> Iterator[Ta
                 break
             if task is None or task.group_id != rollout.group_id:
                 raise changed
-    if job.closed and job.phase != "Cancelled" and next(tasks, None) is not None:
+    if job.closed and job.phase not in ("Cancelled", "Failed") and next(tasks, None) is not None:
         raise changed
     return checked_now(tasks)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from rollyard.schemas.errors import ErrorCode, RollyardError, explain
+from rollyard.schemas.errors import RollyardError, explain
 from rollyard.schemas.jobs import Task
 from rollyard.schemas.spec import ConfigMapFile, JobSpec, RolloutJob
 from rollyard.tasks.files import read_tasks, tasks_from_bytes
@@ -32,7 +32,7 @@ def read_job_file(path: Path) -> RolloutJob:
 
 
 def job_tasks(path: Path, spec: JobSpec) -> Iterator[Task]:
-    """The tasks of the job file at `path`, read on this machine. NOT_FOUND means that its ConfigMap is elsewhere."""
+    """The tasks of the job file at `path`, read on this machine."""
     if spec.tasks.file is not None:
         return read_tasks(path.parent / spec.tasks.file, spec)
     if spec.tasks.config_map is not None:
@@ -50,7 +50,7 @@ def _config_map_file(path: Path, wanted: ConfigMapFile) -> tuple[str, bytes]:
             break
     else:
         message = f"{path} holds no ConfigMap named {wanted.name}; add it as another document, or use tasks.file"
-        raise RollyardError(message, ErrorCode.NOT_FOUND)
+        raise RollyardError(message)
     where = f"{path}: ConfigMap {wanted.name}"
     try:
         config_map = _ConfigMap.model_validate(document)
