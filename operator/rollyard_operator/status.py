@@ -24,7 +24,7 @@ def job_status(old: JobStatus, job: Job, problem: Problem | None, *, loaded: boo
         problem = problem if ours else Problem("JobFailed", job.message or "no rollout succeeded")
     elif job.phase in ("Complete", "Suspended"):
         problem = None
-    elif problem is None and job.message and loaded and (counts.queued or job.closed):
+    elif problem is None and job.message:
         problem = Problem("Waiting", job.message)
     observed = {
         "job_id": job.job_id,
@@ -34,10 +34,7 @@ def job_status(old: JobStatus, job: Job, problem: Problem | None, *, loaded: boo
         "last_error": job.last_error and displayable(f"{job.last_error.kind}: {job.last_error.message}"),
         "completion_time": job.finished_at and job.finished_at.replace(microsecond=0),
     }
-    status = with_phase(old.model_copy(update=observed), job.phase, problem, loaded=loaded, now=now)
-    if problem is None and job.message:
-        status.message = displayable(job.message)
-    return status
+    return with_phase(old.model_copy(update=observed), job.phase, problem, loaded=loaded, now=now)
 
 
 def with_phase(old: JobStatus, phase: Phase, problem: Problem | None, *, loaded: bool, now: datetime) -> JobStatus:

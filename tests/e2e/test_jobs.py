@@ -1,0 +1,138 @@
+"""Jobs that work. They are all applied at the start, and each test then looks at its own."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.cluster import PLAIN_IMAGE, manifest
+
+pytestmark = [pytest.mark.e2e, pytest.mark.timeout(900)]
+
+MATH = Path(__file__).parents[2] / "examples/math"
+AWKWARD = "$(HOME) $$ $(ROLLYARD_TOKEN) $$$(X) 'single' \"double\" \\ \n\ttab 🎲 {{x}} \u2028"
+ROWS = [{"text": AWKWARD, "none": None}, {"text": AWKWARD * 800}, {"text": AWKWARD + "x" * 1_000_000}]
+ECHO = """
+import hashlib, json, os, sys
+def digest(text): return text and hashlib.sha256(json.dumps(json.loads(text), sort_keys=True).encode()).hexdigest()
+output = {
+    "file": digest(open(os.environ["ROLLYARD_INPUT_FILE"], encoding="utf-8").read()),
+    "variable": digest(os.environ.get("ROLLYARD_INPUT")),
+    "given": [sys.argv[1], os.environ["TEXT"], os.environ["RATE"], os.environ["FLAG"]],
+}
+json.dump({"output": output}, open(os.environ["ROLLYARD_RESULT_FILE"], "w"))
+"""
+REWARD = 'echo "{\\"reward\\": %s}" > "$ROLLYARD_RESULT_FILE"'
+TEMPLATE = {
+    "metadata": {"labels": {"team": "rl"}},
+    "spec": {
+        "volumes": [{"name": "notes", "configMap": {"name": "rows"}}],
+        "containers": [
+            {"name": "sidecar", "image": PLAIN_IMAGE, "command": ["sleep", "600"]},
+            {
+                "name": "agent",
+                "env": [{"name": "TEAM", "valueFrom": {"fieldRef": {"fieldPath": "metadata.labels['team']"}}}],
+                "volumeMounts": [{"name": "notes", "mountPath": "/notes"}],
+            },
+        ],
+    },
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def applied(release):
+    rows = {"rows.jsonl": '{"id": "a", "secret": 7}\n{"id": "b", "secret": 7}\n{"id": "c"}\n'}
+    own = [
+        {"image": "rollyard/math:dev", "run": ["sh", "-c", "test -f grade.py && " + REWARD % 1]},
+        {"run": ["sh", "-c", "test ! -f grade.py && " + REWARD % 2]},
+    ]
+    flaky = 'test "$ROLLYARD_ATTEMPT" = 2 && grep -q secret "$ROLLYARD_INPUT_FILE" && ' + REWARD % 0.5
+    release.create(
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "rows"}, "data": rows},
+        manifest("shell", "echo hello; " + REWARD % "$ROLLYARD_SAMPLE", samplesPerTask=3),
+        manifest(
+            "text",
+            config={"command": ["python", "-c", ECHO, AWKWARD], "env": {"TEXT": AWKWARD, "RATE": 0.5, "FLAG": True}},
+            tasks={"inline": ROWS},
+        ),
+        manifest(
+            "verified",
+            '! grep secret "$ROLLYARD_INPUT_FILE" && ' + REWARD % 9,
+            tasks={"configMap": {"name": "rows"}, "idField": "id", "hiddenFields": ["secret"], "limit": 2},
+            verifier={"command": ["sh", "-c", flaky]},
+        ),
+        manifest("own", tasks={"inline": own, "imageField": "image", "commandField": "run"}),
+        manifest(
+            "templated",
+            'test "$TEAM" = rl && test ! -e /var/run/secrets/kubernetes.io && test -z "$ROLLYARD_SERVER_PORT"',
+            tasks={"file": "/notes/rows.jsonl"},
+            podTemplate=TEMPLATE,
+        ),
+    )
+
+
+def test_an_image_without_rollyard_runs_a_shell_command(release):
+    status = release.wait("shell", phase="Complete")
+    assert (status["progress"], status["meanReward"]) == ("3/3", 1)
+    rollouts = release.rollouts("shell")
+    assert [rollout.reward for rollout in rollouts] == [0, 1, 2]
+    assert release.store.list_attempts(rollouts[0].id)[0].log == "hello\n"
+    header, row = release.kubectl("get", "rolloutjob", "shell").stdout.splitlines()
+    assert header.split()[:5] == ["NAME", "PHASE", "PROGRESS", "FAILED", "REWARD"]
+    assert row.split()[:5] == ["shell", "Complete", "3/3", "0", "1"]
+    release.no_pods("shell")
+
+
+def test_text_reaches_the_agent_unchanged(release):
+    release.wait("text", phase="Complete")
+    digests = [hashlib.sha256(json.dumps(row, sort_keys=True).encode()).hexdigest() for row in ROWS]
+    outputs = [rollout.output for rollout in release.rollouts("text")]
+    assert [output["file"] for output in outputs] == digests
+    assert [output["variable"] for output in outputs] == [digests[0], None, None]
+    assert outputs[0]["given"] == [AWKWARD, AWKWARD, "0.5", "true"]
+
+
+def test_a_verifier_sees_hidden_fields_and_is_retried_alone(release):
+    release.wait("verified", phase="Complete")
+    rollouts = release.rollouts("verified")
+    assert [(rollout.task_id, rollout.reward) for rollout in rollouts] == [("a", 0.5), ("b", 0.5)]
+    assert [each.stage for each in release.store.list_attempts(rollouts[0].id)] == ["agent", "verifier", "verifier"]
+
+
+def test_a_row_brings_its_own_image_and_command(release):
+    release.wait("own", phase="Complete")
+    assert [rollout.reward for rollout in release.rollouts("own")] == [1, 2]
+
+
+def test_a_pod_template_applies_and_its_sidecar_holds_nothing_up(release):
+    assert release.wait("templated", phase="Complete")["counts"]["succeeded"] == 3
+    release.no_pods("templated")
+
+
+def test_the_math_example_completes_with_both_commands(release, tmp_path):
+    calculator = yaml.safe_load((MATH / "job-calculator.yaml").read_text())
+    calculator["spec"]["tasks"]["limit"] = 2
+    release.kubectl("apply", "-f", "-", stdin=calculator)
+    release.kubectl("apply", "-f", MATH / "job.yaml")
+    release.kubectl(
+        "wait", "--for=condition=Complete", "--timeout=800s", "rolloutjob/math", "rolloutjob/math-calculator"
+    )
+
+    out = tmp_path / "math.jsonl"
+    where = ["--context", release.context, "--namespace", release.namespace]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("ROLLYARD_")}
+    export = [Path(sys.executable).with_name("rollyard"), "export", "math", "--out", out, *where]
+    subprocess.run(export, check=True, cwd=tmp_path, env=environment)
+    records = [json.loads(line) for line in out.read_text().splitlines()]
+    assert [(each["task_id"], each["sample"]) for each in records] == [(str(n // 4), n % 4) for n in range(120)]
+    assert all(each["state"] == "succeeded" and each["reward"] in (0, 1) for each in records)
+    assert all(each["steps"][0]["trainable"] and each["steps"][0]["completion_token_ids"] for each in records)
+    mean = sum(each["reward"] for each in records) / 120
+    assert release.status("math")["meanReward"] == pytest.approx(mean, abs=1e-4)
+    assert [(each.state, bool(each.steps)) for each in release.rollouts("math-calculator")] == [("succeeded", True)] * 4
+    release.no_pods("math")

@@ -1,0 +1,29 @@
+from pathlib import Path
+
+import yaml
+
+from rollyard.worker.contract import attempt_environment
+from rollyard_operator import crd
+
+COMMITTED = Path(__file__).parents[2] / "charts/rollyard/crds/rolloutjobs.yaml"
+
+
+def test_the_committed_crd_is_the_models():
+    assert COMMITTED.read_text() == crd.render(), f"run: python -m rollyard_operator.crd > {COMMITTED}"
+
+
+def test_kubectl_explain_describes_every_field():
+    def undescribed(schema, where):
+        for name, field in schema.get("items", schema).get("properties", {}).items():
+            if not field.get("description"):
+                yield f"{where}.{name}"
+            yield from undescribed(field, f"{where}.{name}")
+
+    root = yaml.safe_load(crd.render())["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+    assert [*undescribed(root["spec"], "spec"), *undescribed(root["status"], "status")] == []
+
+
+def test_every_variable_of_the_contract_is_refused_at_apply():
+    lease = dict.fromkeys(["token", "rollout_id", "sample", "attempt", "split", "input", "model", "model_key"], "x")
+    names = attempt_environment(lease | {"env": {}}, url="u", input_file="i", result_file="r")
+    assert sorted(name for name in names if name.startswith("ROLLYARD_")) == crd.CONTRACT_VARIABLES

@@ -1,0 +1,87 @@
+import copy
+import re
+
+import pytest
+
+from rollyard.schemas.runner import Lease
+from rollyard.schemas.spec import JobSpec
+from rollyard_operator.manifests import Owner, attempt_pod, tasks_pod
+from rollyard_operator.settings import Settings
+
+OWNER = Owner("math", "rl", "uid")
+SETTINGS = Settings(
+    url="http://server", admin_key="the-admin-key", platform_image="platform", image_pull_secrets=["pull"]
+)
+LEASE = Lease(
+    id="a", rollout_id="r", task_id="0", sample=0, split="train", stage="agent", attempt=1, image="env",
+    command=["echo", "$(HOME)"], env={"PRICE": "$$5"}, input="{}", timeout_seconds=60, token="t",
+    model=None, model_key=None,
+)  # fmt: skip
+TEMPLATE = {
+    "metadata": {"labels": {"team": "rl", "rollyard.dev/job-id": "other"}},
+    "spec": {
+        "futureField": 1,
+        "restartPolicy": "Always",
+        "containers": [
+            {"name": "sidecar", "image": "side"},
+            {"name": "agent", "args": ["x"], "workingDir": "/w", "env": [{"name": "PRICE"}, {"name": "KEPT"}]},
+        ],
+    },
+}
+
+
+def spec(**fields):
+    return JobSpec.model_validate(
+        {"image": "env", "config": {"command": ["x"]}, "tasks": {"file": "d/t.jsonl"}} | fields
+    )
+
+
+def pod(job=None, **lease):
+    return attempt_pod(OWNER, job or spec(), LEASE.model_copy(update=lease), SETTINGS)
+
+
+def test_a_template_passes_through_except_for_what_an_attempt_needs():
+    job = spec(podTemplate=copy.deepcopy(TEMPLATE))
+    made = pod(job)
+    agent, sidecar = made["spec"]["containers"]
+    assert job.pod_template == TEMPLATE
+    assert (made["spec"]["futureField"], made["spec"]["restartPolicy"], sidecar["image"]) == (1, "Never", "side")
+    assert made["metadata"]["labels"].items() >= {"team": "rl", "rollyard.dev/job-id": "uid"}.items()
+    assert (agent["command"], agent["workingDir"], "args" in agent) == (["echo", "$$(HOME)"], "/w", False)
+    assert [each for each in agent["env"] if "ROLLYARD" not in each["name"]] == [
+        {"name": "KEPT"},
+        {"name": "PRICE", "value": "$$$$5"},
+    ]
+    assert made["spec"]["automountServiceAccountToken"] is made["spec"]["enableServiceLinks"] is False
+
+
+def test_a_verifier_does_not_inherit_the_agents_template():
+    job = spec(podTemplate=TEMPLATE, verifier={"command": ["v"], "podTemplate": {"spec": {"nodeName": "n"}}})
+    made = pod(job, stage="verifier")["spec"]
+    assert (made["nodeName"], len(made["containers"]), "futureField" in made) == ("n", 1, False)
+
+
+@pytest.mark.parametrize(
+    ("emoji", "variable", "helper"), [(1, True, False), (9000, False, False), (40_000, False, True)]
+)
+def test_only_a_big_input_needs_a_helper(emoji, variable, helper):
+    text = f'{{"q": "{"🎲" * emoji}"}}'
+    made = pod(input=text)
+    assert any(each["name"] == "ROLLYARD_INPUT" for each in made["spec"]["containers"][0]["env"]) == variable
+    assert ("initContainers" in made["spec"], "imagePullSecrets" in made["spec"]) == (helper, helper)
+    assert made["metadata"]["annotations"].get("rollyard.dev/input") == (None if helper else text)
+    assert "the-admin-key" not in str(made)
+
+
+def test_the_jobs_own_image_never_gets_the_key_for_adding_tasks():
+    made = tasks_pod(OWNER, spec(podTemplate=TEMPLATE), "the-tasks-key", 0, SETTINGS)["spec"]
+    (copier,), (uploader,) = made["initContainers"], made["containers"]
+    assert (copier["image"], copier["workingDir"], "the-tasks-key" in str(copier)) == ("env", "/w", False)
+    assert (uploader["image"], "the-tasks-key" in str(uploader)) == ("platform", True)
+
+
+@pytest.mark.parametrize("name", ["a", "a" * 63, "a" * 39 + ".b", "v1.2"])
+def test_pod_names_are_valid_and_differ_by_job_and_attempt(name):
+    names = {Owner(name, "rl", uid).pod_name("verifier", attempt) for uid in "12" for attempt in "12"}
+    assert len(names) == 4
+    assert all(re.fullmatch(r"[a-z0-9][-a-z0-9]{0,61}[a-z0-9]", each) for each in names)

@@ -1,0 +1,78 @@
+import pytest
+
+from rollyard_operator.problems import Problem
+from rollyard_operator.verdicts import ending_of, is_hopeless, is_running, obstacle, timestamp
+
+START = "2030-01-01T00:00:00Z"
+RUNNING = {"running": {"startedAt": START}}
+WAITING = {"waiting": {"reason": "PodInitializing"}}
+EVICTED = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
+
+
+def ended(code, second=5, **fields):
+    return {
+        "terminated": {"exitCode": code, "startedAt": START, "finishedAt": f"2030-01-01T00:00:{second:02}Z"} | fields
+    }
+
+
+def pod(agent=None, *, sidecar=None, init=None, deleted=False, **status):
+    states = [{"name": name, "state": state} for name, state in {"agent": agent, "sidecar": sidecar}.items() if state]
+    if states:
+        status["containerStatuses"] = states
+    if init:
+        status["initContainerStatuses"] = [{"name": "init", "state": init}]
+    metadata = {"name": "p"} | ({"deletionTimestamp": START} if deleted else {})
+    return {"metadata": metadata, "spec": {"initContainers": [{"name": "init"}]}, "status": status}
+
+
+def judged(pod, second=6):
+    return ending_of(pod, allowed_seconds=10, now=timestamp(START) + second)
+
+
+@pytest.mark.parametrize(
+    ("seen", "ending", "cause"),
+    [
+        (pod(ended(0), sidecar=RUNNING), "exited", None),
+        (pod(ended(3)), "exited", None),
+        (pod(ended(0), phase="Failed", reason="DeadlineExceeded"), "exited", None),
+        (pod(ended(0, second=30)), "timeout", None),
+        (pod(ended(137, reason="OOMKilled")), "exited", "out of memory"),
+        (
+            pod(ended(128, reason="StartError", message="no such", startedAt="1970-01-01T00:00:00Z")),
+            "exited",
+            "no such",
+        ),
+        (pod(ended(0, message="x" * 4096)), "exited", "cut off at 4096"),
+        (pod(ended(0, message='"' + "x" * 4094 + '"')), "exited", None),
+        (pod(ended(0), deleted=True), "lost", "was deleted"),
+        (pod(RUNNING, conditions=[EVICTED]), "lost", "PreemptionByScheduler"),
+        (pod(ended(137), phase="Failed", reason="Evicted", message="low on disk"), "lost", "low on disk"),
+        (pod(ended(137, reason="ContainerStatusUnknown")), "lost", "lost track"),
+        (pod(ended(255, reason="Unknown")), "lost", "lost track"),
+        (pod(phase="Failed", reason="OutOfcpu"), "lost", "OutOfcpu"),
+        (pod(WAITING, init=ended(1), phase="Failed"), "lost", "init container init exited with code 1"),
+    ],
+)
+def test_endings(seen, ending, cause):
+    end = judged(seen)
+    assert end.ending == ending
+    assert cause in end.message if cause else end.message is None
+
+
+def test_the_timeout_counts_from_the_containers_start():
+    assert judged(pod(WAITING), second=999) is None
+    assert judged(pod(RUNNING, sidecar=ended(1)), second=10.9) is None
+    assert judged(pod(RUNNING), second=11.1).ending == "timeout"
+
+
+def test_a_pod_counts_against_parallelism_until_all_of_it_has_stopped():
+    assert all(map(is_running, [pod(), pod(RUNNING, deleted=True), pod(ended(0), sidecar=RUNNING)]))
+    assert not any(map(is_running, [pod(ended(0), phase="Running"), pod(WAITING, phase="Failed")]))
+
+
+def test_a_failed_pull_is_shown_at_once_and_given_up_on_later():
+    assert obstacle(pod(WAITING)) is None
+    problem = obstacle(pod({"waiting": {"reason": "ImagePullBackOff", "message": "manifest unknown"}}))
+    assert problem == ("ImagePullBackOff", "container agent of pod p cannot start: manifest unknown")
+    assert (is_hopeless(problem, 299), is_hopeless(problem, 301)) == (False, True)
+    assert not is_hopeless(Problem("Unschedulable", ""), 86400)
