@@ -89,15 +89,13 @@ def test_ctrl_c_stops_the_agent_and_resume_redoes_no_finished_rollout(shell):
 
 def test_resume_finishes_an_upload_and_rows_arrive_unchanged(shell):
     rows = [{"text": "$(HOME) $$ \"'\n🙂", "n": 2**70}, {"text": "x" * 2**20}]
-    shell.write_job('{ printf \'{"output":\'; cat "$ROLLYARD_INPUT_FILE"; echo }; } > "$ROLLYARD_RESULT_FILE"', rows)
+    shell.write_job('{ cat "$ROLLYARD_INPUT_FILE"; echo; } >> seen', rows, parallelism=1)
     spec = read_job_file(shell.folder / "job.yaml").spec
     with RolloutStore.open(shell.folder / ".rollyard") as store:
         store.create_job("j", spec)
         store.add_tasks("j", [next(job_tasks(shell.folder / "job.yaml", spec))])
         shell.run("run", "job.yaml", "--resume", "--out", "out.jsonl")
-    assert [(record["input"], record["output"]) for record in shell.records("out.jsonl")] == [
-        (row, row) for row in rows
-    ]
+    assert [record["input"] for record in shell.records("out.jsonl")] == shell.records("seen") == rows
 
 
 def test_a_job_from_submit_to_delete_on_a_running_server(shell):
