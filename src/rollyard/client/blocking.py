@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import CancelledError
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rollyard.client.asynchronous import DEFAULT_PATIENCE, AsyncRolloutStore
@@ -102,6 +103,8 @@ class RolloutStore:
         future = asyncio.run_coroutine_threadsafe(call, self._loop)
         try:
             return future.result()
+        except CancelledError:
+            raise RollyardError("this store is closed") from None
         finally:
             future.cancel()
 

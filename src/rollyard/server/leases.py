@@ -33,7 +33,7 @@ def attempt_input(job: StoredJob, rollout: StoredRollout) -> bytes:
 def lease(job: StoredJob, rollout: StoredRollout) -> JsonObject:
     """A `schemas.runner.Lease` for the rollout's live attempt."""
     spec, stage = job.spec, rollout.state["stage"]
-    attempt = AttemptId(job.id, rollout.number, stage, rollout.tries[-1]["fence"])
+    attempt = AttemptId(job.id, rollout.number, rollout.tries[-1]["fence"])
     program = spec.program(stage)
     image, command = rollout.labels.get("image", spec.image), rollout.labels.get("command", spec.config.command)
     if stage == "verifier" and spec.verifier:

@@ -57,7 +57,7 @@ class Attempts:
 
     async def live(self, attempt: AttemptId) -> StoredRollout:
         for rollout in await self._reader.states(attempt.job_id, [attempt.number]):
-            if rollout.is_live(attempt.fence):
+            if rollout.is_live(attempt):
                 await self._reader.fill(attempt.job_id, [rollout], StoredRollout.summary_fields)
                 return rollout
         raise attempt_over()
@@ -70,13 +70,13 @@ class Attempts:
     async def finish(self, job: StoredJob, reports: dict[AttemptId, Report]) -> list[str]:
         """Judge and end attempts. Returns the ids of those that were over already."""
         rollouts = {r.number: r for r in await self._reader.states(job.id, (attempt.number for attempt in reports))}
-        live = {a: rollouts[a.number] for a in reports if a.number in rollouts and rollouts[a.number].is_live(a.fence)}
+        live = {a: rollouts[a.number] for a in reports if a.number in rollouts and rollouts[a.number].is_live(a)}
         posting = [rollout for rollout in live.values() if rollout.tries[-1].get("posted")]
         await self._reader.fill(job.id, posting, lambda rollout: [rollout.posted_result_field()])
         arguments: list[Argument] = []
         for attempt, rollout in live.items():
             posted, fault = rollout.data.get(rollout.posted_result_field()), rollout.tries[-1].get("fault")
-            verdict = judge(reports[attempt], rollout.state["stage"], job.spec, posted, fault)
+            verdict = judge(reports[attempt], attempt.stage, job.spec, posted, fault)
             arguments += (attempt.number, attempt.fence, *verdict.encoded())
         accepted = dict(zip(live, await self._link.run(_FINISH, job.id, *arguments), strict=True)) if live else {}
         return [report.id for attempt, report in reports.items() if not accepted.get(attempt)]

@@ -5,7 +5,7 @@ and deleting a job is one UNLINK.
 """
 
 import re
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, Self
 
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
@@ -35,7 +35,7 @@ JOB_KEYS = (
 
 JOB_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ROLLOUT_ID = re.compile(rf"({JOB_ID.pattern})\.(0|[1-9][0-9]{{0,11}})")
-_ATTEMPT_ID = re.compile(rf"{_ROLLOUT_ID.pattern}\.(agent|verifier)\.([0-9a-f]+)")
+_ATTEMPT_ID = re.compile(rf"{_ROLLOUT_ID.pattern}\.((?:agent|verifier)\.[0-9a-f]+)")
 
 
 def key(tag: str, name: str) -> str:
@@ -55,14 +55,18 @@ def parse_rollout_id(text: str) -> tuple[str, int]:
 class AttemptId(NamedTuple):
     job_id: str
     number: int
-    stage: Stage
     fence: str
+    """The stage and a random token, so that a key for one stage cannot name the other's attempt."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
         if not (match := _ATTEMPT_ID.fullmatch(text)):
             raise RollyardError(f"{text[:100]!r} is not an attempt's id")
-        return cls(match[1], int(match[2]), cast(Stage, match[3]), match[4])
+        return cls(match[1], int(match[2]), match[3])
+
+    @property
+    def stage(self) -> Stage:
+        return "agent" if self.fence.startswith("agent") else "verifier"
 
     def __str__(self) -> str:
-        return f"{self.job_id}.{self.number}.{self.stage}.{self.fence}"
+        return f"{self.job_id}.{self.number}.{self.fence}"

@@ -7,6 +7,7 @@ from typing import Any
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject, Stage
 from rollyard.store import deltas
+from rollyard.store.keys import AttemptId
 
 
 @dataclass
@@ -39,8 +40,8 @@ class StoredRollout:
     def tries_of(self, stage: Stage) -> list[int]:
         return [index for index, attempt in enumerate(self.tries, 1) if attempt["stage"] == stage]
 
-    def is_live(self, fence: str) -> bool:
-        return self.state["state"] == "running" and self.tries[-1].get("fence") == fence
+    def is_live(self, attempt: AttemptId) -> bool:
+        return self.state["state"] == "running" and self.tries[-1]["fence"] == attempt.fence
 
     def ending(self, index: int) -> dict[str, Any]:
         """How a try ended; empty if it has not, or was cut short with its job."""

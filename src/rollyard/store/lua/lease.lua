@@ -1,11 +1,11 @@
 -- Starts up to `limit` attempts of the given stages. A term of 0 never expires.
 -- Returns whether the job is over, then the number and state of each rollout.
 -- keys: all
-local limit, term, fence = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3]
+local limit, term, token = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3]
 if redis.call('EXISTS', K.job) == 0 or setting('finished_at') > 0 then return {1} end
 if setting('suspend') == 1 or redis.call('HEXISTS', K.job, 'stopped') == 1 then return {0} end
 
-local now, busy, leased = now_ms(), running(), {0}
+local now, busy, outage, leased = now_ms(), running(), setting('outage'), {0}
 for _, stage in ipairs({'agent', 'verifier'}) do
   for _, number in ipairs(redis.call('ZRANGEBYSCORE', K['delayed_' .. stage], 0, now, 'LIMIT', 0, 256)) do
     redis.call('ZREM', K['delayed_' .. stage], number)
@@ -23,7 +23,7 @@ for i = 4, #ARGV do
     local number, rollout = popped[j], load(popped[j])
     rollout.state = 'running'
     rollout.tries = rollout.tries or {}
-    table.insert(rollout.tries, {stage = stage, fence = fence, started = now, outage = setting('outage')})
+    table.insert(rollout.tries, {stage = stage, fence = stage .. '.' .. token, started = now, outage = outage})
     redis.call('ZADD', K['leases_' .. stage], term > 0 and now + term or 'inf', number)
     table.insert(leased, number)
     table.insert(leased, save(number, rollout))

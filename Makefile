@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-heavy e2e lint
+
+.venv/base: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Rollyard needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/dev: .venv/base
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv/heavy: .venv/dev
+	scripts/install_torch.sh
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[model]'
+	touch $@
+
+# Collects rollouts of the math example from a small model on the CPU.
+demo: .venv/base
+	scripts/demo.sh
+
+test: .venv/dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m 'not e2e and not heavy'
+
+# The tests that need torch, a downloaded model, or helm.
+test-heavy: .venv/heavy
+	$(BIN)/pytest -m 'heavy and not e2e'
+
+# Installs the chart into a namespace of its own. Build the images first: see docs/contributing.md.
+e2e: .venv/dev
+	@test -n "$(CONTEXT)" || { echo "Name the kube context to test on: make e2e CONTEXT=minikube" >&2; exit 2; }
+	ROLLYARD_E2E_CONTEXT="$(CONTEXT)" ROLLYARD_E2E_VALUES="$(VALUES)" $(BIN)/pytest -m e2e tests/e2e
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	git grep -lE '^#!.*(ba)?sh$$' | xargs $(BIN)/shellcheck
