@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rollyard import ErrorCode, RollyardError, Task
+from rollyard import ErrorCode, Job, RollyardError, Task
 from tests.support.jobs import VERIFIER, Driver
 
 
@@ -60,6 +60,7 @@ async def test_lost_attempts_have_their_own_budget_and_released_ones_are_free(ad
         ('{"reward": "1"}', "reward"),
         ('{"score": 1}', "score: unknown field"),
         ("0.5", "malformed"),
+        pytest.param('{"output": ' + "[" * 150 + "]" * 150 + "}", "limit of 100 levels", id="deep"),
     ],
 )
 async def test_a_malformed_result_fails_the_attempt_by_name(admin, result, cause):
@@ -202,3 +203,17 @@ async def test_random_endings_leave_every_rollout_with_one_final_state(admin):
     states = [rollout.state for rollout in await job.rollouts()]
     assert 0 < states.count("failed") == status.counts.failed == 120 - status.counts.succeeded
     assert status.rewarded == states.count("succeeded") > 0
+
+
+async def test_a_repeated_lease_request_gets_the_same_leases(admin):
+    job = await Driver.start(admin, samplesPerTask=4)
+    first = await job.lease(2, id="once")
+    assert await job.lease(2, id="once") == first
+    assert (await job.status()).counts.running == 2
+
+
+async def test_a_client_reads_a_job_whose_spec_has_newer_fields(admin):
+    status = await (await Driver.start(admin)).status()
+    newer = json.loads(status.model_dump_json())
+    newer["spec"]["config"]["later"] = 1
+    assert Job.model_validate_json(json.dumps(newer)) == status

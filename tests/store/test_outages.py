@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from rollyard import AsyncRolloutStore, Model
-from tests.support.jobs import Driver
+from tests.support.jobs import VERIFIER, Driver
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
 
 LEASE_SECONDS = 3
@@ -63,6 +63,22 @@ async def test_a_restarted_server_keeps_tokens_and_registry_changes(own, store):
     own[1].start()
     assert (await job.post(lease, "result", {"reward": 1}))[0] == 204
     assert [model.endpoints for model in await store.list_models()] == [["http://127.0.0.1:2/v1"]]
+
+
+async def test_a_full_redis_lets_work_finish_and_starts_no_agent(own, store):
+    job = await Driver.start(store, samplesPerTask=2, verifier=VERIFIER)
+    agent = await job.next()
+    own[0].client.config_set("maxmemory", 1)
+    try:
+        assert (await job.post(agent, "steps", {"steps": [{"kind": "event", "name": "x"}]}))[0] == 200
+        await job.finish(agent)
+        [verifier] = await job.lease()
+        await job.finish(verifier, {"reward": 1})
+        assert await job.lease() == []
+        assert "Redis is full" in (await job.status()).message
+    finally:
+        own[0].client.config_set("maxmemory", 0)
+    assert (await job.next()).sample == 1
 
 
 def test_data_of_a_newer_format_is_refused(tmp_path):

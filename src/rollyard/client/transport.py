@@ -40,6 +40,9 @@ class Transport:
                 self.url = url.rstrip("/")
                 headers = {"content-type": "application/json"}
                 if self.key:
+                    self.key = self.key.strip()
+                    if not (self.key.isascii() and self.key.isprintable()):
+                        raise RollyardError("the key must be one line of ASCII text")
                     headers["authorization"] = f"Bearer {self.key}"
                 self._session = aiohttp.ClientSession(
                     headers=headers, timeout=_TIMEOUT, connector=aiohttp.TCPConnector(limit=0)
@@ -83,6 +86,8 @@ class Transport:
             raise RollyardError(message, ErrorCode.UNAVAILABLE) from None
         self._answered_once = True
         if response.ok:
+            if content and response.content_type not in ("application/json", "application/octet-stream"):
+                raise RollyardError(f"{self.url} is not a Rollyard server: it answered with {response.content_type}")
             return content
         try:
             problem = ErrorReply.model_validate_json(content).error

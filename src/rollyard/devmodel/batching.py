@@ -83,7 +83,7 @@ class Batcher:
             rows.append(row)
         return rows
 
-    @torch.no_grad()
+    @torch.no_grad()  # type: ignore[untyped-decorator]
     def _run(self, rows: list[_Row]) -> None:
         """Advance the rows until all have finished, or it is time to let others in."""
         device = self._model.device

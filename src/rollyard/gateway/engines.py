@@ -1,8 +1,9 @@
 """How to ask each engine for token ids and logprobs, and how to read them from its reply. Pure."""
 
-import json
 import math
 from typing import Any, NamedTuple
+
+import pydantic_core
 
 from rollyard.gateway.upstream import ModelFailure
 from rollyard.schemas.base import JsonObject
@@ -27,7 +28,7 @@ def prepare(engine: Engine, request: JsonObject) -> JsonObject:
 
 def parse(status: int, content: bytes) -> tuple[int, JsonObject]:
     try:
-        response = json.loads(content, parse_constant=lambda _: None)
+        response = pydantic_core.from_json(content)
     except ValueError:
         response = None
     if status != 200:

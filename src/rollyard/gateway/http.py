@@ -32,9 +32,9 @@ async def read_body(receive: Receive) -> bytes:
 
 def parse_body(body: bytes) -> Any:
     try:
-        return jsontext.loads(body)
+        return jsontext.loads_untrusted(body)
     except ValueError as error:
-        raise RollyardError(f"the body is not JSON, which has no NaN or Infinity: {error}") from None
+        raise RollyardError(f"the body is not JSON that can be kept (no NaN or Infinity): {error}") from None
 
 
 async def send_reply(send: Send, reply: Reply) -> None:

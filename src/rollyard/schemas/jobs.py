@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rollyard.schemas.base import JobName, JsonObject, Reply, Request, Stage
 from rollyard.schemas.records import Failure
@@ -57,7 +57,7 @@ class StageLoad(Reply):
 class Job(Reply):
     job_id: str
     name: str
-    spec: JobSpec
+    spec: Annotated[JobSpec, BeforeValidator(lambda spec: JobSpec.model_validate(spec, extra="ignore"))]
     """With its current parallelism and suspend. Inline rows are left out: they are in the rollouts."""
     phase: Phase
     """Complete once closed with every rollout final; Failed if then none succeeded, or if it could not run."""

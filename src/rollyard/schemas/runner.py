@@ -1,5 +1,6 @@
 """The protocol between the server and whatever runs attempts: lease, heartbeat, finish."""
 
+import uuid
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -12,6 +13,8 @@ MAX_WAIT_SECONDS = 30
 
 
 class LeaseRequest(Request):
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex, max_length=64)
+    """A repeat of the same id gets the leases that the first got, so a lost reply strands none."""
     limit: int = Field(1, ge=1, le=MAX_BATCH)
     stage: Stage | None = None
     """By default both, verifiers first. A key for one stage always gets that stage."""

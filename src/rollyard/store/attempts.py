@@ -1,21 +1,22 @@
 """Leasing, renewing and ending attempts."""
 
-import secrets
+import hmac
 
 import orjson
 
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
-from rollyard.schemas.runner import Report
+from rollyard.schemas.runner import LeaseRequest, Report
 from rollyard.store import keys
 from rollyard.store.jobs import StoredJob
 from rollyard.store.judge import Verdict, judge
 from rollyard.store.keys import AttemptId
-from rollyard.store.link import Argument, Link, Script
+from rollyard.store.link import Argument, Link, RedisFullError, Script
 from rollyard.store.reader import Reader
 from rollyard.store.rollout import StoredRollout
 
-_LEASE = Script("lease")
+_LEASE = Script("lease", when_full=False)
+_LEASE_WHEN_FULL = Script("lease")
 _HEARTBEAT = Script("heartbeat")
 _FINISH = Script("finish")
 _REAP = Script("reap")
@@ -36,12 +37,15 @@ class Attempts:
         # Well inside the third of a term that the reaper takes for an outage.
         self.beat_seconds = min(2, lease_seconds / 6)
 
-    async def lease(
-        self, job: StoredJob, stages: list[Stage], limit: int, *, expires: bool
-    ) -> tuple[list[StoredRollout], bool]:
+    async def lease(self, job: StoredJob, stages: list[Stage], asked: LeaseRequest) -> tuple[list[StoredRollout], bool]:
         """The rollouts whose attempts this started, and whether the job is over."""
-        term = self._term_ms if expires else 0
-        over, *pairs = await self._link.run(_LEASE, job.id, limit, term, secrets.token_hex(8), *stages)
+        token = hmac.digest(job.secret, f"lease {stages} {asked.id}".encode(), "sha256")[:8].hex()
+        arguments = (job.id, asked.limit, self._term_ms if asked.expires else 0, token)
+        try:
+            over, *pairs = await self._link.run(_LEASE, *arguments, *stages)
+        except RedisFullError:
+            # Verifiers still start: they finish rollouts, and agents would only add to what is stored.
+            over, *pairs = await self._link.run(_LEASE_WHEN_FULL, *arguments, *set(stages) - {"agent"})
         leased = [StoredRollout(int(n), orjson.loads(state)) for n, state in zip(pairs[::2], pairs[1::2], strict=True)]
         await self._reader.fill(job.id, leased, StoredRollout.summary_fields)
         return leased, bool(over)

@@ -14,7 +14,7 @@ from rollyard.schemas.jobs import Counts, Job, JobChange, NewJob, Phase, StageLo
 from rollyard.schemas.records import Failure
 from rollyard.schemas.spec import JobSpec
 from rollyard.store import keys
-from rollyard.store.link import Link, Script
+from rollyard.store.link import Link, RedisFullError, Script
 from rollyard.store.registry import Registry
 
 _CREATE = Script("create_job", when_full=False)
@@ -22,6 +22,7 @@ _CHANGE = Script("change_job")
 _STOP = Script("stop_job")
 _SWEEP = Script("sweep")
 _READ = Script("read_job")
+_PROBE_ROOM = Script("probe_room", when_full=False)
 
 _SWEEP_SIZE = 250
 _CACHE_SECONDS = 2
@@ -111,10 +112,18 @@ class Jobs:
             raise missing_job(job.id)
         fields = {name.decode(): value.decode() for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
         status = _status(job, fields, sizes)
-        if job.spec.model and not status.finished and not await self._registry.get(job.spec.model.name):
-            name = job.spec.model.name
-            status.message = f"model {name!r} is not registered; add it with `rollyard model add` or Helm's `models`"
+        if not status.finished:
+            status.message = status.message or await self._obstacle(job)
         return status
+
+    async def _obstacle(self, job: StoredJob) -> str | None:
+        if (use := job.spec.model) and not await self._registry.get(use.name):
+            return f"model {use.name!r} is not registered; add it with `rollyard model add` or Helm's `models`"
+        try:
+            await self._link.run(_PROBE_ROOM, job.id)
+        except RedisFullError as full:
+            return str(full)
+        return None
 
     async def change(self, job: StoredJob, change: JobChange) -> None:
         for name, value in change.model_dump(exclude_none=True).items():

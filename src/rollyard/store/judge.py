@@ -66,14 +66,14 @@ def _read_result(text: str | bytes | None) -> tuple[Result | None, str | None]:
     if text is None:
         return None, None
     try:
-        return Result.model_validate(jsontext.loads(text)), None
+        return Result.model_validate(jsontext.loads_untrusted(text)), None
     except ValidationError as error:
         return (
             None,
             f'the result is malformed ({explain(error.errors())}); it may hold "reward", "output" and "metrics"',
         )
     except ValueError as error:
-        return None, f"the result is cut off or is not JSON, which has no NaN or Infinity ({error})"
+        return None, f"the result is cut off or is not JSON that can be kept (no NaN or Infinity): {error}"
 
 
 def _exit_cause(stage: Stage, code: int | None) -> str | None:

@@ -23,7 +23,7 @@ JOB_KEYS = (
     "group_ids",  # hash: group id -> its first rollout number, position and digest
     "rollouts",  # hash: rollout number -> state, as JSON that scripts read
     "data",  # hash: rows, results and steps, which scripts never read
-    "notes",  # sorted set, by prefix: what a live attempt has stored so far
+    "notes",  # sorted set, by prefix: what is known of live attempts, and goes when they end
     "finished",  # stream: rollout numbers, under their sequence numbers
     "queue_agent",  # sorted sets of rollout numbers: by priority and age,
     "queue_verifier",

@@ -23,11 +23,16 @@ _PASSING = (
     OSError,
     exceptions.ConnectionError,
     exceptions.TimeoutError,
-    exceptions.OutOfMemoryError,
     exceptions.ReadOnlyError,
     exceptions.ClusterError,
     exceptions.TryAgainError,
 )
+
+
+class RedisFullError(RollyardError):
+    def __init__(self) -> None:
+        advice = "new work waits until you delete finished jobs or raise its maxmemory"
+        super().__init__(f"Redis is full: {advice}", ErrorCode.UNAVAILABLE)
 
 
 class Script:
@@ -108,6 +113,8 @@ class Link:
 
 
 def _translated(error: Exception) -> Exception:
+    if isinstance(error, exceptions.OutOfMemoryError):
+        return RedisFullError()
     if isinstance(error, _PASSING) or str(error).startswith(("MISCONF", "BUSY", "NOREPLICAS")):
         return RollyardError(f"Redis is not available: {error}", ErrorCode.UNAVAILABLE)
     return error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 import time
 from collections import deque
@@ -109,7 +110,11 @@ class LeaseLoop:
                 self._wake_leases.wait_for(lambda: self._free > 0 or self._stopping.is_set())
                 if self._stopping.is_set():
                     return
-                request = {"limit": min(MAX_BATCH, self._free), "wait_seconds": _POLL_SECONDS}
+                request = {
+                    "id": os.urandom(16).hex(),
+                    "limit": min(MAX_BATCH, self._free),
+                    "wait_seconds": _POLL_SECONDS,
+                }
             reply = self._api.post("leases", request, self._stopping)
             self._heartbeat_seconds = reply["heartbeat_seconds"]
             for lease in reply["leases"]:

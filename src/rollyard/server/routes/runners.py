@@ -47,8 +47,8 @@ async def take_leases(
         # A lease given to a runner that has gone would be lost.
         if await request.is_disconnected():
             break
-        limit = 0 if model and not await store.registry.get(model.name) else asked.limit
-        leased, over = await store.attempts.lease(found, stages, limit, expires=asked.expires)
+        has_model = not model or await store.registry.get(model.name)
+        leased, over = await store.attempts.lease(found, stages if has_model else [], asked)
         if leased or over:
             break
     return _leases(shared, found, leased, over)

@@ -35,6 +35,13 @@ local function live(number, fence)
   end
 end
 
+-- What follows `topic` in each note under it.
+local function notes(topic)
+  local found = redis.call('ZRANGEBYLEX', K.notes, '[' .. topic .. '|', '(' .. topic .. '}')
+  for i, note in ipairs(found) do found[i] = string.sub(note, #topic + 2) end
+  return found
+end
+
 local function running()
   return redis.call('ZCARD', K.leases_agent) + redis.call('ZCARD', K.leases_verifier)
 end
@@ -63,6 +70,7 @@ end
 
 local function revoke(number, rollout)
   local try = rollout.tries[#rollout.tries]
+  redis.call('ZREM', K.notes, 'lease|' .. string.match(try.fence, '%x+$') .. '|' .. number)
   try.ended, try.fence, try.outage = now_ms(), nil, nil
   redis.call('ZREM', K['leases_' .. rollout.stage], number)
   redis.call('ZREMRANGEBYLEX', K.notes, '[' .. number .. '|', '(' .. number .. '}')

@@ -4,7 +4,4 @@
 local number, fence = unpack(ARGV)
 local rollout = live(number, fence)
 if not rollout then return false end
-local prefix = number .. '|known|'
-local known = redis.call('ZRANGEBYLEX', K.notes, '[' .. prefix, '(' .. number .. '|known}')
-for i, note in ipairs(known) do known[i] = string.sub(note, #prefix + 1) end
-return {redis.call('HGET', K.data, 'labels.' .. rollout.group), table.concat(known)}
+return {redis.call('HGET', K.data, 'labels.' .. rollout.group), table.concat(notes(number .. '|known'))}

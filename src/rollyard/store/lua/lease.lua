@@ -1,8 +1,16 @@
 -- Starts up to `limit` attempts of the given stages. A term of 0 never expires.
+-- While attempts leased under `token` are live, it returns those instead.
 -- Returns whether the job is over, then the number and state of each rollout.
 -- keys: all
 local limit, term, token = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3]
 if redis.call('EXISTS', K.job) == 0 or setting('finished_at') > 0 then return {1} end
+
+local repeated = {0}
+for _, number in ipairs(notes('lease|' .. token)) do
+  table.insert(repeated, number)
+  table.insert(repeated, redis.call('HGET', K.rollouts, number))
+end
+if #repeated > 1 then return repeated end
 if setting('suspend') == 1 or redis.call('HEXISTS', K.job, 'stopped') == 1 then return {0} end
 
 local now, busy, outage, leased = now_ms(), running(), setting('outage'), {0}
@@ -25,6 +33,7 @@ for i = 4, #ARGV do
     rollout.tries = rollout.tries or {}
     table.insert(rollout.tries, {stage = stage, fence = stage .. '.' .. token, started = now, outage = outage})
     redis.call('ZADD', K['leases_' .. stage], term > 0 and now + term or 'inf', number)
+    redis.call('ZADD', K.notes, 0, 'lease|' .. token .. '|' .. number)
     table.insert(leased, number)
     table.insert(leased, save(number, rollout))
     limit = limit - 1
