@@ -5,7 +5,7 @@ import random
 import pytest
 
 from rollyard import ErrorCode, Job, RollyardError, Task
-from tests.support.jobs import VERIFIER, Driver
+from tests.support.jobs import VERIFIER, Driver, http
 
 
 async def test_rollouts_run_in_order_within_parallelism_and_the_counts_add_up(admin):
@@ -217,3 +217,24 @@ async def test_a_client_reads_a_job_whose_spec_has_newer_fields(admin):
     newer = json.loads(status.model_dump_json())
     newer["spec"]["config"]["later"] = 1
     assert Job.model_validate_json(json.dumps(newer)) == status
+
+
+async def test_on_failure_verify_scores_a_timed_out_episode_with_its_artifacts(admin):
+    job = await Driver.start(admin, config={"onFailure": "Verify", "artifacts": ["out/a.bin"]}, verifier=VERIFIER)
+    files = f"{job.runner.url}/v1/attempt/artifacts"
+    lost = await job.next()
+    await http("PUT", f"{files}/stale", lost.token, b"x")
+    await job.finish(lost, ending="lost")
+    agent = await job.next()
+    assert (agent.stage, agent.artifacts) == ("agent", ["out/a.bin"])
+    assert (await http("PUT", f"{files}/out/a.bin", agent.token, b"[1]"))[0] == 204
+    assert (await http("PUT", f"{files}/a%2F..%2Fb", agent.token, b""))[0] == 400
+    await job.finish(agent, {"output": "half"}, ending="timeout")
+
+    verifier = await job.next()
+    assert (json.loads(verifier.input)["stop_reason"], verifier.artifacts) == ("timeout", ["out/a.bin"])
+    assert await http("GET", f"{files}/out/a.bin", verifier.token) == (200, [1])
+    await job.finish(verifier, {"reward": 0.5})
+    [rollout] = await job.rollouts()
+    assert (rollout.state, rollout.stop_reason, rollout.reward, rollout.error) == ("succeeded", "timeout", 0.5, None)
+    assert (rollout.artifacts, await admin.get_artifact(rollout.id, "out/a.bin")) == ({"out/a.bin": 3}, b"[1]")

@@ -161,6 +161,10 @@ class AsyncRolloutStore:
         """Every attempt at a rollout's stages, oldest first, each with its own steps and log."""
         return _ATTEMPTS.validate_json(await self._transport.request("GET", path("rollouts", rollout_id, "attempts")))
 
+    async def get_artifact(self, rollout_id: str, name: str) -> bytes:
+        """The content of one of the rollout's `artifacts`."""
+        return await self._transport.request("GET", path("rollouts", rollout_id, "artifacts", name))
+
     async def add_model(self, model: Model, *, check: bool = True) -> None:
         """Register a model, replacing one of the same name. With `check`, the server must reach every endpoint."""
         await self._transport.request("POST", path("registry"), model, {"check": check})

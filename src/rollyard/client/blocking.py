@@ -120,6 +120,7 @@ class RolloutStore:
     iter_rollouts = _iterating(AsyncRolloutStore.iter_rollouts)
     get_rollout = _blocking(AsyncRolloutStore.get_rollout)
     list_attempts = _blocking(AsyncRolloutStore.list_attempts)
+    get_artifact = _blocking(AsyncRolloutStore.get_artifact)
     add_model = _blocking(AsyncRolloutStore.add_model)
     list_models = _blocking(AsyncRolloutStore.list_models)
     remove_model = _blocking(AsyncRolloutStore.remove_model)

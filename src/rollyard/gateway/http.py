@@ -16,7 +16,7 @@ class Reply(NamedTuple):
     content_type: bytes = b"application/json"
 
 
-async def read_body(receive: Receive) -> bytes:
+async def read_body(receive: Receive, what: str = "the request", limit: int = MAX_BODY_BYTES) -> bytes:
     parts, size = [], 0
     while True:
         message = await receive()
@@ -24,8 +24,8 @@ async def read_body(receive: Receive) -> bytes:
             raise RollyardError("the caller left before its request was whole")
         parts.append(message.get("body", b""))
         size += len(parts[-1])
-        if size > MAX_BODY_BYTES:
-            raise RollyardError(f"the request is over the limit of {MAX_BODY_BYTES >> 20} MiB", ErrorCode.TOO_LARGE)
+        if size > limit:
+            raise RollyardError(f"{what} is over the limit of {limit >> 20} MiB", ErrorCode.TOO_LARGE)
         if not message.get("more_body"):
             return b"".join(parts)
 

@@ -91,6 +91,8 @@ class Rollout(Reply):
     output: Any
     reward: float | None
     metrics: dict[str, float]
+    artifacts: dict[str, int] = {}
+    """The size of each file kept from the last attempt of either stage. `get_artifact` has their content."""
     steps: list[Step]
     """The last agent attempt's steps; empty when they were not asked for."""
 

@@ -9,7 +9,10 @@ from rollyard.schemas.base import JobName, JsonObject, Manifest, ModelName, Stag
 
 MAX_SAMPLES = 1024
 MAX_PARALLELISM = 100_000
+MAX_ARTIFACTS = 64
+MAX_ARTIFACT_BYTES = 32 << 20
 RESERVED_ENV_PREFIX = "ROLLYARD_"
+_ATTEMPTS_PER_POD = {"Pod": 1, "Process": 8, "Session": 64}
 
 
 def _scalar_as_text(value: Any) -> Any:
@@ -22,6 +25,18 @@ EnvName = Annotated[str, Field(pattern=r"^[-._A-Za-z][-._A-Za-z0-9]*$")]
 EnvValue = Annotated[Word, BeforeValidator(_scalar_as_text)]
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Count = Annotated[int, Field(strict=True, ge=1)]
+Isolation = Literal["Pod", "Process", "Session"]
+_NAME_PART = r"\.?[-+=@A-Za-z0-9_][-+=@.A-Za-z0-9_ ]*"
+ArtifactName = Annotated[str, Field(pattern=rf"^{_NAME_PART}(/{_NAME_PART})*$", max_length=200)]
+
+
+class Pool(Manifest):
+    """The warm pods of Process and Session isolation."""
+
+    attempts_per_pod: Count | None = Field(None, le=10_000)
+    """Attempts at once in one pod. By default 8 under Process and 64 under Session."""
+    replace_after_attempts: Count | None = None
+    """Replace a pod once it has run this many attempts; 1 gives pre-started, single-use pods. By default, never."""
 
 
 class Program(Manifest):
@@ -50,6 +65,12 @@ class AgentConfig(Program):
     """The task program and its arguments. No shell reads it. Required unless tasks.commandField is set."""
     max_lost_attempts: Count = Field(5, le=100)
     """How many of a rollout's attempts may be lost to the platform or the model server before it fails."""
+    on_failure: Literal["Retry", "Verify"] = "Retry"
+    """What follows the agent's crash or timeout: another attempt, or the verifier scoring the episode as it stands."""
+    setup: Command | None = None
+    """A command that runs first in each attempt. Its failure is infrastructure's, so it is never scored."""
+    artifacts: list[ArtifactName] = Field([], max_length=MAX_ARTIFACTS)
+    """Files in $ROLLYARD_ARTIFACTS to keep, also after a timeout. The verifier finds them in its own such folder."""
 
 
 class Verifier(Program):
@@ -59,6 +80,10 @@ class Verifier(Program):
     """The verifier and its arguments. No shell reads it."""
     image: Text | None = None
     """The verifier's image. By default, the one that the agent ran in."""
+    isolation: Isolation | None = None
+    """By default, the agent's."""
+    pool: Pool = Pool()
+    """The verifiers' own warm pods."""
     pod_template: JsonObject = {}
     """A pod template for the verifier's pods; they do not inherit the agent's. Its container is named `agent` too."""
 
@@ -126,8 +151,10 @@ class JobSpec(Manifest):
     """Rollouts for each task."""
     parallelism: Count = Field(4, le=MAX_PARALLELISM)
     """Attempts at once, agents and verifiers together."""
-    isolation: Literal["Pod", "Process", "Session"] = "Pod"
+    isolation: Isolation = "Pod"
     """What each attempt gets: a new Pod, a new Process in a warm pod, or a Session in a warm process."""
+    pool: Pool = Pool()
+    """The agents' warm pods, under Process and Session isolation."""
     model: ModelUse | None = None
     """The model that the agent's calls go to."""
     verifier: Verifier | None = None
@@ -147,7 +174,31 @@ class JobSpec(Manifest):
             raise ValueError("tasks.imageField needs isolation: Pod")
         if self.tasks.command_field and self.isolation == "Session":
             raise ValueError("tasks.commandField needs isolation: Pod or Process")
+        if self.config.on_failure == "Verify" and not self.verifier:
+            raise ValueError("config.onFailure: Verify needs a verifier")
+        if (
+            self.tasks.image_field
+            and self.verifier
+            and not self.verifier.image
+            and self.isolation_of("verifier") != "Pod"
+        ):
+            raise ValueError("with tasks.imageField, a verifier in warm pods needs an image of its own")
         return self
+
+    @property
+    def stages(self) -> list[Stage]:
+        return ["agent", "verifier"] if self.verifier else ["agent"]
+
+    def isolation_of(self, stage: Stage) -> Isolation:
+        return (self.verifier.isolation if stage == "verifier" and self.verifier else None) or self.isolation
+
+    def pool_of(self, stage: Stage) -> Pool:
+        return self.verifier.pool if stage == "verifier" and self.verifier else self.pool
+
+    def attempts_per_pod(self, stage: Stage) -> int:
+        pool = self.pool_of(stage)
+        at_once = pool.attempts_per_pod or _ATTEMPTS_PER_POD[self.isolation_of(stage)]
+        return min(at_once, pool.replace_after_attempts or at_once)
 
     def program(self, stage: Stage) -> AgentConfig | Verifier:
         return self.verifier if stage == "verifier" and self.verifier else self.config

@@ -43,7 +43,9 @@ def router(tag: str, *scopes: str) -> APIRouter:
                     message = f"this route needs a key of another kind: {' or '.join(scopes)}"
                     raise RollyardError(message, ErrorCode.FORBIDDEN)
                 request.state.grant = grant
-                return await handle(_ParsedRequest(request, await read_body(request.receive)))
+                if self.body_field:
+                    request = _ParsedRequest(request, await read_body(request.receive))
+                return await handle(request)
 
             return guarded
 

@@ -17,6 +17,7 @@ def identity(job: StoredJob, rollout: StoredRollout) -> JsonObject:
         "split": rollout.labels["split"],
         "stage": stage,
         "attempt": len(rollout.tries_of(stage)),
+        "artifacts": job.spec.config.artifacts if stage == "agent" else sorted(rollout.artifacts("agent")),
     }
 
 
@@ -42,6 +43,7 @@ def lease(job: StoredJob, rollout: StoredRollout) -> JsonObject:
         "id": str(attempt),
         "image": image,
         "command": command,
+        "setup": spec.config.setup if stage == "agent" else None,
         "env": program.env,
         "input": attempt_input(job, rollout).decode(),
         "timeout_seconds": program.timeout_seconds,

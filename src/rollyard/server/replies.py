@@ -10,3 +10,7 @@ from rollyard.schemas import jsontext
 def json_reply(content: Any, status: int = 200) -> Response:
     body = content if isinstance(content, bytes) else jsontext.dumps(content)
     return Response(body, status, media_type="application/json")
+
+
+class FileReply(Response):
+    media_type = "application/octet-stream"

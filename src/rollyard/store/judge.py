@@ -51,13 +51,15 @@ def judge(report: Report, stage: Stage, spec: JobSpec, posted: bytes | None, mod
     result, cause = _read_result(report.result if report.result and report.result.strip() else posted)
     if result:
         ending["result"] = result.model_dump(exclude_defaults=True)
+    # With onFailure: Verify the attempt keeps its error, and its episode goes on to be scored.
+    own_fault: Outcome = "passed" if stage == "agent" and spec.config.on_failure == "Verify" else "failed"
     if report.ending == "timeout":
         ending["stop_reason"] = "timeout"
         cause = f"the {stage} ran past its timeout of {spec.program(stage).timeout_seconds} s"
-        return failure("failed", "timeout" if stage == "agent" else stage, cause)
+        return failure(own_fault, "timeout" if stage == "agent" else stage, cause)
     if cause := report.message or _exit_cause(stage, report.exit_code) or cause:
         ending["stop_reason"] = "crashed"
-        return failure("failed", stage, cause)
+        return failure(own_fault, stage, cause)
     ending["stop_reason"] = "completed"
     return Verdict("passed", ending, result.reward if result else None)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import orjson
 
 from rollyard.schemas import jsontext
-from rollyard.schemas.base import JsonObject
+from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.store import keys
 from rollyard.store.jobs import StoredJob, missing_job, moment
@@ -60,6 +60,13 @@ class Reader:
         await self.fill(job.id, [rollout], lambda _: rollout.summary_fields() + steps)
         return [_attempt(rollout, index) for index in tries]
 
+    async def artifact(self, job: StoredJob, number: int, name: str, *stages: Stage) -> bytes:
+        rollout = await self._one(job, number)
+        if name not in (kept := rollout.artifacts(*stages)):
+            raise RollyardError(f"there is no artifact {name!r}; this rollout has {list(kept)}", ErrorCode.NOT_FOUND)
+        await self.fill(job.id, [rollout], lambda _: [kept[name][0]])
+        return rollout.data[kept[name][0]]
+
     async def _one(self, job: StoredJob, number: int) -> StoredRollout:
         for rollout in await self.states(job.id, [number]):
             return rollout
@@ -102,6 +109,7 @@ def _record(job: StoredJob, rollout: StoredRollout, stop_message: str, *, steps:
         "output": result.get("output"),
         "reward": float(rollout.state["reward"]) if "reward" in rollout.state else None,
         "metrics": result.get("metrics", {}) | verdict.get("metrics", {}),
+        "artifacts": {name: size for name, (_, size) in rollout.artifacts("agent", "verifier").items()},
         "steps": rollout.steps(agent_tries[-1]) if steps and agent_tries else [],
     }
 

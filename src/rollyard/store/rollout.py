@@ -51,6 +51,15 @@ class StoredRollout:
     def steps(self, index: int) -> list[JsonObject]:
         return deltas.decode(self.data[name] for name in self.step_fields(index))
 
+    def artifacts(self, *stages: Stage) -> dict[str, tuple[str, int]]:
+        """The field and size of each artifact of these stages' last tries. Of two of one name, the later stage's."""
+        last = [indexes[-1] for indexes in map(self.tries_of, stages) if indexes]
+        return {
+            name: (f"{self.number}.{index}.artifact.{name}", size)
+            for index in last
+            for name, size in sorted(self.tries[index - 1].get("artifacts", {}).items())
+        }
+
     def summary_fields(self) -> list[str]:
         """Everything but steps."""
         endings = [f"{self.number}.{index}" for index, attempt in enumerate(self.tries, 1) if "ended" in attempt]

@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from fastapi import Response
+from fastapi import Request, Response
 
+from rollyard.gateway.http import read_body
 from rollyard.schemas import jsontext
 from rollyard.schemas.records import Result
 from rollyard.schemas.runner import AttemptInfo, StepBatch, Stored
+from rollyard.schemas.spec import MAX_ARTIFACT_BYTES, ArtifactName
 from rollyard.server.access import Granted, Shared, router
 from rollyard.server.leases import attempt_input, identity
-from rollyard.server.replies import json_reply
+from rollyard.server.replies import FileReply, json_reply
 from rollyard.store.link import patiently
 
 own = router("attempt", "attempt")
@@ -36,3 +38,17 @@ async def post_steps(batch: StepBatch, grant: Granted, shared: Shared) -> Stored
 async def post_result(result: Result, grant: Granted, shared: Shared) -> None:
     """Counts once the program exits with code 0, unless it also wrote its result file. The last one posted stands."""
     await shared.store.recorder.post_result(grant.attempt, result)
+
+
+@own.put("/attempt/artifacts/{name:path}", status_code=204)
+async def put_artifact(name: ArtifactName, request: Request, grant: Granted, shared: Shared) -> None:
+    """Keep the body, whatever it is, as a file of this attempt."""
+    content = await read_body(request.receive, f"artifact {name}", MAX_ARTIFACT_BYTES)
+    await shared.store.recorder.put_artifact(grant.attempt, name, content)
+
+
+@own.get("/attempt/artifacts/{name:path}", response_class=FileReply)
+async def get_agents_artifact(name: str, grant: Granted, shared: Shared) -> FileReply:
+    """A file that the rollout's last agent attempt kept."""
+    rollout = await patiently(lambda: shared.store.attempts.live(grant.attempt))
+    return FileReply(await patiently(lambda: shared.store.reader.artifact(grant.job, rollout.number, name, "agent")))

@@ -7,7 +7,7 @@ from fastapi import Query, Response
 from rollyard.schemas import jsontext
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
 from rollyard.server.access import ADMIN, NamedJob, Shared, router
-from rollyard.server.replies import json_reply
+from rollyard.server.replies import FileReply, json_reply
 from rollyard.store.keys import parse_rollout_id
 
 admin = router("rollouts", ADMIN)
@@ -38,3 +38,10 @@ async def list_attempts(rollout_id: str, shared: Shared) -> Response:
     """Every attempt at the rollout's stages, oldest first."""
     job_id, number = parse_rollout_id(rollout_id)
     return json_reply(await shared.store.reader.attempts(await shared.store.jobs.find(job_id), number))
+
+
+@admin.get("/rollouts/{rollout_id}/artifacts/{name:path}", response_class=FileReply)
+async def get_artifact(rollout_id: str, name: str, shared: Shared) -> FileReply:
+    job_id, number = parse_rollout_id(rollout_id)
+    job = await shared.store.jobs.find(job_id)
+    return FileReply(await shared.store.reader.artifact(job, number, name, "agent", "verifier"))

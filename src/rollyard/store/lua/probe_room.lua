@@ -1,0 +1,2 @@
+-- Does nothing. Redis refuses to run it when it is full.
+-- keys: job
