@@ -36,8 +36,8 @@ class Lease(Reply):
     attempt: int
     image: str | None
     command: list[str]
-    setup: list[str] | None
-    artifacts: list[str]
+    setup: list[str] | None = None
+    artifacts: list[str] = []
     """For an agent, the files to upload when it ends. For a verifier, those to download before it starts."""
     env: dict[str, str]
     """The job's variables for this stage. The runner adds those of the agent's contract."""
