@@ -21,6 +21,7 @@ _MUTABLE = ("parallelism", "suspend", "ttlSecondsAfterFinished")
 CONTRACT_VARIABLES = [
     RESERVED_ENV_PREFIX + name
     for name in [
+        "ARTIFACTS",
         "ATTEMPT",
         "INPUT",
         "INPUT_FILE",
@@ -43,6 +44,11 @@ _SPEC_RULES = {
     ),
     "has(self.image) || has(self.tasks.imageField)": "image is required, unless tasks.imageField names each row's own",
     "has(self.image) || !has(self.tasks.file)": "tasks.file is read from image, so image is required",
+    "self.config.onFailure != 'Verify' || has(self.verifier)": "config.onFailure: Verify needs a verifier",
+    "!has(self.tasks.imageField) || !has(self.verifier) || has(self.verifier.image)"
+    " || !has(self.verifier.isolation) || self.verifier.isolation == 'Pod'": (
+        "with tasks.imageField, a verifier in warm pods needs an image of its own"
+    ),
 }
 _TASK_RULES = {
     "[has(self.file), has(self.inline), has(self.configMap)].filter(given, given).size() <= 1": (

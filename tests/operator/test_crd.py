@@ -25,5 +25,5 @@ def test_kubectl_explain_describes_every_field():
 
 def test_every_variable_of_the_contract_is_refused_at_apply():
     lease = dict.fromkeys(["token", "rollout_id", "sample", "attempt", "split", "input", "model", "model_key"], "x")
-    names = attempt_environment(lease | {"env": {}}, url="u", input_file="i", result_file="r")
+    names = attempt_environment(lease | {"env": {}}, url="u", input_file="i", result_file="r", artifacts_dir="a")
     assert sorted(name for name in names if name.startswith("ROLLYARD_")) == crd.CONTRACT_VARIABLES

@@ -110,12 +110,37 @@ spec:
                     minimum: 1
                     type: integer
                     default: 5
+                  onFailure:
+                    description: 'What follows the agent''s crash or timeout: another attempt, or the verifier scoring the
+                      episode as it stands. Default: "Retry".'
+                    enum:
+                    - Retry
+                    - Verify
+                    type: string
+                    default: Retry
+                  setup:
+                    minItems: 1
+                    type: array
+                    description: A command that runs first in each attempt. Its failure is infrastructure's, so it is never
+                      scored.
+                    items:
+                      pattern: ^[^\x00]*$
+                      type: string
+                  artifacts:
+                    description: Files in $ROLLYARD_ARTIFACTS to keep, also after a timeout. The verifier finds them in its
+                      own such folder.
+                    maxItems: 64
+                    type: array
+                    items:
+                      maxLength: 200
+                      pattern: ^\.?[-+=@A-Za-z0-9_][-+=@.A-Za-z0-9_ ]*(/\.?[-+=@A-Za-z0-9_][-+=@.A-Za-z0-9_ ]*)*$
+                      type: string
                 default: {}
                 x-kubernetes-validations:
-                - rule: '!has(dyn(self).env) || !(has(dyn(self).env.ROLLYARD_ATTEMPT) || has(dyn(self).env.ROLLYARD_INPUT)
-                    || has(dyn(self).env.ROLLYARD_INPUT_FILE) || has(dyn(self).env.ROLLYARD_MODEL) || has(dyn(self).env.ROLLYARD_RESULT_FILE)
-                    || has(dyn(self).env.ROLLYARD_ROLLOUT_ID) || has(dyn(self).env.ROLLYARD_SAMPLE) || has(dyn(self).env.ROLLYARD_SPLIT)
-                    || has(dyn(self).env.ROLLYARD_TOKEN) || has(dyn(self).env.ROLLYARD_URL))'
+                - rule: '!has(dyn(self).env) || !(has(dyn(self).env.ROLLYARD_ARTIFACTS) || has(dyn(self).env.ROLLYARD_ATTEMPT)
+                    || has(dyn(self).env.ROLLYARD_INPUT) || has(dyn(self).env.ROLLYARD_INPUT_FILE) || has(dyn(self).env.ROLLYARD_MODEL)
+                    || has(dyn(self).env.ROLLYARD_RESULT_FILE) || has(dyn(self).env.ROLLYARD_ROLLOUT_ID) || has(dyn(self).env.ROLLYARD_SAMPLE)
+                    || has(dyn(self).env.ROLLYARD_SPLIT) || has(dyn(self).env.ROLLYARD_TOKEN) || has(dyn(self).env.ROLLYARD_URL))'
                   message: env names that start with ROLLYARD_ are reserved
               tasks:
                 description: Where the tasks come from.
@@ -205,6 +230,20 @@ spec:
                 - Session
                 type: string
                 default: Pod
+              pool:
+                description: The agents' warm pods, under Process and Session isolation.
+                type: object
+                properties:
+                  attemptsPerPod:
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                    description: Attempts at once in one pod. By default 8 under Process and 64 under Session.
+                  replaceAfterAttempts:
+                    minimum: 1
+                    type: integer
+                    description: Replace a pod once it has run this many attempts; 1 gives pre-started, single-use pods. By
+                      default, never.
               model:
                 description: The model that the agent's calls go to.
                 required:
@@ -256,6 +295,27 @@ spec:
                     minLength: 1
                     type: string
                     description: The verifier's image. By default, the one that the agent ran in.
+                  isolation:
+                    enum:
+                    - Pod
+                    - Process
+                    - Session
+                    type: string
+                    description: By default, the agent's.
+                  pool:
+                    description: The verifiers' own warm pods.
+                    type: object
+                    properties:
+                      attemptsPerPod:
+                        maximum: 10000
+                        minimum: 1
+                        type: integer
+                        description: Attempts at once in one pod. By default 8 under Process and 64 under Session.
+                      replaceAfterAttempts:
+                        minimum: 1
+                        type: integer
+                        description: Replace a pod once it has run this many attempts; 1 gives pre-started, single-use pods.
+                          By default, never.
                   podTemplate:
                     type: object
                     description: A pod template for the verifier's pods; they do not inherit the agent's. Its container is
@@ -353,10 +413,10 @@ spec:
                                   type: string
                                   description: Its name.
                 x-kubernetes-validations:
-                - rule: '!has(dyn(self).env) || !(has(dyn(self).env.ROLLYARD_ATTEMPT) || has(dyn(self).env.ROLLYARD_INPUT)
-                    || has(dyn(self).env.ROLLYARD_INPUT_FILE) || has(dyn(self).env.ROLLYARD_MODEL) || has(dyn(self).env.ROLLYARD_RESULT_FILE)
-                    || has(dyn(self).env.ROLLYARD_ROLLOUT_ID) || has(dyn(self).env.ROLLYARD_SAMPLE) || has(dyn(self).env.ROLLYARD_SPLIT)
-                    || has(dyn(self).env.ROLLYARD_TOKEN) || has(dyn(self).env.ROLLYARD_URL))'
+                - rule: '!has(dyn(self).env) || !(has(dyn(self).env.ROLLYARD_ARTIFACTS) || has(dyn(self).env.ROLLYARD_ATTEMPT)
+                    || has(dyn(self).env.ROLLYARD_INPUT) || has(dyn(self).env.ROLLYARD_INPUT_FILE) || has(dyn(self).env.ROLLYARD_MODEL)
+                    || has(dyn(self).env.ROLLYARD_RESULT_FILE) || has(dyn(self).env.ROLLYARD_ROLLOUT_ID) || has(dyn(self).env.ROLLYARD_SAMPLE)
+                    || has(dyn(self).env.ROLLYARD_SPLIT) || has(dyn(self).env.ROLLYARD_TOKEN) || has(dyn(self).env.ROLLYARD_URL))'
                   message: env names that start with ROLLYARD_ are reserved
               suspend:
                 description: 'Start no more attempts. Those that are running finish. Default: false.'
@@ -473,6 +533,11 @@ spec:
               message: image is required, unless tasks.imageField names each row's own
             - rule: has(self.image) || !has(self.tasks.file)
               message: tasks.file is read from image, so image is required
+            - rule: self.config.onFailure != 'Verify' || has(self.verifier)
+              message: 'config.onFailure: Verify needs a verifier'
+            - rule: '!has(self.tasks.imageField) || !has(self.verifier) || has(self.verifier.image) || !has(self.verifier.isolation)
+                || self.verifier.isolation == ''Pod'''
+              message: with tasks.imageField, a verifier in warm pods needs an image of its own
             - rule: has(self.image) == has(oldSelf.image) && (!has(self.image) || self.image == oldSelf.image)
               message: 'image cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.config) == has(oldSelf.config) && (!has(self.config) || self.config == oldSelf.config)
@@ -484,6 +549,8 @@ spec:
               message: 'samplesPerTask cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.isolation) == has(oldSelf.isolation) && (!has(self.isolation) || self.isolation == oldSelf.isolation)
               message: 'isolation cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
+            - rule: has(self.pool) == has(oldSelf.pool) && (!has(self.pool) || self.pool == oldSelf.pool)
+              message: 'pool cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
               message: 'model cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.verifier) == has(oldSelf.verifier) && (!has(self.verifier) || self.verifier == oldSelf.verifier)
