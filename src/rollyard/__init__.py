@@ -4,6 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rollyard.agent.attempt import Attempt
+    from rollyard.agent.dev import DevTaskLoader
+    from rollyard.agent.entry import run_agent
+    from rollyard.agent.session import Session, SessionFactory
     from rollyard.client.asynchronous import AsyncRolloutStore
     from rollyard.client.blocking import RolloutStore
     from rollyard.schemas.errors import ErrorCode, RollyardError
@@ -14,7 +18,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AsyncRolloutStore",
+    "Attempt",
     "AttemptRecord",
+    "DevTaskLoader",
     "EnvStep",
     "ErrorCode",
     "Event",
@@ -27,10 +33,17 @@ __all__ = [
     "Rollout",
     "RolloutStore",
     "RollyardError",
+    "Session",
+    "SessionFactory",
     "Task",
+    "run_agent",
 ]
 
 _HOMES = {
+    "agent.attempt": ["Attempt"],
+    "agent.dev": ["DevTaskLoader"],
+    "agent.entry": ["run_agent"],
+    "agent.session": ["Session", "SessionFactory"],
     "client.asynchronous": ["AsyncRolloutStore"],
     "client.blocking": ["RolloutStore"],
     "schemas.errors": ["ErrorCode", "RollyardError"],

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from rollyard.worker.processes import LOG_TAIL_BYTES, MAX_RESULT_BYTES
+from rollyard.worker.processes import MAX_RESULT_BYTES
+from rollyard.worker.programs import LOG_TAIL_BYTES
 from tests.support.processes import eventually, is_alive, pids_in
 
 pytestmark = [pytest.mark.usefixtures("worker"), pytest.mark.parametrize("python", ["ours", "3.9"], indirect=True)]
@@ -24,6 +25,7 @@ def test_the_contract(scripted, tmp_path):
     env = dict(line.split("=", 1) for line in report.log.splitlines())
     assert (report.ending, report.exit_code, report.message, report.result) == ("exited", 0, None, row)
     assert (env["MINE"], env["PWD"]) == ("é$$", str(tmp_path))
+    assert env.pop("ROLLYARD_ARTIFACTS").startswith(str(tmp_path / "scratch"))
     assert {
         name: value for name, value in env.items() if name.startswith(("ROLL", "OPENAI")) and "FILE" not in name
     } == {

@@ -75,6 +75,9 @@ def test_slots_bound_any_executor(scripted):
         def stop(self, attempt_id):
             running.pop(attempt_id)({"id": attempt_id})
 
+        def held_seconds(self, attempt_id):
+            return 0
+
     first, second, third, fourth = (scripted.add(["unused"]) for _ in range(4))
     loop = LeaseLoop(JobApi(scripted.url, "job", "worker-key"), Manual(), slots=2)
     thread = threading.Thread(target=loop.run, daemon=True)

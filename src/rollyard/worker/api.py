@@ -13,6 +13,8 @@ from urllib.parse import quote, urlsplit
 _OUTAGE_STATUSES = (502, 503, 504)
 _TIMEOUT_SECONDS = 15
 _LONGEST_PAUSE_SECONDS = 1.0
+_NEVER = threading.Event()
+_threads = threading.local()
 
 log = logging.getLogger(__name__)
 
@@ -32,30 +34,32 @@ class CalledOffError(Exception):
     """The call was called off during an outage."""
 
 
-class JobApi:
-    """A job's runner routes. Each thread keeps a connection of its own alive."""
+class Api:
+    """Routes under /v1. Each thread keeps a connection of its own to the server alive."""
 
-    def __init__(self, url: str, job_id: str, key: str) -> None:
+    def __init__(self, url: str, key: str, prefix: str) -> None:
         self._address = urlsplit(url)
         if self._address.scheme not in ("http", "https") or not self._address.hostname:
             raise ValueError(f"{url!r} is not a URL such as http://localhost:8000")
-        self._prefix = f"{self._address.path.rstrip('/')}/v1/jobs/{quote(job_id, safe='')}/"
+        self._prefix = f"{self._address.path.rstrip('/')}/v1/{prefix}"
         self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-        self._threads = threading.local()
 
     def post(self, route: str, body: dict[str, Any], call_off: threading.Event) -> Any:
-        """The reply, however long the server is away."""
         data = json.dumps(body, ensure_ascii=False).encode(errors="replace")
+        return json.loads(self.request("POST", route, data, call_off))
+
+    def request(self, method: str, route: str, data: bytes | None = None, call_off: threading.Event = _NEVER) -> bytes:
+        """The reply, however long the server is away."""
         pause, warned = 0.0, False
         while True:
             try:
-                status, content = self._send(route, data)
+                status, content = self._send(method, route, data)
             except (OSError, http.client.HTTPException) as error:
                 self._connection().close()
                 problem = repr(error)
             else:
-                if status == http.client.OK:
-                    return json.loads(content)
+                if status in (http.client.OK, http.client.NO_CONTENT):
+                    return content
                 if status not in _OUTAGE_STATUSES:
                     raise RefusedError(status, content)
                 problem = f"status {status}"
@@ -67,15 +71,30 @@ class JobApi:
                 raise CalledOffError
             pause = min(2 * pause or 0.05, _LONGEST_PAUSE_SECONDS)
 
-    def _send(self, route: str, data: bytes) -> tuple[int, bytes]:
+    def _send(self, method: str, route: str, data: bytes | None) -> tuple[int, bytes]:
         connection = self._connection()
-        connection.request("POST", self._prefix + route, data, self._headers)
+        connection.request(method, self._prefix + route, data, self._headers)
         response = connection.getresponse()
         return response.status, response.read()
 
     def _connection(self) -> http.client.HTTPConnection:
-        if not hasattr(self._threads, "connection"):
+        connections: dict[str, http.client.HTTPConnection] = vars(_threads)
+        host = self._address.netloc
+        if host not in connections:
             kind = http.client.HTTPSConnection if self._address.scheme == "https" else http.client.HTTPConnection
-            self._threads.connection = kind(self._address.netloc, timeout=_TIMEOUT_SECONDS)
-        connection: http.client.HTTPConnection = self._threads.connection
-        return connection
+            connections[host] = kind(host, timeout=_TIMEOUT_SECONDS)
+        return connections[host]
+
+
+class JobApi(Api):
+    """A job's runner routes."""
+
+    def __init__(self, url: str, job_id: str, key: str) -> None:
+        super().__init__(url, key, f"jobs/{quote(job_id, safe='')}/")
+
+
+class AttemptApi(Api):
+    """An attempt's own routes."""
+
+    def __init__(self, url: str, token: str) -> None:
+        super().__init__(url, token, "attempt")

@@ -8,7 +8,9 @@ from typing import Any
 INLINE_INPUT_BYTES = 32 * 1024
 
 
-def attempt_environment(lease: Mapping[str, Any], *, url: str, input_file: str, result_file: str) -> dict[str, str]:
+def attempt_environment(
+    lease: Mapping[str, Any], *, url: str, input_file: str, result_file: str, artifacts_dir: str | None = None
+) -> dict[str, str]:
     """The job's variables and then the contract's, which win. `url` is the server's, as the attempt reaches it."""
     url = url.rstrip("/")
     env = {
@@ -22,6 +24,8 @@ def attempt_environment(lease: Mapping[str, Any], *, url: str, input_file: str, 
         "ROLLYARD_ATTEMPT": str(lease["attempt"]),
         "ROLLYARD_SPLIT": lease["split"],
     }
+    if artifacts_dir:
+        env["ROLLYARD_ARTIFACTS"] = artifacts_dir
     if len(lease["input"].encode()) < INLINE_INPUT_BYTES:
         env["ROLLYARD_INPUT"] = lease["input"]
     if lease["model"] and lease["model_key"]:

@@ -13,7 +13,26 @@ from .tether import adopt_orphans, children, kill_child, read_proc, signal_group
 _MARK = b"ROLLYARD_RESULT_FILE"
 
 
-class Families:
+class Groups:
+    """Starts each program as a process group, and leaves this process's other children alone."""
+
+    def start(self, command: list[str], env: dict[bytes, bytes]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            [word.encode() for word in command],
+            env=env,
+            bufsize=0,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def end(self, leader: int) -> None:
+        """Kill whatever is left of a program whose leader has been waited for."""
+        signal_group(leader, signal.SIGKILL)
+
+
+class Families(Groups):
     """Takes charge of all this process's children: nothing else in it may start any.
 
     An attempt is a process group. On Linux, a descendant that leaves the group is caught too, when it is orphaned.
@@ -29,21 +48,12 @@ class Families:
     def start(self, command: list[str], env: dict[bytes, bytes]) -> subprocess.Popen[bytes]:
         # Under the lock, or a sweep would take the new child for an orphan.
         with self._lock:
-            process = subprocess.Popen(
-                [word.encode() for word in command],
-                env=env,
-                bufsize=0,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            process = super().start(command, env)
             self._marks[process.pid] = _MARK + b"=" + env[_MARK]
         return process
 
     def end(self, leader: int) -> None:
-        """Kill whatever is left of an attempt whose leader has been waited for."""
-        signal_group(leader, signal.SIGKILL)
+        super().end(leader)
         with self._lock:
             while self._sweep(leader):
                 pass

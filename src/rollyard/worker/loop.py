@@ -23,16 +23,21 @@ _BATCH_CHARACTERS = 1 << 20
 _POLL_SECONDS = 1
 _CLOSEST_HEARTBEATS_SECONDS = 0.1
 _LAST_REPORTS_SECONDS = 5
+# A stopped attempt that takes longer is waiting to hand its files to a server that is away.
+_STOPPING_SECONDS = 8
 
 
 class Executor(Protocol):
-    """Runs attempts. Both methods return at once, and are called from any thread."""
+    """Runs attempts. All methods return at once, and are called from any thread."""
 
     def start(self, lease: Lease, done: Callable[[Report], None]) -> None:
         """Begin an attempt, and call `done` exactly once, when nothing of it is left running."""
 
     def stop(self, attempt_id: str) -> None:
         """End an attempt soon. Does nothing if it has ended."""
+
+    def held_seconds(self, attempt_id: str) -> float:
+        """Time that was not the attempt's own, to add to its timeout. Infinite once its program has ended."""
 
 
 @dataclass
@@ -48,12 +53,14 @@ class _Attempt:
 
 
 class LeaseLoop:
-    """Feeds an executor until the job finishes or `stop` is called. `slots` bounds the attempts running at once."""
+    """Feeds an executor until the job finishes or `stop` is called: `slots` attempts at once, `limit` in all."""
 
-    def __init__(self, api: JobApi, executor: Executor, *, slots: float = math.inf) -> None:
+    def __init__(self, api: JobApi, executor: Executor, *, slots: float = math.inf, limit: float = math.inf) -> None:
         self._api = api
         self._executor = executor
         self._free = slots
+        self._left = limit
+        self._release_at = math.inf
         self._attempts: dict[str, _Attempt] = {}  # from its lease until its report is acknowledged
         self._reports: deque[Report] = deque()
         self._heartbeat_seconds = 1.0
@@ -74,20 +81,30 @@ class LeaseLoop:
         self._stopping.wait()
         leasing.join(_POLL_SECONDS + 1)
         with self._lock:
+            while not self._idle() and (wait := self._release_at - time.monotonic()) > 0:
+                self._wake_leases.wait(min(wait, threading.TIMEOUT_MAX))
             for attempt_id in list(self._attempts):
                 self._stop_attempt(attempt_id, "released")
-            self._wake_leases.wait_for(lambda: not any(attempt.running for attempt in self._attempts.values()))
-            self._wake_leases.wait_for(lambda: not self._attempts or self._closed.is_set(), _LAST_REPORTS_SECONDS)
+            self._wake_leases.wait_for(self._idle, _STOPPING_SECONDS)
+            # A worker that is only being replaced has time to wait out an outage with its results.
+            self._wake_leases.wait_for(lambda: not self._attempts or self._release_at < math.inf)
+            grace = max(_LAST_REPORTS_SECONDS, self._release_at - time.monotonic()) if self._attempts else 0
+            self._wake_leases.wait_for(lambda: not self._attempts or self._closed.is_set(), grace)
             self._closed.set()
             self._wake_reports.notify()
             self._wake_heartbeats.notify()
         if self._error:
             raise self._error
 
-    def stop(self) -> None:
+    def stop(self, drain_seconds: float = 0) -> None:
+        """Lease no more, and release the attempts that are still running after `drain_seconds`."""
         with self._lock:
+            self._release_at = min(self._release_at, time.monotonic() + drain_seconds)
             self._stopping.set()
             self._wake_leases.notify_all()
+
+    def _idle(self) -> bool:
+        return not any(attempt.running for attempt in self._attempts.values())
 
     def _spawn(self, work: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:
@@ -97,7 +114,6 @@ class LeaseLoop:
                 pass
             except Exception as error:
                 self._error = self._error or error
-            finally:
                 self.stop()
 
         thread = threading.Thread(target=guarded, name=work.__name__, daemon=True)
@@ -112,15 +128,18 @@ class LeaseLoop:
                     return
                 request = {
                     "id": os.urandom(16).hex(),
-                    "limit": min(MAX_BATCH, self._free),
+                    "limit": min(MAX_BATCH, self._free, self._left),
                     "wait_seconds": _POLL_SECONDS,
                 }
             reply = self._api.post("leases", request, self._stopping)
             self._heartbeat_seconds = reply["heartbeat_seconds"]
             for lease in reply["leases"]:
                 self._begin(lease)
+            self._left -= len(reply["leases"])
             if reply["job_finished"]:
-                return
+                self.stop()
+            elif not self._left:
+                self.stop(math.inf)
 
     def _begin(self, lease: Lease) -> None:
         with self._lock:
@@ -141,7 +160,10 @@ class LeaseLoop:
             attempt = self._attempts[report["id"]]
             attempt.running = False
             self._free += 1
-            self._reports.append({**report, "ending": attempt.stopped_as} if attempt.stopped_as else report)
+            # An executor that names an ending knows that the time which ran out was not the attempt's own.
+            if attempt.stopped_as and not (attempt.stopped_as == "timeout" and "ending" in report):
+                report = {**report, "ending": attempt.stopped_as}
+            self._reports.append(report)
             self._wake_reports.notify()
             self._wake_leases.notify_all()
 
@@ -160,7 +182,7 @@ class LeaseLoop:
                 # Nothing more will be reported, so `run` must not wait for that.
                 self._error = self._error or refusal
                 self._closed.set()
-                return
+                raise
             with self._lock:
                 for report in batch:
                     del self._attempts[report["id"]]
@@ -208,6 +230,6 @@ class LeaseLoop:
                     self._stop_attempt(attempt_id, "lost")
                     continue
                 attempt = self._attempts[attempt_id]
-                attempt.held_seconds = held[attempt_id]
+                attempt.held_seconds = held[attempt_id] + self._executor.held_seconds(attempt_id)
                 if attempt.due <= asked_at:
                     self._stop_attempt(attempt_id, "timeout")

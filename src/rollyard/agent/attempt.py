@@ -1,0 +1,116 @@
+"""What an agent is handed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollyard.agent.steps import StepBuffer
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI, OpenAI
+
+    from rollyard.schemas.errors import RollyardError
+    from rollyard.schemas.records import EnvStep, Event
+
+
+@dataclass(slots=True)
+class Wiring:
+    """What differs between the ways of running an attempt."""
+
+    task_id: Callable[[], str]
+    artifacts: Callable[[], Path]
+    steps: StepBuffer
+    model: str | None
+    model_url: str | None
+    model_key: str | None
+
+
+@dataclass(eq=False, kw_only=True)
+class Attempt:
+    """One try at a rollout's stage. `run_agent` makes it."""
+
+    input: dict[str, Any]
+    """The task's row less its hidden fields; for a verifier, {"task", "output", "stop_reason"}."""
+    rollout_id: str
+    sample: int
+    """From 0."""
+    attempt: int
+    """From 1."""
+    split: str
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Numbers to report, even if the attempt fails. A returned result's own metrics win."""
+    _wiring: Wiring = field(repr=False)
+    _openai: OpenAI | None = field(default=None, repr=False)
+    _async_openai: AsyncOpenAI | None = field(default=None, repr=False)
+
+    @property
+    def task_id(self) -> str:
+        return self._wiring.task_id()
+
+    @property
+    def model(self) -> str:
+        """The name to give in model calls. Empty when the job has no model."""
+        return self._wiring.model or ""
+
+    @property
+    def artifacts(self) -> Path:
+        """A folder. The files in it that config.artifacts lists are kept, and the verifier finds them in its own."""
+        return self._wiring.artifacts()
+
+    @property
+    def openai(self) -> OpenAI:
+        """A client whose calls are recorded as this attempt's."""
+        if not self._openai:
+            from rollyard.agent.clients import blocking_client
+
+            self._openai = blocking_client(self._wiring.model_url, self._model_key(), self._wiring.steps)
+        return self._openai
+
+    @property
+    def async_openai(self) -> AsyncOpenAI:
+        """The same, for coroutines."""
+        if not self._async_openai:
+            from rollyard.agent.clients import async_client
+
+            self._async_openai = async_client(self._wiring.model_url, self._model_key(), self._wiring.steps)
+        return self._async_openai
+
+    def record(self, step: EnvStep | Event) -> None:
+        """Put a step on record as it is now, without waiting. It is kept even if the attempt fails."""
+        if getattr(step, "kind", None) not in ("env_step", "event"):
+            raise mistake(f"record() takes a rollyard.EnvStep or a rollyard.Event, not {type(step).__name__}")
+        self._wiring.steps.add(to_json(dict(step), "the step"))
+
+    def _model_key(self) -> str:
+        if not self._wiring.model_key:
+            raise mistake("there is no model to call: set the job's `model`, or for a DevTaskLoader, OPENAI_BASE_URL")
+        return self._wiring.model_key
+
+
+def mistake(message: str) -> RollyardError:
+    from rollyard.schemas.errors import RollyardError
+
+    return RollyardError(message)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain)
+
+
+def to_json(value: Any, what: str) -> bytes:
+    """Arrays become lists, and pydantic models objects."""
+    try:
+        return _ENCODER.encode(value).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise mistake(f"{what} cannot be kept as JSON: {error}") from None

@@ -1,0 +1,100 @@
+"""Runs an agent in the caller's process, with no server."""
+
+import bdb
+import functools
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollyard.agent.attempt import Attempt, Wiring, mistake, to_json
+from rollyard.agent.session import Agent, Ending
+from rollyard.agent.single import play_here
+from rollyard.agent.steps import StepBuffer
+
+if TYPE_CHECKING:
+    from rollyard.schemas.records import Rollout
+
+
+class DevTaskLoader:
+    """Tasks for `run_agent(agent, loader=...)`, which runs them one at a time, with no timeout and no retry.
+
+    Model calls go straight to OPENAI_BASE_URL, as ROLLYARD_MODEL, and are not recorded.
+    """
+
+    def __init__(self, tasks: Iterable[Mapping[str, Any]], *, samples_per_task: int = 1) -> None:
+        self.posted_rollouts: list[Rollout] = []
+        """Every rollout that has ended, failed ones too, in task and then sample order."""
+        if samples_per_task < 1:
+            raise mistake(f"samples_per_task must be at least 1, not {samples_per_task}")
+        self._samples = samples_per_task
+        self._rows = []
+        for number, task in enumerate(tasks):
+            if not isinstance(task, Mapping):
+                raise mistake(f"DevTaskLoader takes a list of dicts, but task {number} is a {type(task).__name__}")
+            self._rows.append(to_json(dict(task), f"task {number}"))
+
+    def _run(self, agent: Agent) -> None:
+        for number, row in enumerate(self._rows):
+            for sample in range(self._samples):
+                self.posted_rollouts.append(self._play(agent, str(number), row, sample))
+
+    def _play(self, agent: Agent, task_id: str, row: bytes, sample: int) -> "Rollout":
+        from rollyard.schemas.records import Rollout
+
+        steps: list[Any] = []
+        buffer = StepBuffer(lambda batch: steps.extend(json.loads(batch)["steps"]))
+        # Left in place, to be looked at afterwards.
+        folder = functools.cache(lambda: Path(tempfile.mkdtemp(prefix="rollyard-artifacts-")))
+        url = os.environ.get("OPENAI_BASE_URL")
+        key = os.environ.get("OPENAI_API_KEY") or (url and "none")
+        attempt = Attempt(
+            input=json.loads(row),
+            rollout_id=f"dev-{len(self.posted_rollouts)}",
+            sample=sample,
+            attempt=1,
+            split="train",
+            _wiring=Wiring(lambda: task_id, folder, buffer, os.environ.get("ROLLYARD_MODEL"), url, key),
+        )
+        ending = play_here(agent, attempt)
+        buffer.flush()
+        if isinstance(ending.error, KeyboardInterrupt | bdb.BdbQuit):
+            raise ending.error
+        outcome = _judge(ending)
+        if outcome["error"]:
+            print(f"task {task_id}, sample {sample}: {outcome['error']['message']}", file=sys.stderr)
+        files = [file for file in folder().rglob("*") if file.is_file()] if folder.cache_info().currsize else []
+        return Rollout(
+            id=attempt.rollout_id,
+            job="dev",
+            job_id="dev",
+            task_id=task_id,
+            group_id=task_id,
+            sample=sample,
+            split=attempt.split,
+            attempt=1,
+            input=json.loads(row),
+            artifacts={str(file.relative_to(folder())): file.stat().st_size for file in files},
+            steps=steps,
+            **outcome,
+        )
+
+
+def _judge(ending: Ending) -> dict[str, Any]:
+    from pydantic import ValidationError
+
+    from rollyard.schemas.errors import explain
+    from rollyard.schemas.records import Result
+
+    problem = f"the agent raised {ending.cause}\n{ending.log}" if ending.error else None
+    try:
+        result = Result.model_validate_json(ending.result or b"{}")
+    except ValidationError as error:
+        result, problem = Result(), problem or f"the result is malformed ({explain(error.errors())})"
+    if problem:
+        failure = {"kind": "agent", "message": problem.rstrip()}
+        return dict(result, reward=None, state="failed", stop_reason="crashed", error=failure)
+    return dict(result, state="succeeded", stop_reason="completed", error=None)

@@ -1,0 +1,111 @@
+"""Sessions, and the one order in which an agent's code is called under every isolation."""
+
+from __future__ import annotations
+
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias
+
+from rollyard.agent.attempt import Attempt, mistake, to_json
+from rollyard.agent.threads import Lane
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    from rollyard.schemas.records import Result
+
+    SessionT = TypeVar("SessionT", bound="Session", default="Session", covariant=True)
+else:
+    from typing import TypeVar
+
+    SessionT = TypeVar("SessionT", bound="Session", covariant=True)
+
+Returned: TypeAlias = "float | Result | Mapping[str, Any] | None"
+Agent: TypeAlias = "Callable[[Attempt], Returned | Awaitable[Returned]] | SessionFactory[Session]"
+
+
+class Session(ABC):
+    """One attempt's episode. Each method may be `async def`, or a plain one, which gets a thread."""
+
+    def setup(self) -> Awaitable[None] | None:
+        """Acquire what the episode needs."""
+        return None
+
+    @abstractmethod
+    def run(self) -> Returned | Awaitable[Returned]:
+        """Play the episode, and return a reward, a `Result`, a result as a dict, or None."""
+
+    def close(self) -> Awaitable[None] | None:
+        """Let go of everything. Also called when `setup` or `run` has raised or run out of time."""
+        return None
+
+
+class SessionFactory(ABC, Generic[SessionT]):
+    """Lives as long as the process, so it is the place for what sessions share."""
+
+    @abstractmethod
+    def create(self, attempt: Attempt) -> SessionT:
+        """A new session for this attempt."""
+
+
+class Ending(NamedTuple):
+    result: bytes | None
+    error: BaseException | None = None
+
+    @property
+    def cause(self) -> str:
+        return "".join(traceback.format_exception_only(self.error)).strip().partition("\n")[0][:1000]
+
+    @property
+    def log(self) -> str:
+        return "".join(traceback.format_exception(self.error)) if self.error else ""
+
+
+async def play(agent: Agent, attempt: Attempt, lane: Lane) -> Ending:
+    """Never raises, even when it is cancelled."""
+    try:
+        if isinstance(agent, SessionFactory):
+            returned = await _play_session(await lane.call(agent.create, attempt), lane)
+        else:
+            returned = await lane.call(agent, attempt)
+        return Ending(_result(returned, attempt))
+    except BaseException as error:
+        clean_exit = isinstance(error, SystemExit) and not error.code
+        return Ending(metrics_only(attempt), None if clean_exit else error)
+    finally:
+        lane.close()
+
+
+def metrics_only(attempt: Attempt) -> bytes | None:
+    with suppress(Exception):
+        return _result(None, attempt)
+    return None
+
+
+async def _play_session(session: Session, lane: Lane) -> Any:
+    if not isinstance(session, Session):
+        raise mistake(f"create() must return a rollyard.Session, not {type(session).__name__}")
+    try:
+        await lane.call(session.setup)
+        return await lane.call(session.run)
+    finally:
+        await lane.call(session.close)
+
+
+def _result(returned: Any, attempt: Attempt) -> bytes | None:
+    if returned is None:
+        result = {}
+    elif isinstance(returned, Mapping) or hasattr(returned, "model_dump"):
+        result = dict(returned)
+    elif hasattr(returned, "__float__"):
+        result = {"reward": float(returned)}
+    else:
+        raise mistake(
+            f"the agent returned a {type(returned).__name__}: return a reward, a rollyard.Result, None, "
+            'or a dict such as {"output": ...}'
+        )
+    if attempt.metrics:
+        result["metrics"] = {**attempt.metrics, **result.get("metrics", {})}
+    return to_json(result, "the result") if result else None
