@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-heavy e2e lint
+.PHONY: demo test test-heavy e2e bench lint
 
 .venv/base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Rollyard needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
@@ -33,6 +33,10 @@ test-heavy: .venv/heavy
 e2e: .venv/dev
 	@test -n "$(CONTEXT)" || { echo "Name the kube context to test on: make e2e CONTEXT=minikube" >&2; exit 2; }
 	ROLLYARD_E2E_CONTEXT="$(CONTEXT)" ROLLYARD_E2E_VALUES="$(VALUES)" $(BIN)/pytest -m e2e tests/e2e
+
+# Needs the test cluster: see docs/benchmarks.md.
+bench: .venv/base
+	$(BIN)/python -m benchmarks.rollouts $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

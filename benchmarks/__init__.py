@@ -1,0 +1,1 @@
+"""Benchmarks, run from the repository's root. docs/benchmarks.md has their methods."""

@@ -1,0 +1,4 @@
+# The one image that every contender's pods run. The platform image has Python with bytecode, and Rollyard for Session.
+FROM rollyard/platform:dev
+WORKDIR /app
+COPY *.py ./

@@ -1,0 +1,31 @@
+"""The trivial agent: it posts its task's number as its reward. Only the address and the envelope vary."""
+
+import json
+import os
+import urllib.request
+
+
+def main() -> None:
+    env = os.environ
+    body: dict[str, object]
+    if "ROLLYARD_URL" in env:
+        url, key = env["ROLLYARD_URL"] + "/v1/attempt/result", env["ROLLYARD_TOKEN"]
+        body = {"reward": json.loads(env["ROLLYARD_INPUT"])["number"]}
+    elif "AGL_EVENT_URL" in env:
+        url, key = env["AGL_EVENT_URL"], env["AGL_KEY"]
+        body = {"event_type": "reward", "data": {"value": int(env["TASK_NUMBER"])}}
+    else:
+        url, key = env["SINK_URL"], "none"
+        body = {"reward": int(env["JOB_COMPLETION_INDEX"])}
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=120).close()
+
+
+class Agent:
+    """Agent Lightning's local runner takes a class."""
+
+    run = staticmethod(main)
+
+
+if __name__ == "__main__":
+    main()
