@@ -2,28 +2,13 @@ import openai
 import pytest
 from aiohttp import web
 
+from rollyard import RollyardError
 from tests.support.jobs import Driver
-from tests.support.upstream import ScriptedModel, vllm_reply
-
-HELLO = [{"role": "user", "content": "hello"}]
-
-
-@pytest.fixture
-async def model():
-    async with ScriptedModel().serving() as model:
-        yield model
-
-
-async def start(admin, model, sampling=None, **registration):
-    await model.register(admin, **registration)
-    job = await Driver.start(admin, model={"name": model.name, "sampling": sampling or {}})
-    lease = await job.next()
-    sdk = openai.AsyncOpenAI(base_url=f"{job.runner.url}/v1", api_key=lease.model_key, max_retries=0)
-    return job, lease, sdk.chat.completions
+from tests.support.upstream import HELLO, start, vllm_reply
 
 
 async def test_a_call_is_recorded_with_ids_that_the_agent_does_not_see(admin, model):
-    job, _, chat = await start(admin, model, {"temperature": 1.0})
+    job, _, chat = await start(admin, model, {"sampling": {"temperature": 1.0}})
     reply = (await chat.create(model="any", messages=HELLO, temperature=0)).to_dict()
     assert model.requests == [
         {"model": "served", "messages": HELLO, "temperature": 1, "return_token_ids": True, "logprobs": True}
@@ -83,3 +68,11 @@ async def test_a_job_waits_for_its_model_and_says_so(admin, model):
     assert f"model '{model.name}' is not registered" in (await job.status()).message
     await model.register(admin)
     assert (await job.next()).model == model.name
+
+
+async def test_an_override_of_the_token_limit_replaces_it_under_either_name(admin, model):
+    _, _, chat = await start(admin, model, {"sampling": {"max_tokens": 5}})
+    await chat.create(model="any", messages=HELLO, max_completion_tokens=99)
+    assert (model.requests[0]["max_tokens"], model.requests[0].get("max_completion_tokens")) == (5, None)
+    with pytest.raises(RollyardError, match="stream is the agent's"):
+        await start(admin, model, {"sampling": {"stream": True}})

@@ -30,7 +30,7 @@ def store(steps):
 def test_any_steps_read_back_exactly(steps):
     steps += steps
     # As text, since 1 == 1.0 == True, and dicts ignore order.
-    assert json.dumps(deltas.decode(store(steps))) == json.dumps(steps)
+    assert json.dumps([step for [step] in deltas.decode(store(steps))]) == json.dumps(steps)
 
 
 def test_a_turn_costs_the_same_however_long_the_conversation_is():
@@ -41,5 +41,5 @@ def test_a_turn_costs_the_same_however_long_the_conversation_is():
         ids = ids + [chance.randrange(150_000) for _ in range(256)]
         steps.append({"kind": "model_call", "request": {"messages": messages, "tools": tools}, "prompt_token_ids": ids})
     entries = store(steps)
-    assert deltas.decode(entries) == steps
+    assert deltas.decode(entries) == [[step] for step in steps]
     assert len(entries[99]) < 1.1 * len(entries[1]) < 2000

@@ -1,11 +1,17 @@
 """A model server whose every reply a test can shape."""
 
+import asyncio
+import inspect
 import uuid
 from contextlib import asynccontextmanager
 
+import openai
 from aiohttp import web
 
 from rollyard import Model
+from tests.support.jobs import Driver
+
+HELLO = [{"role": "user", "content": "hello"}]
 
 
 def vllm_reply(text="hi", prompt=(1, 2, 3), completion=(4, 5)):
@@ -37,6 +43,17 @@ class ScriptedModel:
         """A reply's JSON, or an aiohttp response. Tests replace this."""
         return vllm_reply()
 
+    def hold(self):
+        """Keeps replies back until the event that it returns is set."""
+        released = asyncio.Event()
+
+        async def answer(_):
+            await released.wait()
+            return vllm_reply()
+
+        self.answer = answer
+        return released
+
     async def register(self, store, **fields):
         await store.add_model(Model(**{"name": self.name, "endpoints": [self.url]} | fields))
 
@@ -61,3 +78,22 @@ class ScriptedModel:
             yield self
         finally:
             await self.runner.cleanup()
+
+
+async def start(admin, model, use=None, job=None, **registration):
+    """A job on `model`, its live attempt, and that attempt's chat completions with no retries."""
+    await model.register(admin, **registration)
+    job = await Driver.start(admin, model={"name": model.name} | (use or {}), **job or {})
+    lease = await job.next()
+    return job, lease, sdk(job.runner.url, lease).chat.completions
+
+
+def sdk(url, lease, **options):
+    return openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=lease.model_key, **{"max_retries": 0} | options)
+
+
+async def until(condition):
+    """Waits for a plain or an async function to return something true."""
+    async with asyncio.timeout(30):
+        while not (await value if inspect.isawaitable(value := condition()) else value):
+            await asyncio.sleep(0.01)

@@ -1,23 +1,38 @@
-"""The gateway's route: admit a call, send it on, record it, and only then reply."""
+"""The gateway's routes: one HTTP request, from its key to its reply."""
 
+import asyncio
 import hashlib
+import math
+import os
 import time
+from dataclasses import dataclass
 
 from starlette.types import Receive, Scope, Send
 
-from rollyard.gateway import engines
-from rollyard.gateway.http import Reply, parse_body, read_body, send_reply
-from rollyard.gateway.upstream import ModelFailure, Upstream
+from rollyard.gateway import retries
+from rollyard.gateway.http import Reply, error_body, parse_body, read_body, send_reply
+from rollyard.gateway.pipeline import Pipeline
+from rollyard.gateway.upstream import Upstream
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError
 from rollyard.store import credentials
 from rollyard.store.credentials import Grant
-from rollyard.store.link import patiently
 from rollyard.store.store import Store
 
-# The agent's request was at fault; any other error is the model server's.
-_AGENT_STATUSES = (400, 413, 422)
+# For a caller that does not say how long it will wait.
+_USUAL_TIMEOUT_SECONDS = 60
+_ORPHAN_CHECK_SECONDS = 1
+
+
+@dataclass
+class _Visit:
+    grant: Grant
+    request: JsonObject
+    digest: str
+    caller: str
+    call_name: str | None = None
+    """The call in the ledger whose reply this caller is waiting for."""
 
 
 class Gateway:
@@ -25,70 +40,69 @@ class Gateway:
 
     def __init__(self, store: Store, upstream: Upstream) -> None:
         self._store = store
-        self._upstream = upstream
+        self._pipeline = Pipeline(store, upstream)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            key = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1").partition(" ")[2]
-            grant = await credentials.verify(self._store.jobs, key)
-            if grant.scope != "model":
-                raise RollyardError("model calls need the attempt's OPENAI_API_KEY", ErrorCode.FORBIDDEN)
-            reply = await self._call(grant, await read_body(receive))
+            reply = await self._handle(dict(scope["headers"]), receive)
         except RollyardError as error:
-            reply = Reply(HTTP_STATUS[error.code], jsontext.dumps(_error(str(error), error.code)))
+            reply = Reply(HTTP_STATUS[error.code], jsontext.dumps(error_body(str(error), error.code)))
         await send_reply(send, reply)
 
-    async def _call(self, grant: Grant, body: bytes) -> Reply:
-        request, use = parse_body(body), grant.job.spec.model
-        assert use, "a model key is only issued for a job with a model"
-        if not isinstance(request, dict):
+    async def _handle(self, headers: dict[bytes, bytes], receive: Receive) -> Reply:
+        key = headers.get(b"authorization", b"").decode("latin-1").partition(" ")[2]
+        grant = await credentials.verify(self._store.jobs, key)
+        if grant.scope != "model":
+            raise RollyardError("model calls need the attempt's OPENAI_API_KEY", ErrorCode.FORBIDDEN)
+        body = await read_body(receive)
+        if not isinstance(request := parse_body(body), dict):
             raise RollyardError("the body must be a JSON object")
         if request.get("stream") or request.get("n") not in (None, 1):
             raise RollyardError("`stream` and `n` above 1 are not supported")
-        admission = await self._store.recorder.admit_call(grant.attempt)
-        sampling = use.sampling | admission.sampling
-        model = await patiently(lambda: self._store.registry.get(use.name))
+
+        visit = _Visit(grant, request, hashlib.blake2b(body, digest_size=8).hexdigest(), os.urandom(6).hex())
         started = time.monotonic()
+        work = asyncio.create_task(self._answer(visit, headers.get(b"x-stainless-retry-count", b"0") != b"0"))
+        left = asyncio.ensure_future(receive())
         try:
-            if model is None:
-                raise ModelFailure(f"model {use.name!r} is not registered")
-            endpoint = model.endpoints[grant.attempt.number % len(model.endpoints)]
-            asked = engines.prepare(model.engine, request | sampling)
-            status, content = await self._upstream.complete(model, endpoint, asked)
-            status, response = engines.parse(status, content)
-        except ModelFailure as failure:
-            status, response = 502, _error(str(failure), "model_unavailable")
+            await asyncio.wait((work, left), return_when=asyncio.FIRST_COMPLETED)
+            if left.done():
+                await self._carry_on_alone(visit, work, time.monotonic() - started, _timeout(headers))
+            step = await work
+        finally:
+            work.cancel()
+            left.cancel()
+        return Reply(step["status"], jsontext.dumps(step["response"]))
 
-        fault = None
-        if status == 200 and model:
-            tokens = engines.extract(model.engine, response)
-            engines.strip_unasked(request, response)
-        else:
-            tokens = engines.Tokens(problem=f"the call failed with status {status}")
-            if status not in _AGENT_STATUSES:
-                fault = (
-                    f"a call to model {use.name} failed with status {status}: {jsontext.dumps(response).decode():.500}"
-                )
-        step = {
-            "kind": "model_call",
-            "request": request,
-            "response": response,
-            "status": status,
-            "prompt_token_ids": tokens.prompt,
-            "completion_token_ids": tokens.completion,
-            "logprobs": tokens.logprobs,
-            "policy_version": None,
-            "trainable": tokens.problem is None,
-            "untrainable_reason": tokens.problem,
-            "engine": model and model.engine,
-            "sampling": sampling,
-            "seconds": round(time.monotonic() - started, 4),
-        }
-        usage = {"model_calls": 1, "untrainable_calls": int(tokens.problem is not None), **engines.usage(response)}
-        digest = hashlib.blake2b(body, digest_size=12).digest()
-        await self._store.recorder.record_call(admission, [step], digest, fault, usage)
-        return Reply(status, jsontext.dumps(response))
+    async def _answer(self, visit: _Visit, is_retry: bool) -> JsonObject:
+        store, attempt = self._store, visit.grant.attempt
+        if is_retry:
+            visit.call_name = await retries.claim(store, attempt, visit.digest, visit.caller)
+            if visit.call_name and (step := await retries.outcome(store, attempt, visit.digest, visit.call_name)):
+                return step
+        admission = await store.calls.admit(attempt, visit.digest, visit.caller)
+        visit.call_name = admission.name
+        return await self._pipeline.run(visit.grant.job, admission, visit.request)
+
+    async def _carry_on_alone(
+        self, visit: _Visit, work: asyncio.Task[JsonObject], waited: float, timeout: float
+    ) -> None:
+        """The caller has gone. Its call runs on for as long as its attempt does, since a retry may come for it."""
+        # One that leaves sooner has cancelled the call by choice.
+        fault = f"the model gave no reply in {waited:.0f} s, and the agent gave up" if waited > 0.9 * timeout else ""
+        while True:
+            done, name = work.done(), visit.call_name
+            # Repeated, since that also finds out when the attempt is over.
+            if name:
+                await self._store.calls.change(visit.grant.attempt, name, "leave", visit.caller, fault)
+            if done:
+                return
+            await asyncio.wait([work], timeout=_ORPHAN_CHECK_SECONDS if name else 0.01)
 
 
-def _error(message: str, code: str) -> JsonObject:
-    return {"error": {"code": code, "message": message}}
+def _timeout(headers: dict[bytes, bytes]) -> float:
+    try:
+        seconds = float(headers[b"x-stainless-read-timeout"])
+    except (KeyError, ValueError):
+        return _USUAL_TIMEOUT_SECONDS
+    return seconds if math.isfinite(seconds) else _USUAL_TIMEOUT_SECONDS

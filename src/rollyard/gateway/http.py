@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from starlette.types import Receive, Send
 
 from rollyard.schemas import jsontext
+from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
 
 MAX_BODY_BYTES = 64 << 20
@@ -35,6 +36,10 @@ def parse_body(body: bytes) -> Any:
         return jsontext.loads_untrusted(body)
     except ValueError as error:
         raise RollyardError(f"the body is not JSON that can be kept (no NaN or Infinity): {error}") from None
+
+
+def error_body(message: str, code: str) -> JsonObject:
+    return {"error": {"code": code, "message": message}}
 
 
 async def send_reply(send: Send, reply: Reply) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 JsonObject = dict[str, Any]
@@ -10,6 +10,16 @@ Stage = Literal["agent", "verifier"]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 JobName = Annotated[str, Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=63)]
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][-._A-Za-z0-9]*$", max_length=63)]
+
+
+def _only_sampling(fields: JsonObject) -> JsonObject:
+    for name in ("model", "messages", "prompt", "n", "stream", "stream_options", "logprobs", "return_token_ids"):
+        if name in fields:
+            raise ValueError(f"{name} is the agent's or the gateway's to set, and cannot be overridden")
+    return fields
+
+
+Sampling = Annotated[JsonObject, AfterValidator(_only_sampling)]
 
 
 class Reply(BaseModel):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rollyard.schemas.base import JobName, JsonObject, Reply, Request, Stage
+from rollyard.schemas.base import JobName, JsonObject, Reply, Request, Sampling, Stage
 from rollyard.schemas.records import Failure
 from rollyard.schemas.spec import MAX_PARALLELISM, MAX_SAMPLES, JobSpec, Text
 
@@ -94,7 +94,7 @@ class TaskBatch(Request):
     tasks: list[Task]
     samples: int | None = Field(None, ge=1, le=MAX_SAMPLES)
     """By default the job's `samplesPerTask`."""
-    sampling: JsonObject = {}
+    sampling: Sampling = {}
     """Overrides the job's `model.sampling`."""
     split: Text = "train"
     priority: int = Field(0, ge=-1000, le=1000)

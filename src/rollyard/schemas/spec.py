@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from rollyard.schemas.base import JobName, JsonObject, Manifest, ModelName, Stage
+from rollyard.schemas.base import JobName, JsonObject, Manifest, ModelName, Sampling, Stage
 
 MAX_SAMPLES = 1024
 MAX_PARALLELISM = 100_000
@@ -134,7 +134,7 @@ class ModelUse(Manifest):
 
     name: ModelName
     """A name in the model registry."""
-    sampling: JsonObject = {}
+    sampling: Sampling = {}
     """Request fields, such as temperature, that override what the agent asks for."""
 
 

@@ -46,7 +46,7 @@ async def _prepare(services: Services) -> None:
             log.warning("waiting_for_redis", error=str(error))
             await asyncio.sleep(0.5)
     log.info("ready")
-    await asyncio.gather(services.store.wakes.listen(), services.store.reap_forever())
+    await services.store.maintain()
 
 
 async def _serve(settings: Settings) -> None:

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from rollyard.gateway.app import Gateway
+from rollyard.gateway.http import error_body
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError, explain
 from rollyard.server.replies import json_reply
 from rollyard.server.routes import attempt, jobs, registry, rollouts, runners
@@ -74,7 +75,7 @@ async def _problem(request: Request, error: Exception) -> Response:
         code = ErrorCode.NOT_FOUND if status == 404 else ErrorCode.INVALID
     else:
         code, message = ErrorCode.INTERNAL, "the server failed; its log has the cause"
-    reply = json_reply({"error": {"code": code, "message": message}}, status or HTTP_STATUS[code])
+    reply = json_reply(error_body(message, code), status or HTTP_STATUS[code])
     if isinstance(error, HTTPException):
         reply.headers.update(error.headers or {})
     return reply

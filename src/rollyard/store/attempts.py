@@ -4,15 +4,18 @@ import hmac
 
 import orjson
 
-from rollyard.schemas.base import Stage
-from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.base import JsonObject, Stage
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.records import Failure
 from rollyard.schemas.runner import LeaseRequest, Report
 from rollyard.store import keys
+from rollyard.store.calls import Calls
 from rollyard.store.jobs import StoredJob
 from rollyard.store.judge import Verdict, judge
 from rollyard.store.keys import AttemptId
 from rollyard.store.link import Argument, Link, RedisFullError, Script
 from rollyard.store.reader import Reader
+from rollyard.store.replicas import Replicas
 from rollyard.store.rollout import StoredRollout
 
 _LEASE = Script("lease", when_full=False)
@@ -25,14 +28,12 @@ _REAP_SIZE = 100
 _EXPIRED = Verdict("lost", {"error": {"kind": "infrastructure", "message": "its worker stopped sending heartbeats"}})
 
 
-def attempt_over() -> RollyardError:
-    return RollyardError("this attempt is over, so its credentials are no longer good", ErrorCode.ATTEMPT_OVER)
-
-
 class Attempts:
-    def __init__(self, link: Link, reader: Reader, lease_seconds: float) -> None:
+    def __init__(self, link: Link, reader: Reader, calls: Calls, replicas: Replicas, lease_seconds: float) -> None:
         self._link = link
         self._reader = reader
+        self._calls = calls
+        self._replicas = replicas
         self._term_ms = int(lease_seconds * 1000)
         # Well inside the third of a term that the reaper takes for an outage.
         self.beat_seconds = min(2, lease_seconds / 6)
@@ -59,13 +60,6 @@ class Attempts:
         await self._reader.fill(job.id, live, StoredRollout.summary_fields)
         return live
 
-    async def live(self, attempt: AttemptId) -> StoredRollout:
-        for rollout in await self._reader.states(attempt.job_id, [attempt.number]):
-            if rollout.is_live(attempt):
-                await self._reader.fill(attempt.job_id, [rollout], StoredRollout.summary_fields)
-                return rollout
-        raise attempt_over()
-
     async def heartbeat(self, job: StoredJob, attempts: list[AttemptId]) -> dict[str, float]:
         pairs = [part for attempt in attempts for part in (attempt.number, attempt.fence)]
         held = await self._link.run(_HEARTBEAT, job.id, self._term_ms, *pairs)
@@ -79,11 +73,40 @@ class Attempts:
         await self._reader.fill(job.id, posting, lambda rollout: [rollout.posted_result_field()])
         arguments: list[Argument] = []
         for attempt, rollout in live.items():
-            posted, fault = rollout.data.get(rollout.posted_result_field()), rollout.tries[-1].get("fault")
-            verdict = judge(reports[attempt], attempt.stage, job.spec, posted, fault)
+            excuse = await self._excuse(job, attempt, rollout.tries[-1], reports[attempt])
+            posted = rollout.data.get(rollout.posted_result_field())
+            verdict = judge(reports[attempt], attempt.stage, job.spec, posted, excuse)
             arguments += (attempt.number, attempt.fence, *verdict.encoded())
         accepted = dict(zip(live, await self._link.run(_FINISH, job.id, *arguments), strict=True)) if live else {}
         return [report.id for attempt, report in reports.items() if not accepted.get(attempt)]
+
+    async def _excuse(self, job: StoredJob, attempt: AttemptId, state: JsonObject, report: Report) -> Failure | None:
+        """A failure of ours or the model server's that may have shaped how the attempt ended."""
+        if "fault" in state:
+            return Failure(kind="model", message=state["fault"])
+        if (
+            job.spec.model
+            and report.exit_code
+            and report.ending == "exited"
+            and state["started"] < self._replicas.joined_ms
+        ):
+            return Failure(kind="infrastructure", message="it crashed while the Rollyard server was being restarted")
+        try:
+            calls = await self._calls.find(attempt) if state.get("pending") else []
+        except RollyardError:
+            return None  # Another report has just ended the attempt, so this one will be refused.
+        for call in calls:
+            if call.owner and call.caller:
+                waited = (call.age_ms - state.get("held", 0) + call.held) / 1000
+                if report.ending == "timeout" and waited > job.spec.program(attempt.stage).timeout_seconds / 2:
+                    return Failure(
+                        kind="model", message=f"it timed out after waiting {waited:.0f} s for one model call"
+                    )
+                if not await self._replicas.is_alive(call.owner):
+                    return Failure(
+                        kind="infrastructure", message="a Rollyard server died during one of its model calls"
+                    )
+        return None
 
     async def reap(self, job_id: str) -> str:
         """End attempts whose leases ran out. Returns what the job needs next: nothing, sweep or ticks."""

@@ -31,7 +31,7 @@ async def verify(jobs: Jobs, key: str) -> Grant:
     scope, _, subject = claim.removeprefix(PREFIX).partition(".")
     job_id = subject.partition(".")[0]
     if key.isascii() and JOB_ID.fullmatch(job_id):
-        job = await patiently(lambda: jobs.by_id(job_id))
+        job = await patiently(jobs.by_id, job_id)
         if job and hmac.compare_digest(signature, _signature(job, claim)):
             return Grant(scope, job, subject)
     raise RollyardError("this key is wrong, or its job has been deleted", ErrorCode.UNAUTHORIZED)

@@ -50,10 +50,10 @@ def encode(steps: list[JsonObject], known: bytes) -> tuple[bytes, bytes]:
     return _COMPRESSOR.compress(entry), b"".join(new_hashes)
 
 
-def decode(entries: Iterable[bytes]) -> list[JsonObject]:
-    """An attempt's steps, from all its entries in order."""
+def decode(entries: Iterable[bytes]) -> list[list[JsonObject]]:
+    """The steps of each of an attempt's entries, given all of them in order."""
     prefixes: dict[bytes, tuple[list[bytes], int]] = {b"": ([], 0)}
-    steps: list[JsonObject] = []
+    steps = []
     for compressed in entries:
         entry = zstandard.decompress(compressed)
         at = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(entry)[0]
@@ -71,7 +71,7 @@ def decode(entries: Iterable[bytes]) -> list[JsonObject]:
             for part in path[:-1]:
                 holder = holder[part]
             holder[path[-1]] = _join(form, pieces)
-        steps += outlines
+        steps.append(outlines)
     return steps
 
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import explain
-from rollyard.schemas.records import FailureKind, Result
+from rollyard.schemas.records import Failure, FailureKind, Result
 from rollyard.schemas.runner import Report
 from rollyard.schemas.spec import JobSpec
 
@@ -31,8 +31,8 @@ class Verdict(NamedTuple):
         return self.outcome, jsontext.dumps(self.ending), jsontext.dumps(error) if error else b"", reward
 
 
-def judge(report: Report, stage: Stage, spec: JobSpec, posted: bytes | None, model_fault: str | None) -> Verdict:
-    """`posted` is the result that the attempt sent over HTTP; `model_fault` is a model call that never succeeded."""
+def judge(report: Report, stage: Stage, spec: JobSpec, posted: bytes | None, excuse: Failure | None) -> Verdict:
+    """`posted` is the result that the attempt sent over HTTP; `excuse` is a failure that was not its own."""
     details = {"exit_code": report.exit_code, "log": report.log[-LOG_CHARACTERS:], "run_seconds": report.run_seconds}
     ending: JsonObject = {name: value for name, value in details.items() if value not in (None, "")}
 
@@ -44,9 +44,9 @@ def judge(report: Report, stage: Stage, spec: JobSpec, posted: bytes | None, mod
         return Verdict("released", ending)
     if report.ending == "lost":
         return failure("lost", "infrastructure", report.message or "the attempt was lost")
-    if model_fault:
+    if excuse:
         # Even after exit code 0: an agent that swallowed the error would be scored for the model server's failure.
-        return failure("lost", "model", model_fault)
+        return failure("lost", excuse.kind, excuse.message)
 
     result, cause = _read_result(report.result if report.result and report.result.strip() else posted)
     if result:

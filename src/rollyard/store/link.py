@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from redis import exceptions
 from redis.asyncio import Redis
@@ -14,6 +14,7 @@ from redis.asyncio import Redis
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.store import keys
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Argument = str | bytes | int | float
 
@@ -45,10 +46,12 @@ class Script:
         declared = re.findall(r"^-- keys: (.+)$", body, re.MULTILINE)[0].split()
         self.key_names = keys.JOB_KEYS if declared == ["all"] else tuple(declared)
         table = ", ".join(f"{name} = KEYS[{i}]" for i, name in enumerate(self.key_names, 1))
+        preludes = ["_shared", "_calls"] if name.endswith("_call") else ["_shared"]
+        prelude = "\n".join((folder / f"{part}.lua").read_text() for part in preludes)
         self.source = (
             f"#!lua{' flags=allow-oom' * when_full}\n"
             f"local K, WAKE_CHANNEL = {{{table}}}, '{keys.WAKE_CHANNEL}'\n"
-            f"{(folder / '_shared.lua').read_text()}\n{body}"
+            f"{prelude}\n{body}"
         )
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
@@ -120,12 +123,12 @@ def _translated(error: Exception) -> Exception:
     return error
 
 
-async def patiently(call: Callable[[], Awaitable[T]]) -> T:
+async def patiently(call: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
     """Wait out an outage of Redis, on behalf of a caller that would not retry for long by itself."""
     give_up_at = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
-            return await call()
+            return await call(*args, **kwargs)
         except RollyardError as error:
             if error.code != ErrorCode.UNAVAILABLE or time.monotonic() > give_up_at:
                 raise

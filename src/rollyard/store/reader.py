@@ -9,7 +9,9 @@ from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.store import keys
 from rollyard.store.jobs import StoredJob, missing_job, moment
+from rollyard.store.keys import AttemptId
 from rollyard.store.link import Link
+from rollyard.store.recorder import attempt_over
 from rollyard.store.rollout import StoredRollout
 
 Wanted = Callable[[StoredRollout], list[str]]
@@ -34,6 +36,13 @@ class Reader:
             raise missing_job(job_id)
         for rollout in rollouts:
             rollout.data = data
+
+    async def live(self, attempt: AttemptId) -> StoredRollout:
+        for rollout in await self.states(attempt.job_id, [attempt.number]):
+            if rollout.is_live(attempt):
+                await self.fill(attempt.job_id, [rollout], StoredRollout.summary_fields)
+                return rollout
+        raise attempt_over()
 
     async def page(self, job: StoredJob, start: int, limit: int, *, steps: bool) -> tuple[list[bytes], int | None]:
         """Records as JSON from rollout number `start`, and where the next page starts. Large ones make it short."""

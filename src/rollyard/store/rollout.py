@@ -9,6 +9,11 @@ from rollyard.schemas.base import JsonObject, Stage
 from rollyard.store import deltas
 from rollyard.store.keys import AttemptId
 
+_MARKS = {
+    "unreceived": "the agent had stopped waiting, and never received this reply",
+    "doubted": "a retry matched several identical calls, so the agent may not have received this reply",
+}
+
 
 @dataclass
 class StoredRollout:
@@ -49,7 +54,11 @@ class StoredRollout:
         return ending
 
     def steps(self, index: int) -> list[JsonObject]:
-        return deltas.decode(self.data[name] for name in self.step_fields(index))
+        entries = deltas.decode(self.data[name] for name in self.step_fields(index))
+        for entry, mark in self.tries[index - 1].get("marks", {}).items():
+            for step in entries[int(entry) - 1]:
+                step |= {"trainable": False, "untrainable_reason": step["untrainable_reason"] or _MARKS[mark]}
+        return [step for entry in entries for step in entry]
 
     def artifacts(self, *stages: Stage) -> dict[str, tuple[str, int]]:
         """The field and size of each artifact of these stages' last tries. Of two of one name, the later stage's."""

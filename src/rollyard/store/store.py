@@ -8,11 +8,13 @@ from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.registry import Model
 from rollyard.store import keys
 from rollyard.store.attempts import Attempts
+from rollyard.store.calls import Calls
 from rollyard.store.jobs import Jobs
 from rollyard.store.link import Link
 from rollyard.store.reader import Reader
 from rollyard.store.recorder import Recorder
 from rollyard.store.registry import Registry
+from rollyard.store.replicas import Replicas
 from rollyard.store.wakes import Wakes
 
 log = structlog.get_logger()
@@ -25,7 +27,9 @@ class Store:
         self.registry = Registry(self.link)
         self.jobs = Jobs(self.link, self.registry)
         self.reader = Reader(self.link)
-        self.attempts = Attempts(self.link, self.reader, lease_seconds)
+        self.replicas = Replicas(self.link)
+        self.calls = Calls(self.link, self.reader, self.replicas)
+        self.attempts = Attempts(self.link, self.reader, self.calls, self.replicas, lease_seconds)
         self.recorder = Recorder(self.link)
         self._sweeps: dict[str, asyncio.Task[None]] = {}
 
@@ -41,8 +45,12 @@ class Store:
                 f"this data is in format {int(found)}, and this Rollyard reads up to {keys.FORMAT}: upgrade Rollyard"
             )
         await self.registry.seed(models)
+        await self.replicas.sync()
 
-    async def reap_forever(self) -> None:
+    async def maintain(self) -> None:
+        await asyncio.gather(self.wakes.listen(), self.replicas.sync_forever(), self._reap_forever())
+
+    async def _reap_forever(self) -> None:
         while True:
             try:
                 active = await self.link.call("SMEMBERS", keys.ACTIVE_JOBS)

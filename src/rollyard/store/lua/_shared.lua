@@ -42,6 +42,14 @@ local function notes(topic)
   return found
 end
 
+-- Returns the entry's number.
+local function append(number, rollout, entry)
+  local try = rollout.tries[#rollout.tries]
+  try.entries = (try.entries or 0) + 1
+  redis.call('HSET', K.data, number .. '.' .. #rollout.tries .. '.' .. try.entries, entry)
+  return try.entries
+end
+
 local function running()
   return redis.call('ZCARD', K.leases_agent) + redis.call('ZCARD', K.leases_verifier)
 end
@@ -71,7 +79,7 @@ end
 local function revoke(number, rollout)
   local try = rollout.tries[#rollout.tries]
   redis.call('ZREM', K.notes, 'lease|' .. string.match(try.fence, '%x+$') .. '|' .. number)
-  try.ended, try.fence, try.outage = now_ms(), nil, nil
+  try.ended, try.fence, try.outage, try.pending, try.faults, try.fault = now_ms()
   redis.call('ZREM', K['leases_' .. rollout.stage], number)
   redis.call('ZREMRANGEBYLEX', K.notes, '[' .. number .. '|', '(' .. number .. '}')
 end

@@ -1,0 +1,100 @@
+"""The ledger of a live attempt's model calls: which are pending, and whether the agent got each reply."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import orjson
+
+from rollyard.schemas import jsontext
+from rollyard.schemas.base import JsonObject
+from rollyard.store import deltas
+from rollyard.store.keys import AttemptId
+from rollyard.store.link import Argument, Link, Script
+from rollyard.store.reader import Reader
+from rollyard.store.recorder import run_for_attempt
+from rollyard.store.replicas import Replicas
+
+_ADMIT = Script("admit_call")
+_RECORD = Script("record_call")
+_CHANGE = Script("change_call")
+_LIST = Script("list_calls")
+
+
+@dataclass
+class Call:
+    """`lua/_calls.lua` describes the fields."""
+
+    name: str
+    age_ms: int
+    owner: str | None = None
+    held: int = 0
+    caller: str | None = None
+    entry: int | None = None
+    failed: bool = False
+    trainable: int = 0
+    doubted: bool = False
+
+
+class Admission(NamedTuple):
+    """Leave to make one model call."""
+
+    attempt: AttemptId
+    name: str
+    sampling: JsonObject
+    known: bytes
+
+
+class Calls:
+    """Every method waits out an outage of Redis, and raises once the attempt is over."""
+
+    def __init__(self, link: Link, reader: Reader, replicas: Replicas) -> None:
+        self._link = link
+        self._reader = reader
+        self._replicas = replicas
+
+    async def admit(self, attempt: AttemptId, digest: str, caller: str) -> Admission:
+        name = f"{digest}|{caller}"
+        labels, known = await self._run(_ADMIT, attempt, name, self._replicas.own_id, caller)
+        return Admission(attempt, name, jsontext.loads(labels).get("sampling", {}), known)
+
+    async def record(
+        self, admission: Admission, steps: list[JsonObject], fault: str | None, usage: dict[str, int]
+    ) -> bool:
+        """False if a retry took this replica for dead and has replaced the call."""
+        entry, hashes = deltas.encode(steps, admission.known)
+        trainable = sum(step["trainable"] for step in steps)
+        usage = usage | {"model_calls": len(steps), "untrainable_calls": len(steps) - trainable}
+        counters = [part for pair in usage.items() if pair[1] for part in pair]
+        outcome = (int(steps[0]["status"] != 200), fault or "", trainable)
+        return bool(await self._run(_RECORD, admission.attempt, admission.name, entry, hashes, *outcome, *counters))
+
+    async def change(
+        self,
+        attempt: AttemptId,
+        name: str,
+        action: Literal["leave", "claim", "doubt", "drop"],
+        expected_caller: str | None,
+        detail: str = "",
+    ) -> bool:
+        return bool(await self._run(_CHANGE, attempt, name, action, expected_caller or "", detail))
+
+    async def find(self, attempt: AttemptId, digest: str | None = None) -> list[Call]:
+        """The attempt's calls, or those whose request had this digest."""
+        prefix = f"{digest}|" if digest else ""
+        now, notes = await self._run(_LIST, attempt, f"call|{prefix}".rstrip("|"))
+        calls = []
+        for note in notes:
+            name, _, text = (prefix + note.decode()).rpartition("|")
+            fields = orjson.loads(text)
+            calls.append(Call(name, now - fields.pop("started", now), **fields))
+        return calls
+
+    async def stored_step(self, attempt: AttemptId, entry: int) -> JsonObject:
+        """The last step of an entry. All the steps of one call hold the same reply."""
+        rollout = await self._reader.live(attempt)
+        fields = rollout.step_fields(len(rollout.tries))[:entry]
+        await self._reader.fill(attempt.job_id, [rollout], lambda _: fields)
+        return deltas.decode(rollout.data[name] for name in fields)[-1][-1]
+
+    async def _run(self, script: Script, attempt: AttemptId, *arguments: Argument) -> Any:
+        return await run_for_attempt(self._link, script, attempt, *arguments)

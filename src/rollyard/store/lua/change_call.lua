@@ -1,0 +1,34 @@
+-- Changes who is waiting for a call, provided that it is still `expected`:
+--   leave   nobody; `detail` is the fault to hold against the attempt, if any
+--   claim   the retry that `detail` names
+--   doubt   we cannot tell, so it must not be trained on
+--   drop    a retry takes the place of this failed or stranded call
+-- Returns 1, 0 if the call was not as expected, or -1 if the attempt is over.
+-- keys: job rollouts notes
+local number, fence, name, action, expected, detail = unpack(ARGV)
+local rollout, try = live(number, fence)
+if not rollout then return -1 end
+local call, note = load_call(number, name)
+if not call then return 0 end
+if action == 'claim' and call.caller == detail then return 1 end
+if (call.caller or '') ~= expected then return 0 end
+
+if action == 'drop' then
+  if call.entry and not call.failed then return 0 end
+  if not call.entry then try.pending = try.pending - 1 end
+  redis.call('ZREM', K.notes, note)
+else
+  if action == 'leave' then
+    call.caller = nil
+    if detail ~= '' then set_fault(number, try, name, detail) end
+  elseif action == 'claim' then
+    call.caller = detail
+    if call.entry and not call.failed then set_fault(number, try, name, '') end
+  else
+    call.doubted = true
+  end
+  mark(try, call)
+  save_call(number, name, call, note)
+end
+save(number, rollout)
+return 1

@@ -1,0 +1,94 @@
+import asyncio
+
+import openai
+import pytest
+
+from tests.support.upstream import HELLO, sdk, start, until
+
+ASK = {"model": "any", "messages": HELLO}
+RETRY = ASK | {"extra_headers": {"x-stainless-retry-count": "1"}}
+
+
+async def steps(job):
+    return [(step.response["id"], step.trainable) for step in (await job.rollouts())[0].steps]
+
+
+async def error_kind(admin, job, lease, **report):
+    await job.finish(lease, {"reward": 0}, **report)
+    error = (await admin.list_attempts(lease.rollout_id))[0].error
+    return error and error.kind
+
+
+async def test_the_sdks_own_retry_joins_a_slow_call(admin, model):
+    job, lease, _ = await start(admin, model)
+    released = model.hold()
+    chat = sdk(job.runner.url, lease, max_retries=9, timeout=0.5).chat.completions
+    asyncio.get_running_loop().call_later(1.2, released.set)
+    raw = await chat.with_raw_response.create(**ASK)
+    assert raw.retries_taken > 0
+    assert (len(model.requests), await steps(job)) == (1, [(raw.parse().id, True)])
+    assert await error_kind(admin, job, lease) is None
+
+
+async def test_a_retry_on_another_replica_joins_and_a_later_one_replays(admin, model, replica):
+    job, lease, chat = await start(admin, model)
+    released = model.hold()
+    with pytest.raises(openai.APITimeoutError):
+        await chat.create(**ASK, timeout=0.5)
+    other = sdk(replica.url, lease).chat.completions
+    joined = asyncio.create_task(other.create(**RETRY))
+    await asyncio.sleep(0.2)
+    released.set()
+    assert await joined == await other.create(**RETRY)
+    assert (len(model.requests), await steps(job)) == (1, [(joined.result().id, True)])
+
+
+async def test_the_same_body_twice_is_two_steps_and_a_retry_that_fits_both_spoils_both(admin, model):
+    job, _, chat = await start(admin, model)
+    first, second = await chat.create(**ASK), await chat.create(**ASK)
+    assert await steps(job) == [(first.id, True), (second.id, True)]
+    third = await chat.create(**RETRY)
+    assert await steps(job) == [(first.id, False), (second.id, False), (third.id, True)]
+    assert (await job.status()).usage.untrainable_calls == 2
+
+
+@pytest.mark.parametrize(("gives_up", "kind"), [(True, "model"), (False, None)], ids=["timed out", "cancelled"])
+async def test_a_reply_that_nobody_received_is_not_trained_on(admin, model, gives_up, kind):
+    job, lease, chat = await start(admin, model)
+    released = model.hold()
+    call = asyncio.create_task(chat.create(**ASK, timeout=1 if gives_up else 600))
+    await until(lambda: model.requests)
+    if not gives_up:
+        call.cancel()
+    await asyncio.gather(call, return_exceptions=True)
+    await asyncio.sleep(0.1)
+    released.set()
+    await until(lambda: steps(job))
+    assert [trainable for _, trainable in await steps(job)] == [False]
+    assert await error_kind(admin, job, lease) == kind
+
+
+async def test_a_timeout_spent_waiting_for_the_model_is_the_models(admin, model):
+    job, lease, chat = await start(admin, model, job={"config": {"timeoutSeconds": 1}})
+    model.hold()
+    call = asyncio.create_task(chat.create(**ASK))
+    await until(lambda: model.requests)
+    await asyncio.sleep(0.6)
+    assert await error_kind(admin, job, lease, ending="timeout") == "model"
+    call.cancel()
+
+
+async def test_a_replica_that_dies_mid_call_costs_a_retry_and_never_a_score(admin, model, replica):
+    job, retried, chat = await start(admin, model, job={"samplesPerTask": 2})
+    swallowed = await job.next()
+    released = model.hold()
+    calls = [sdk(replica.url, lease).chat.completions.create(**ASK) for lease in (retried, swallowed)]
+    lost = asyncio.gather(*calls, return_exceptions=True)
+    await until(lambda: len(model.requests) == 2)
+    replica.kill()
+    await lost
+    released.set()
+    reply = await chat.create(**RETRY)
+    assert await steps(job) == [(reply.id, True)]
+    assert await error_kind(admin, job, retried) is None
+    assert await error_kind(admin, job, swallowed) == "infrastructure"
