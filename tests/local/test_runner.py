@@ -142,6 +142,7 @@ async def test_a_resume_takes_back_a_killed_runs_attempts_and_nobody_elses(store
         ({"config": {"command": ["tool"]}}, "write './tool'"),
         ({"config": {"command": ["./plain.py"]}}, "not executable"),
         ({"config": {"command": ["python", "gone.py"]}}, "config.command: the script 'gone.py' was not found"),
+        ({"config": {"command": ["sh"], "setup": ["./gone"]}}, "config.setup: './gone' was not found"),
         ({"verifier": {"command": ["no-such-program"]}}, "verifier.command: 'no-such-program' was not found"),
     ],
 )

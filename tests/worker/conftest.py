@@ -106,7 +106,12 @@ def python(request):
 
 
 @pytest.fixture
-def worker(scripted, python, tmp_path):
+def settings():
+    return {}
+
+
+@pytest.fixture
+def worker(scripted, python, settings, tmp_path):
     (tmp_path / "worker.pyz").write_bytes(build_zipapp())
     (tmp_path / "scratch").mkdir()
     env = {
@@ -117,7 +122,7 @@ def worker(scripted, python, tmp_path):
         "ROLLYARD_JOB_ID": "job",
         "ROLLYARD_WORKER_KEY": "worker-key",
         "ROLLYARD_SCRATCH": str(tmp_path / "scratch"),
-    }
+    } | {f"ROLLYARD_WORKER_{name}": value for name, value in settings.items()}
     # -S: without site-packages, as in an image that has nothing of ours.
     command = [python, "-S", "worker.pyz"]
     with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True) as process:

@@ -87,6 +87,18 @@ def test_a_daemon_that_exits_is_seen_to_be_gone(scripted):
     assert scripted.report(attempt).ending == "exited"
 
 
+def test_setup_runs_first_and_its_failure_is_not_the_agents(scripted):
+    def with_setup(script, **fields):
+        return scripted.add('cat "$ROLLYARD_ARTIFACTS/made"', setup=["sh", "-c", script], **fields)
+
+    good = with_setup(COPY_INPUT + 'echo $ROLLYARD_SAMPLE > "$ROLLYARD_ARTIFACTS/made"')
+    bad, slow = with_setup("echo no disk; exit 4"), with_setup("sleep 600", timeout_seconds=1)
+    good, bad, slow = map(scripted.report, (good, bad, slow))
+    assert (good.exit_code, good.log, good.result) == (0, "2\n", None)
+    assert (bad.ending, bad.message, bad.log) == ("lost", "config.setup failed: it exited with code 4", "no disk\n")
+    assert (slow.ending, slow.message) == ("lost", "config.setup did not end within the timeout of 1 s")
+
+
 def test_a_timeout_asks_and_then_kills(scripted, tmp_path):
     polite = scripted.add("trap 'echo tidied; exit 0' TERM; sleep 600 & wait", timeout_seconds=1)
     stubborn = scripted.add("trap '' TERM; sleep 600 & echo $! > pids; wait", timeout_seconds=1)

@@ -91,3 +91,35 @@ def test_slots_bound_any_executor(scripted):
     endings = {name: report.ending for name, report in scripted.reports.items()}
     assert endings == {first: "exited", second: "released", third: "released"}
     assert [lease["id"] for lease in scripted.queue] == [fourth]
+
+
+@pytest.mark.parametrize("settings", [{"SLOTS": "2", "MAX_ATTEMPTS": "3"}])
+def test_a_worker_takes_its_share_and_ends(scripted, worker, tmp_path):
+    attempts = [scripted.add("echo $$ >> pids; until [ -e go ]; do sleep 0.02; done") for _ in range(5)]
+    pids_in(tmp_path / "pids", 2)
+    eventually(lambda: scripted.beats > 1)
+    assert len(scripted.queue) == 3
+    (tmp_path / "go").touch()
+    assert worker.wait() == 0
+    assert {name: report.exit_code for name, report in scripted.reports.items()} == dict.fromkeys(attempts[:3], 0)
+    assert len(scripted.queue) == 2
+
+
+@pytest.mark.parametrize("settings", [{"DRAIN_SECONDS": "3"}])
+def test_sigterm_drains(scripted, worker, tmp_path):
+    short, long = scripted.add("echo $$ >> pids; until [ -e go ]; do sleep 0.02; done"), scripted.add(SLEEPER)
+    pids_in(tmp_path / "pids", 2)
+    worker.terminate()
+    beats = scripted.beats
+    eventually(lambda: scripted.beats > beats + 3)
+    late = scripted.add(["true"])
+    (tmp_path / "go").touch()
+    assert worker.wait() == 0
+    assert {name: report.ending for name, report in scripted.reports.items()} == {short: "exited", long: "released"}
+    assert [lease["id"] for lease in scripted.queue] == [late]
+
+
+@pytest.mark.parametrize("settings", [{"SLOTS": "many"}])
+def test_a_bad_setting_is_named(worker):
+    assert worker.stderr.read() == "ROLLYARD_WORKER_SLOTS must be a whole number, at least 1, not 'many'\n"
+    assert worker.wait() == 1

@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from rollyard.client.runner import RunnerClient
@@ -20,15 +21,35 @@ from rollyard.schemas.runner import Report
 _JOURNAL = "leases"
 
 
+@dataclass(frozen=True)
+class Journal:
+    folder: Path
+    descriptor: int
+
+    @property
+    def begun(self) -> bool:
+        """A worker writes an empty line before it asks for its first lease."""
+        return os.fstat(self.descriptor).st_size > 0
+
+    @property
+    def has_leases(self) -> bool:
+        return os.fstat(self.descriptor).st_size > 1
+
+    async def report_lost(self, client: RunnerClient, message: str, log: str) -> None:
+        """For a worker that one of its attempts may have killed: released, that one would come back for ever."""
+        held = await _still_held(client, self.folder)
+        await client.finish([Report(id=attempt, ending="lost", message=message, log=log) for attempt in held])
+
+
 @contextmanager
-def new_journal(job_id: str) -> Iterator[tuple[Path, int]]:
-    """A private folder for one worker, and its journal's descriptor. `release_abandoned` removes both."""
+def new_journal(job_id: str) -> Iterator[Journal]:
+    """A private folder for one worker, and its journal. `release_abandoned` removes both."""
     folder = Path(tempfile.mkdtemp(prefix=f"rollyard-{job_id}-"))
     draft = folder / f"{_JOURNAL}.new"
     with open_private(draft) as journal:
         fcntl.flock(journal, fcntl.LOCK_EX)
         draft.rename(folder / _JOURNAL)
-        yield folder, journal.fileno()
+        yield Journal(folder, journal.fileno())
 
 
 async def release_abandoned(client: RunnerClient, job_id: str) -> None:
@@ -38,10 +59,15 @@ async def release_abandoned(client: RunnerClient, job_id: str) -> None:
             if folder.stat().st_uid != os.getuid() or not try_lock(journal):
                 continue
             try:
-                live = {lease.id.encode() for lease in await client.live_leases()}
-                abandoned = live.intersection(line.rstrip() for line in journal)
-                await client.finish([Report(id=attempt.decode(), ending="released") for attempt in abandoned])
+                held = await _still_held(client, folder)
+                await client.finish([Report(id=attempt, ending="released") for attempt in held])
             except RollyardError as error:
                 if error.code != ErrorCode.NOT_FOUND:
                     raise
             shutil.rmtree(folder, ignore_errors=True)
+
+
+async def _still_held(client: RunnerClient, folder: Path) -> set[str]:
+    live = {lease.id for lease in await client.live_leases()}
+    with (folder / _JOURNAL).open() as journal:
+        return live.intersection(line.rstrip() for line in journal)

@@ -1,0 +1,132 @@
+"""A job's warm processes on this machine, which stand in for its warm pods."""
+
+import asyncio
+import math
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollyard.client.asynchronous import AsyncRolloutStore
+from rollyard.client.runner import RunnerClient
+from rollyard.local.children import Program, owned
+from rollyard.local.journal import Journal, new_journal
+from rollyard.schemas.base import Stage
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import Job
+
+PYTHONS = ("python", "python3")
+_STOP_SECONDS = 15
+_LOOK_SECONDS = 0.05
+_LEAST_START_SECONDS = 60
+_HEALTHY_SECONDS = 600
+_IDLE_CRASHES = 3
+_TAIL_BYTES = 2000
+
+
+@dataclass(frozen=True)
+class Worker:
+    process: subprocess.Popen[bytes]
+    journal: Journal
+    log: Path
+
+    def tail(self) -> str:
+        with self.log.open("rb") as file:
+            file.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
+            text = file.read().decode(errors="replace")
+        return "".join(letter for letter in text if letter.isprintable() or letter == "\n").rstrip()
+
+
+@asynccontextmanager
+async def running(job: Job, command: Sequence[str], env: Mapping[str, str], workdir: Path) -> AsyncIterator[Worker]:
+    held = ExitStack()
+    try:
+        journal = held.enter_context(new_journal(job.job_id))
+        env = {
+            "PATH": os.pathsep.join([*_python_shims(journal.folder), search_path()]),
+            **env,
+            "ROLLYARD_SCRATCH": str(journal.folder),
+            "ROLLYARD_JOURNAL_FD": str(journal.descriptor),
+        }
+        log = journal.folder / "worker.log"
+        try:
+            process = held.enter_context(
+                owned(Program(command, env, workdir, [journal.descriptor], _STOP_SECONDS), log)
+            )
+        except OSError as error:
+            raise RollyardError(f"cannot start the worker in {workdir}: {error.strerror}") from None
+        yield Worker(process, journal, log)
+    finally:
+        await asyncio.to_thread(held.close)
+
+
+def session_processes(job: Job, stage: Stage) -> list[dict[str, str]]:
+    """The variables of each process that a stage gets: one for all its sessions, unless its pool says otherwise."""
+    pool, env = job.spec.pool_of(stage), {"PYTHONUNBUFFERED": "1", **job.spec.program(stage).env}
+    if not pool.attempts_per_pod and not pool.replace_after_attempts:
+        return [env]
+    slots = job.spec.attempts_per_pod(stage)
+    env["ROLLYARD_WORKER_SLOTS"] = str(slots)
+    if pool.replace_after_attempts:
+        env["ROLLYARD_WORKER_MAX_ATTEMPTS"] = str(pool.replace_after_attempts)
+    return [env] * math.ceil(job.spec.parallelism / slots)
+
+
+async def keep_session_process(
+    store: AsyncRolloutStore, job: Job, stage: Stage, env: Mapping[str, str], workdir: Path
+) -> None:
+    """Run the stage's command, again each time that it ends, until the job finishes. Raises if that is hopeless."""
+    program, what = job.spec.program(stage), f"the {stage}'s process"
+    start_seconds = max(_LEAST_START_SECONDS, program.timeout_seconds)
+    # More than one rollout that kills its process can cause by itself.
+    most_crashes = 2 * job.spec.config.max_lost_attempts + _IDLE_CRASHES
+    crashes = idle_crashes = 0
+    succeeded = job.counts.succeeded
+    while True:
+        started = time.monotonic()
+        async with running(job, program.command or [], env, workdir) as worker:
+            while (code := worker.process.returncode) is None:
+                if time.monotonic() - started > start_seconds and not worker.journal.begun:
+                    raise _hopeless(f"{what} has not called rollyard.run_agent in {start_seconds} s", worker.tail())
+                await asyncio.sleep(_LOOK_SECONDS)
+            tail, leased = worker.tail(), worker.journal.has_leases
+            if not code and not worker.journal.begun:
+                raise _hopeless(f"{what} ended without calling rollyard.run_agent, as isolation: Session needs", tail)
+            client = RunnerClient(store, job.job_id)
+            await worker.journal.report_lost(client, f"{what} ended with exit code {code}", tail)
+        now = await store.get_job(job.job_id)
+        if now.finished:
+            return
+        if now.counts.succeeded > succeeded or time.monotonic() - started > _HEALTHY_SECONDS:
+            crashes, succeeded = 0, now.counts.succeeded
+        crashes += bool(code)
+        idle_crashes = 0 if leased else idle_crashes + 1
+        if crashes >= most_crashes or idle_crashes >= _IDLE_CRASHES:
+            raise _hopeless(f"{what} keeps crashing, last with exit code {code}", tail)
+
+
+def _hopeless(what: str, tail: str) -> RollyardError:
+    return RollyardError(what + f". The end of its log:\n{tail}" * bool(tail), ErrorCode.UNAVAILABLE)
+
+
+def search_path() -> str:
+    return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+
+
+def _python_shims(folder: Path) -> list[str]:
+    """A folder for PATH, if the interpreter's own does not offer it under the usual names."""
+    ours = Path(sys.executable)
+    if all((other := ours.with_name(name)).exists() and other.samefile(ours) for name in PYTHONS):
+        return []
+    shims = folder / "bin"
+    shims.mkdir()
+    for name in PYTHONS:
+        # Through a symbolic link, Python would not find its virtual environment.
+        (shims / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+        (shims / name).chmod(0o700)
+    return [str(shims)]
