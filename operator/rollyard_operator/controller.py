@@ -8,15 +8,18 @@ from pydantic import ValidationError
 from rollyard.client.asynchronous import AsyncRolloutStore
 from rollyard.client.runner import RunnerClient
 from rollyard.kube.api import Cluster
-from rollyard.schemas.base import JsonObject
+from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError, explain
 from rollyard.schemas.jobs import Job, Phase
 from rollyard.schemas.spec import JobSpec
 from rollyard.schemas.status import JobStatus
+from rollyard_operator.manifests import STAGE_LABEL, TASKS_STAGE
 from rollyard_operator.pod_runner import PodRunner
 from rollyard_operator.pods import JobPods
+from rollyard_operator.pool import Pool
 from rollyard_operator.problems import CannotRun, Problem
 from rollyard_operator.resource import Resource, log
+from rollyard_operator.runner import Context, Runner
 from rollyard_operator.settings import Settings
 from rollyard_operator.sources import TaskLoader
 from rollyard_operator.status import Event, job_status, with_phase
@@ -25,7 +28,6 @@ from rollyard_operator.wakeup import Every, Wakeup
 _TICK_SECONDS = 1
 _RESYNC_SECONDS = 60
 _IDLE_SECONDS = 3600
-_RUNNERS = {"Pod": PodRunner}
 _READABLE_FILE = (
     "the agent can read tasks.file in its image, hiddenFields included: "
     "keep the file out of the image and send it with `rollyard submit`"
@@ -44,11 +46,19 @@ class JobController:
         self._client = RunnerClient(store, self._owner.uid)
         self._loader = TaskLoader(self._owner, settings=settings, cluster=cluster, store=store, pods=self.pods)
         self._loaded = self._resource.status.holds("TasksLoaded")
-        self._runner: tuple[PodRunner, asyncio.Task[None]] | None = None
+        self._runners: dict[Runner, asyncio.Task[None]] = {}
         self._generation = 0
         self._parsed: JobSpec | None = None
         self._wakeup = Wakeup()
         self._resync = Every(_RESYNC_SECONDS)
+        if not self._resource.status.job_id:
+            # A job that was never created has no pods to find.
+            self._resync.due()
+        self.pods.watchers.append(self._pod_changed)
+
+    def _pod_changed(self, pod: JsonObject) -> None:
+        if not self._loaded and pod["metadata"]["labels"].get(STAGE_LABEL) == TASKS_STAGE:
+            self._wakeup.set()
 
     def observe(self, body: JsonObject, *, gone: bool) -> None:
         self._resource.body = body
@@ -74,7 +84,7 @@ class JobController:
                     log.exception("%s/%s: unexpected error", self._owner.namespace, self._owner.name)
                 await self._wakeup.sleep(pause)
         finally:
-            await self._stop_runner()
+            await self._stop_runners()
 
     async def _advance(self) -> None:
         try:
@@ -100,9 +110,6 @@ class JobController:
             except ValidationError as error:
                 raise CannotRun("InvalidSpec", explain(error.errors())) from None
             self._generation = body["metadata"]["generation"]
-        if self._parsed.isolation not in _RUNNERS:
-            message = f"isolation: {self._parsed.isolation} does not run on a cluster yet; use isolation: Pod"
-            raise CannotRun("UnsupportedIsolation", message)
         return self._parsed
 
     async def _follow(self, spec: JobSpec) -> JobStatus:
@@ -117,7 +124,7 @@ class JobController:
                     job = await self._get_job()
                 if self._loaded:
                     await self._loader.clean_up()
-                problem = self._keep_running(spec, job).problem or self._loader.problem
+                problem = await self._keep_running(spec, job) or self._loader.problem
             except CannotRun as error:
                 problem = error.problem
                 job = await self._client.fail_job(problem.message)
@@ -147,31 +154,28 @@ class JobController:
                 raise CannotRun("JobDeleted", message) from None
             raise
 
-    def _keep_running(self, spec: JobSpec, job: Job) -> PodRunner:
-        """Raises what the runner died of. Unless that ends the job, the next pass starts another."""
-        if self._runner is None:
-            runner = _RUNNERS[spec.isolation](
-                self._owner,
-                spec,
-                job,
-                settings=self._settings,
-                client=self._client,
-                pods=self.pods,
-                on_finished=self._wakeup.set,
-            )
-            self._runner = runner, asyncio.create_task(runner.run())
-        runner, task = self._runner
-        runner.job = job
-        if task.done():
-            self._runner = None
-            task.result()
-        return runner
+    async def _keep_running(self, spec: JobSpec, job: Job) -> Problem | None:
+        """Raises what a runner died of. Unless that ends the job, the next pass starts them anew."""
+        if not self._runners:
+            context = Context(self._owner, spec, self._settings, self._store, self.pods, self._wakeup.set)
+            in_pods: list[Stage] = [stage for stage in spec.stages if spec.isolation_of(stage) == "Pod"]
+            # Verifiers first, so that agents do not take all the room that the cluster has.
+            runners: list[Runner] = [Pool(context, job, stage) for stage in spec.stages[::-1] if stage not in in_pods]
+            if in_pods:
+                runners.append(PodRunner(context, job, in_pods))
+            self._runners = {runner: asyncio.create_task(runner.run()) for runner in runners}
+        for runner, task in self._runners.items():
+            if task.done():
+                await self._stop_runners()
+                task.result()
+            runner.follow(job, other_is_starved=any(other.starved for other in self._runners if other is not runner))
+        return next((runner.problem for runner in self._runners if runner.problem), None)
 
-    async def _stop_runner(self) -> None:
-        if self._runner:
-            (_, task), self._runner = self._runner, None
+    async def _stop_runners(self) -> None:
+        tasks, self._runners = self._runners.values(), {}
+        for task in tasks:
             task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     def _without_job(self, phase: Phase, problem: Problem) -> JobStatus:
         return with_phase(self._resource.status, phase, problem, loaded=self._loaded, now=datetime.now(UTC))
@@ -196,7 +200,7 @@ class JobController:
         return min(max(left, _TICK_SECONDS), _IDLE_SECONDS)
 
     async def _cancel(self) -> None:
-        await self._stop_runner()
+        await self._stop_runners()
         # Pods first: they must stop even if the server is away.
         await self.pods.delete_all()
         if not self._resource.status.completion_time:
@@ -208,6 +212,6 @@ class JobController:
         await self._resource.hold(False)
 
     async def _let_go(self) -> None:
-        await self._stop_runner()
+        await self._stop_runners()
         await self.pods.delete_all()
         await self._resource.hold(False)

@@ -1,15 +1,20 @@
 """Pure builders of pods."""
 
+import base64
 import copy
+import functools
 import hashlib
+import hmac
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from rollyard.kube.api import GROUP, VERSION
-from rollyard.schemas.base import JsonObject
+from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.runner import Lease
 from rollyard.schemas.spec import JobSpec
+from rollyard.worker.bundle import build_zipapp
 from rollyard.worker.contract import attempt_environment
 from rollyard_operator.settings import Settings
 
@@ -18,6 +23,13 @@ STAGE_LABEL = f"{GROUP}/stage"
 TASKS_STAGE = "tasks"
 AGENT = "agent"
 COPY_TASKS = "rollyard-copy-tasks"
+COLLECTOR = "rollyard-collect"
+COLLECT_ANNOTATION = f"{GROUP}/collect"
+"""Setting it tells the collector to upload the artifacts."""
+SETUP_ANNOTATION = f"{GROUP}/setup-mark"
+"""Holds what the termination message says until `config.setup` has succeeded."""
+WARM_LABEL = f"{GROUP}/warm"
+GRACE_SECONDS = 5
 
 _INPUT_ANNOTATION = f"{GROUP}/input"
 # Half of what a pod's annotations may hold, which leaves room for the template's.
@@ -27,7 +39,12 @@ _INPUT_FILE = f"{_FOLDER}/input.json"
 _RESULT_FILE = "/dev/termination-log"
 _VOLUME = "rollyard"
 _MOUNT = {"name": _VOLUME, "mountPath": _FOLDER}
-_GRACE_SECONDS = 5
+_ARTIFACTS = f"{_FOLDER}-artifacts"
+_SCRATCH = f"{_FOLDER}-scratch"
+_SIGNAL = f"{_FOLDER}-signal"
+_WORKER_FILE = "worker.pyz"
+# For a worker that has drained to stop what is left and release it.
+_RELEASE_SECONDS = 15
 _BACKSTOP_SECONDS = 3600
 _HELPER_RESOURCES = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
 _RESTRICTED = {
@@ -58,15 +75,17 @@ class Owner:
 
 
 def attempt_pod(owner: Owner, spec: JobSpec, lease: Lease, settings: Settings) -> JsonObject:
-    template = spec.verifier.pod_template if spec.verifier and lease.stage == "verifier" else spec.pod_template
-    pod, agent = _from_template(owner, template, lease.stage, lease.id)
+    pod, agent = _from_template(owner, _template(spec, lease.stage), lease.stage, lease.id)
     annotations, pod_spec = pod["metadata"]["annotations"], pod["spec"]
     annotations[f"{GROUP}/rollout-id"] = lease.rollout_id
     # The operator enforces the timeout, which the server can extend. This is for when the operator is away.
     pod_spec.setdefault("activeDeadlineSeconds", 2 * lease.timeout_seconds + _BACKSTOP_SECONDS)
 
-    values = attempt_environment(lease.model_dump(), url=settings.url, input_file=_INPUT_FILE, result_file=_RESULT_FILE)
-    field = {"fieldRef": {"fieldPath": f"metadata.annotations['{_INPUT_ANNOTATION}']"}}
+    artifacts = _ARTIFACTS if spec.config.artifacts or lease.artifacts else None
+    values = attempt_environment(
+        lease.model_dump(), url=settings.url, input_file=_INPUT_FILE, result_file=_RESULT_FILE, artifacts_dir=artifacts
+    )
+    field = _annotation(_INPUT_ANNOTATION)
     env = [variable for variable in agent.get("env", []) if variable["name"] not in values]
     if values.pop("ROLLYARD_INPUT", None) is not None:
         env.append({"name": "ROLLYARD_INPUT", "valueFrom": field})
@@ -88,7 +107,110 @@ def attempt_pod(owner: Owner, spec: JobSpec, lease: Lease, settings: Settings) -
     }
     _append(agent, "volumeMounts", _MOUNT | {"readOnly": True})
     pod_spec["containers"].insert(0, agent)
+    if lease.setup:
+        _add_setup(pod, lease, lease.setup, settings)
+    if artifacts:
+        _add_artifacts(pod_spec, lease, settings)
     return pod
+
+
+def _add_setup(pod: JsonObject, lease: Lease, setup: list[str], settings: Settings) -> None:
+    """In the agent's own container, so that whatever it does to the filesystem is there for the agent."""
+    agent = pod["spec"]["containers"][0]
+    # Secret, or an agent could pass its own crash off as the platform's.
+    secret = hmac.new(settings.admin_key.get_secret_value().encode(), f"setup {lease.id}".encode(), "sha256")
+    mark = pod["metadata"]["annotations"][SETUP_ANNOTATION] = secret.hexdigest()[:16]
+    write_mark, done = f"printf {mark} > {_RESULT_FILE}", f"{_SCRATCH}/set-up"
+    script = (
+        f"{write_mark}; (exec {shlex.join(setup)}) || {{ code=$?; {write_mark}; exit $code; }}; "
+        f': > {_RESULT_FILE}; : > {done}; exec "$@"'
+    )
+    agent["command"] = _literal(["sh", "-c", script, "sh", *lease.command])
+    # Shows in the pod's status whether a timeout is the setup's or the agent's.
+    probe = {"exec": {"command": ["sh", "-c", f"test -e {done}"]}}
+    agent["startupProbe"] = probe | {"periodSeconds": 1, "timeoutSeconds": 10, "failureThreshold": 2**31 - 1}
+    _append(agent, "volumeMounts", _volume(pod["spec"], _SCRATCH, emptyDir={}))
+
+
+def _add_artifacts(pod_spec: JsonObject, lease: Lease, settings: Settings) -> None:
+    agent = pod_spec["containers"][0]
+    folder = _volume(pod_spec, _ARTIFACTS, emptyDir={})
+    _append(agent, "volumeMounts", folder)
+    if not lease.artifacts:
+        return
+    # The collector must read the agent's files whatever their mode, so it is root where the agent may be.
+    user = pod_spec.get("securityContext", {}) | agent.get("securityContext", {})
+    if user.get("runAsUser"):
+        rights = _RESTRICTED | {"runAsUser": user["runAsUser"]}
+    elif user.get("runAsNonRoot") or lease.stage == "verifier":
+        rights = _RESTRICTED
+    else:
+        as_root = {"runAsNonRoot": False, "runAsUser": 0, "capabilities": {"drop": ["ALL"], "add": ["DAC_OVERRIDE"]}}
+        rights = _RESTRICTED | as_root
+    if lease.stage == "verifier":
+        name, kind, program, mounts = "rollyard-artifacts", "initContainers", ["fetch", _ARTIFACTS], [folder]
+    else:
+        signal = _volume(pod_spec, _SIGNAL, downwardAPI={"items": [{"path": "go"} | _annotation(COLLECT_ANNOTATION)]})
+        name, kind, program = COLLECTOR, "containers", ["collect", _ARTIFACTS, f"{_SIGNAL}/go"]
+        mounts = [folder | {"readOnly": True}, signal]
+    helper = _helper(pod_spec, settings, name, ["artifacts", *program, *lease.artifacts], lease.token)
+    _append(pod_spec, kind, helper | {"volumeMounts": mounts, "securityContext": rights})
+
+
+def warm_pod(owner: Owner, spec: JobSpec, stage: Stage, identity: str, key: str, settings: Settings) -> JsonObject:
+    template, program = _template(spec, stage), spec.program(stage)
+    pod, agent = _from_template(owner, template, stage, identity)
+    pod_spec = pod["spec"]
+    pod["metadata"]["labels"][WARM_LABEL] = "true"
+    grace = template.get("spec", {}).get("terminationGracePeriodSeconds", program.timeout_seconds + _RELEASE_SECONDS)
+    pod_spec["terminationGracePeriodSeconds"] = grace
+    values = {
+        "ROLLYARD_URL": settings.url,
+        "ROLLYARD_JOB_ID": owner.uid,
+        "ROLLYARD_WORKER_KEY": key,
+        "ROLLYARD_WORKER_SLOTS": str(spec.attempts_per_pod(stage)),
+        # Kubernetes refuses a grace that is no number, and says so.
+        "ROLLYARD_WORKER_DRAIN_SECONDS": str(max(0, grace - _RELEASE_SECONDS) if isinstance(grace, int) else 0),
+        "ROLLYARD_SCRATCH": _SCRATCH,
+    }
+    if limit := spec.pool_of(stage).replace_after_attempts:
+        values["ROLLYARD_WORKER_MAX_ATTEMPTS"] = str(limit)
+    _append(agent, "volumeMounts", _volume(pod_spec, _SCRATCH, emptyDir={}))
+    if spec.isolation_of(stage) == "Session":
+        assert program.command
+        command, values = program.command, program.env | values
+    else:
+        command = ["python3", f"{_FOLDER}/{_WORKER_FILE}"]
+        worker = _volume(pod_spec, _FOLDER, configMap={"name": _worker_name(owner)})
+        _append(agent, "volumeMounts", worker | {"readOnly": True})
+    agent.pop("args", None)
+    agent |= {
+        "image": (spec.verifier.image if stage == "verifier" and spec.verifier else None) or spec.image,
+        "command": _literal(command),
+        "env": [variable for variable in agent.get("env", []) if variable["name"] not in values] + _variables(values),
+    }
+    # As native sidecars they are restarted when they crash, and are not stopped until the worker has drained.
+    for sidecar in pod_spec["containers"]:
+        _append(pod_spec, "initContainers", sidecar | {"restartPolicy": "Always"})
+    pod_spec["containers"] = [agent]
+    return pod
+
+
+def worker_config_map(owner: Owner) -> JsonObject:
+    """The worker reaches a pod as a volume, which starts sooner than an init container would."""
+    metadata = {"name": _worker_name(owner), "labels": {JOB_ID_LABEL: owner.uid}, "ownerReferences": [owner.reference]}
+    content = {"immutable": True, "binaryData": {_WORKER_FILE: _worker()}}
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata} | content
+
+
+@functools.cache
+def _worker() -> str:
+    return base64.b64encode(build_zipapp()).decode()
+
+
+def _worker_name(owner: Owner) -> str:
+    """An upgraded operator's worker gets a name of its own."""
+    return owner.pod_name("worker", _worker())
 
 
 def tasks_pod(owner: Owner, spec: JobSpec, key: str, number: int, settings: Settings) -> JsonObject:
@@ -111,6 +233,10 @@ def tasks_pod(owner: Owner, spec: JobSpec, key: str, number: int, settings: Sett
     reading = spec.model_dump_json(include={"image": True, "tasks": True, "config": {"command"}})
     pod_spec["containers"] = [_helper(pod_spec, settings, AGENT, ["upload_tasks", copied, owner.uid, reading], key)]
     return pod
+
+
+def _template(spec: JobSpec, stage: Stage) -> JsonObject:
+    return spec.verifier.pod_template if spec.verifier and stage == "verifier" else spec.pod_template
 
 
 def _from_template(owner: Owner, template: JsonObject, stage: str, identity: str) -> tuple[JsonObject, JsonObject]:
@@ -136,7 +262,7 @@ def _from_template(owner: Owner, template: JsonObject, stage: str, identity: str
     defaults = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": _GRACE_SECONDS,
+        "terminationGracePeriodSeconds": GRACE_SECONDS,
     }
     fixed = {"restartPolicy": "Never", "containers": [other for other in containers if other is not agent]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": defaults | pod_spec | fixed}, agent
@@ -157,6 +283,17 @@ def _helper(pod_spec: JsonObject, settings: Settings, name: str, program: list[s
         "resources": _HELPER_RESOURCES,
         "securityContext": _RESTRICTED,
     }
+
+
+def _volume(pod_spec: JsonObject, path: str, **source: JsonObject) -> JsonObject:
+    """Adds a volume, and returns its mount."""
+    name = PurePosixPath(path).name
+    _append(pod_spec, "volumes", {"name": name} | source)
+    return {"name": name, "mountPath": path}
+
+
+def _annotation(name: str) -> JsonObject:
+    return {"fieldRef": {"fieldPath": f"metadata.annotations['{name}']"}}
 
 
 def _append(parent: JsonObject, field: str, item: Mapping[str, object]) -> None:

@@ -2,104 +2,109 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from rollyard.client.runner import RunnerClient
+from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Job
 from rollyard.schemas.runner import MAX_BATCH, Lease, LeaseRequest, Leases, Report
-from rollyard.schemas.spec import JobSpec
 from rollyard_operator import verdicts
-from rollyard_operator.manifests import Owner, attempt_pod
-from rollyard_operator.pods import JobPods
+from rollyard_operator.manifests import COLLECT_ANNOTATION, attempt_pod
 from rollyard_operator.problems import CannotRun, Problem
-from rollyard_operator.settings import Settings
+from rollyard_operator.runner import TICK_SECONDS, Context, Runner
 from rollyard_operator.verdicts import Ending
-from rollyard_operator.wakeup import Every, Wakeup
+from rollyard_operator.wakeup import Every
 
-_TICK_SECONDS = 1
 _HEARTBEAT_SECONDS = 5
 _ADOPT_SECONDS = 30
 _POLL_SECONDS = 20
+_COLLECT_SECONDS = 900
 
 
 @dataclass
 class _Attempt:
     lease: Lease
     has_pod: bool = False
+    last_seen: JsonObject | None = None
+    """Its pod, which may have ended and gone between two steps."""
     held_seconds: float = 0
+    setup_seconds: float | None = None
+    """The agent's timeout counts from the end of its setup."""
     ending: Ending | None = None
     """Kept from when it is decided until the server has it, whatever becomes of the pod."""
+    collecting: bool = False
+    """The ending waits for the artifacts."""
+    collecting_since: float | None = None
 
 
-class PodRunner:
-    """The controller keeps `job` fresh, and reads `problem`: what is keeping attempts from starting."""
-
-    def __init__(
-        self,
-        owner: Owner,
-        spec: JobSpec,
-        job: Job,
-        *,
-        settings: Settings,
-        client: RunnerClient,
-        pods: JobPods,
-        on_finished: Callable[[], None],
-    ) -> None:
-        self.job = job
-        self.problem: Problem | None = None
-        self._owner = owner
-        self._spec = spec
-        self._settings = settings
-        self._client = client
-        self._pods = pods
-        self._on_finished = on_finished
+class PodRunner(Runner):
+    def __init__(self, context: Context, job: Job, stages: list[Stage]) -> None:
+        super().__init__(context, job, stages)
         self._attempts: dict[str, _Attempt] = {}
         """By the name of their pods."""
         self._leasing: asyncio.Task[Leases] | None = None
+        self._sweeping: asyncio.Task[None] | None = None
         self._refusal: Problem | None = None
         self._started_stages: set[str] = set()
         self._adopted = False
         self._job_finished = False
-        self._wakeup = Wakeup()
         self._adopt_again = Every(_ADOPT_SECONDS)
         self._beat = Every(_HEARTBEAT_SECONDS)
-        self._retry = Every(_TICK_SECONDS)
-        pods.on_change = self._wakeup.set
+        self._retry = Every(TICK_SECONDS)
 
     async def run(self) -> None:
-        """Until it is cancelled, or raises CannotRun."""
         try:
-            while True:
-                try:
-                    await self._step()
-                except RollyardError as error:
-                    self.problem = Problem("Retrying", str(error))
-                    # A reply that was lost may have held leases.
-                    self._adopted = False
-                    await asyncio.sleep(_TICK_SECONDS)
-                else:
-                    await self._wakeup.sleep(_TICK_SECONDS)
+            await super().run()
         finally:
-            if self._leasing:
-                self._leasing.cancel()
-                await asyncio.gather(self._leasing, return_exceptions=True)
+            tasks = [task for task in (self._leasing, self._sweeping) if task]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _pod_changed(self, pod: JsonObject) -> None:
+        super()._pod_changed(pod)
+        if attempt := self._attempts.get(pod["metadata"]["name"]):
+            attempt.last_seen = pod
 
     async def _step(self) -> None:
-        self._take_leases()
-        if not self._adopted or (self._adopt_again.due() and self.job.counts.running > len(self._attempts)):
-            await self._adopt()
-        await self._judge()
-        obstacle = await self._give_up_on_stuck_pods()
-        await self._report()
-        await self._create_pods()
-        self._ask_for_leases()
-        await self._pods.delete(self._pods.of_stages("agent", "verifier").keys() - self._attempts.keys())
+        try:
+            self._take_leases()
+            running = sum(self._job.stages[stage].running for stage in self._stages)
+            if not self._adopted or (self._adopt_again.due() and running > len(self._attempts)):
+                await self._adopt()
+            await self._judge()
+            obstacle = await self._give_up_on_stuck_pods()
+            obstacle = await self._collect() or obstacle
+            await self._create_pods()
+            await self._report()
+            self._ask_for_leases()
+        except RollyardError:
+            # A reply that was lost may have held leases.
+            self._adopted = False
+            raise
         self.problem = self._refusal or obstacle
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Delete spent pods on the side, so that no free place waits for it."""
+        if self._sweeping:
+            if not self._sweeping.done():
+                return
+            swept, self._sweeping = self._sweeping, None
+            swept.result()
+        # A pod that has stopped is about to be marked as over, and deleting it then takes one write in place of three.
+        spent = [
+            name
+            for name, pod in self._pods.of_stages(*self._stages).items()
+            if name not in self._attempts
+            and not self._pods.is_leaving(name)
+            and (verdicts.is_over(pod) or verdicts.is_running(pod))
+        ]
+        if spent:
+            self._sweeping = asyncio.create_task(self._pods.delete(spent))
 
     def _pod_name(self, lease: Lease) -> str:
-        return self._owner.pod_name(lease.stage, lease.id)
+        return self._context.owner.pod_name(lease.stage, lease.id)
 
     def _take_leases(self) -> None:
         if self._leasing and self._leasing.done():
@@ -108,7 +113,7 @@ class PodRunner:
             self._attempts |= {self._pod_name(lease): _Attempt(lease) for lease in reply.leases}
             if reply.job_finished:
                 self._job_finished = True
-                self._on_finished()
+                self._context.on_finished()
 
     async def _adopt(self) -> None:
         """Take over the attempts that the server holds live and we know nothing of, as after a restart."""
@@ -116,10 +121,10 @@ class PodRunner:
         self._take_leases()
         for lease in live:
             name = self._pod_name(lease)
-            if name not in self._attempts:
+            if lease.stage in self._stages and name not in self._attempts:
                 # Its pod may have come and gone, so a new one could mix two runs' steps in one attempt.
                 ending = None if self._pods.get(name) else Ending("released")
-                self._attempts[name] = _Attempt(lease, has_pod=True, ending=ending)
+                self._attempts[name] = _Attempt(lease, has_pod=True, last_seen=self._pods.get(name), ending=ending)
         self._adopted = True
 
     async def _judge(self) -> None:
@@ -131,7 +136,10 @@ class PodRunner:
                 attempt.held_seconds = held[attempt.lease.id]
             endings = self._endings()
         for name, ending in endings.items():
-            self._attempts[name].ending = ending
+            attempt = self._attempts[name]
+            attempt.ending = ending
+            pod = attempt.last_seen
+            attempt.collecting = ending.ending != "lost" and pod is not None and verdicts.has_collector(pod)
 
     def _endings(self) -> dict[str, Ending]:
         endings: dict[str, Ending | None] = {}
@@ -139,15 +147,19 @@ class PodRunner:
         for name, attempt in self._attempts.items():
             if attempt.ending:
                 continue
-            if pod := self._pods.get(name):
-                attempt.has_pod = True
+            if pod := self._pods.get(name) or attempt.last_seen:
+                attempt.has_pod, attempt.last_seen = True, pod
                 if verdicts.has_started(pod):
                     self._started_stages.add(attempt.lease.stage)
-                allowed = attempt.lease.timeout_seconds + attempt.held_seconds
+                timeout = attempt.lease.timeout_seconds
+                if attempt.lease.setup and attempt.setup_seconds is None:
+                    attempt.setup_seconds = verdicts.setup_seconds(pod, limit=timeout, now=now)
+                allowed = timeout + attempt.held_seconds + (attempt.setup_seconds or 0)
                 endings[name] = verdicts.ending_of(pod, allowed_seconds=allowed, now=now)
-            elif attempt.has_pod:
-                endings[name] = Ending("lost", f"pod {name} was deleted")
-            elif self.job.spec.suspend:
+            if attempt.has_pod:
+                if not endings.get(name) and not self._pods.get(name):
+                    endings[name] = Ending("lost", f"pod {name} was deleted")
+            elif self._job.spec.suspend:
                 endings[name] = Ending("released")
         return {name: ending for name, ending in endings.items() if ending}
 
@@ -160,10 +172,30 @@ class PodRunner:
 
     def _give_up(self, attempt: _Attempt, problem: Problem) -> None:
         """Fail the job if every other pod would fare the same, and otherwise only this attempt."""
-        has_worked = attempt.lease.stage in self._started_stages or self.job.counts.succeeded
-        if not has_worked and not self._spec.tasks.image_field:
+        has_worked = attempt.lease.stage in self._started_stages or self._job.counts.succeeded
+        if not has_worked and not self._context.spec.tasks.image_field:
             raise CannotRun(*problem)
         attempt.ending = Ending("lost", problem.message)
+
+    async def _collect(self) -> Problem | None:
+        """Have the artifacts of agents that have ended uploaded. Returns what keeps a collector from starting."""
+        obstacle, now = None, time.monotonic()
+        for name, attempt in self._attempts.items():
+            if not (attempt.collecting and attempt.ending and attempt.last_seen):
+                continue
+            if attempt.collecting_since is None:
+                await self._pods.annotate(name, COLLECT_ANNOTATION)
+                attempt.collecting_since = now
+            ending = verdicts.with_artifacts(attempt.last_seen, attempt.ending)
+            problem = verdicts.obstacle(attempt.last_seen)
+            if not ending and not self._pods.get(name):
+                ending = Ending("lost", f"pod {name} was deleted before its artifacts were collected")
+            elif not ending and now - attempt.collecting_since > _COLLECT_SECONDS:
+                ending = Ending("lost", problem.message if problem else "its artifacts were not collected in time")
+            if ending:
+                attempt.ending, attempt.collecting = ending, False
+            obstacle = obstacle or problem
+        return obstacle
 
     async def _report(self) -> None:
         async def report(name: str, lease: Lease, end: Ending) -> Report:
@@ -178,18 +210,23 @@ class PodRunner:
                 log=log,
             )
 
-        ended = {name: (attempt.lease, attempt.ending) for name, attempt in self._attempts.items() if attempt.ending}
+        ended = {
+            name: (attempt.lease, attempt.ending)
+            for name, attempt in self._attempts.items()
+            if attempt.ending and not attempt.collecting
+        }
         await self._client.finish(await asyncio.gather(*(report(name, *ended[name]) for name in ended)))
         for name in ended:
             del self._attempts[name]
 
     def _room(self) -> int:
         """How many more pods may exist. One that is shutting down still counts."""
-        pods = self._pods.of_stages("agent", "verifier")
-        return self.job.spec.parallelism - sum(map(verdicts.is_running, pods.values()))
+        pods = self._pods.of_stages(*self._stages)
+        return self._job.spec.parallelism - sum(map(verdicts.is_running, pods.values()))
 
     async def _create_pods(self) -> None:
-        waiting = [attempt for attempt in self._attempts.values() if not attempt.has_pod][: max(0, self._room())]
+        waiting = [attempt for attempt in self._attempts.values() if not (attempt.has_pod or attempt.ending)]
+        del waiting[max(0, self._room()) :]
         if self._refusal and waiting:
             # One pod at a time finds out whether the refusal has passed.
             if not self._retry.due():
@@ -201,8 +238,9 @@ class PodRunner:
         self._refusal = next(filter(None, refusals), None)
 
     async def _create_pod(self, attempt: _Attempt) -> Problem | None:
+        context = self._context
         try:
-            refusal = await self._pods.create(attempt_pod(self._owner, self._spec, attempt.lease, self._settings))
+            refusal = await self._pods.create(attempt_pod(context.owner, context.spec, attempt.lease, context.settings))
         except CannotRun as error:
             self._give_up(attempt, error.problem)
             self._wakeup.set()
@@ -213,6 +251,7 @@ class PodRunner:
     def _ask_for_leases(self) -> None:
         wanted = self._room() - sum(not attempt.has_pod for attempt in self._attempts.values())
         if wanted > 0 and not self._leasing and not self._refusal and not self._job_finished:
-            request = LeaseRequest(limit=min(wanted, MAX_BATCH), wait_seconds=_POLL_SECONDS, expires=False)
+            stage = self._stages[0] if len(self._stages) == 1 else None
+            request = LeaseRequest(limit=min(wanted, MAX_BATCH), stage=stage, wait_seconds=_POLL_SECONDS, expires=False)
             self._leasing = asyncio.create_task(self._client.lease(request))
             self._leasing.add_done_callback(lambda _: self._wakeup.set())

@@ -8,7 +8,7 @@ from rollyard.kube.api import Cluster, KubeError, route
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode
 from rollyard_operator import verdicts
-from rollyard_operator.manifests import JOB_ID_LABEL, STAGE_LABEL, Owner
+from rollyard_operator.manifests import GRACE_SECONDS, JOB_ID_LABEL, STAGE_LABEL, WARM_LABEL, Owner
 from rollyard_operator.problems import CannotRun, Problem
 from rollyard_operator.wakeup import Every
 
@@ -19,12 +19,14 @@ _SLOW_START_SECONDS = 10
 
 class JobPods:
     def __init__(self, cluster: Cluster, owner: Owner) -> None:
-        self.on_change: Callable[[], None] = lambda: None
+        self.watchers: list[Callable[[JsonObject], None]] = []
+        """Each is given a pod that has changed, or the last that was seen of one that has gone."""
         self._cluster = cluster
         self._owner = owner
         self._pods: dict[str, JsonObject] = {}
         self._changed_while_listing: set[str] = set()
         self._deleted: set[str] = set()
+        self._draining: set[str] = set()
         self._stuck_since: dict[str, float] = {}
         self._warnings: dict[str, Problem] = {}
         self._warnings_check = Every(_SLOW_START_SECONDS / 2)
@@ -35,6 +37,13 @@ class JobPods:
     def of_stages(self, *stages: str) -> dict[str, JsonObject]:
         return {name: pod for name, pod in self._pods.items() if pod["metadata"]["labels"].get(STAGE_LABEL) in stages}
 
+    def is_leaving(self, name: str) -> bool:
+        """Whether it has been deleted, which the watch may have yet to show."""
+        pod = self._pods.get(name)
+        if pod is None or name in self._deleted or name in self._draining:
+            return True
+        return "deletionTimestamp" in pod["metadata"]
+
     def observe(self, pod: JsonObject, *, gone: bool = False) -> None:
         name = pod["metadata"]["name"]
         self._changed_while_listing.add(name)
@@ -42,7 +51,8 @@ class JobPods:
             self._forget(name)
         else:
             self._pods[name] = pod
-        self.on_change()
+        for watcher in self.watchers:
+            watcher(pod)
 
     async def resync(self) -> None:
         """Make up for events that a broken watch missed."""
@@ -50,11 +60,7 @@ class JobPods:
         listed = await self._cluster.items(self._route(), labelSelector=f"{JOB_ID_LABEL}={self._owner.uid}")
         found = {pod["metadata"]["name"]: pod for pod in listed}
         for name in (found.keys() | self._pods.keys()) - self._changed_while_listing:
-            if name in found:
-                self._pods[name] = found[name]
-            else:
-                self._forget(name)
-        self.on_change()
+            self.observe(found.get(name) or self._pods[name], gone=name not in found)
 
     async def create(self, manifest: JsonObject) -> Problem | None:
         """Returns why it was refused, if that may pass. Raises CannotRun for a pod that is not valid."""
@@ -74,14 +80,33 @@ class JobPods:
             self.observe(pod)
         return None
 
-    async def delete(self, names: Iterable[str]) -> None:
-        async def delete_one(name: str, uid: str) -> None:
-            await self._cluster.delete(self._route(name), uid)
-            if name in self._pods:
-                self._deleted.add(name)
+    async def create_config_map(self, manifest: JsonObject) -> Problem | None:
+        try:
+            await self._cluster.create(route("configmaps", self._owner.namespace), manifest)
+        except KubeError as error:
+            if error.reason != "AlreadyExists":
+                return Problem("FailedCreate", f"cannot create the worker's ConfigMap: {error}")
+        return None
 
-        wanted = (set(names) & self._pods.keys()) - self._deleted
-        await asyncio.gather(*(delete_one(name, self._pods[name]["metadata"]["uid"]) for name in wanted))
+    async def annotate(self, name: str, annotation: str) -> None:
+        try:
+            await self._cluster.patch(self._route(name), {"metadata": {"annotations": {annotation: "true"}}})
+        except KubeError as error:
+            if error.code != ErrorCode.NOT_FOUND:
+                raise
+
+    async def delete(self, names: Iterable[str], *, drain: bool = False) -> None:
+        """A warm pod gets the time to finish its attempts only with `drain`. A later call can cut that short."""
+        done = self._draining if drain else self._deleted
+
+        async def delete_one(name: str, metadata: JsonObject) -> None:
+            hurried = WARM_LABEL in metadata["labels"] and not drain
+            await self._cluster.delete(self._route(name), metadata["uid"], GRACE_SECONDS if hurried else None)
+            if name in self._pods:
+                done.add(name)
+
+        wanted = (set(names) & self._pods.keys()) - self._deleted - done
+        await asyncio.gather(*(delete_one(name, self._pods[name]["metadata"]) for name in wanted))
 
     async def delete_all(self) -> None:
         await self.resync()
@@ -129,6 +154,7 @@ class JobPods:
         for known in (self._pods, self._stuck_since, self._warnings):
             known.pop(name, None)
         self._deleted.discard(name)
+        self._draining.discard(name)
 
     def _route(self, *rest: str) -> str:
         return route("pods", self._owner.namespace, *rest)

@@ -1,15 +1,16 @@
 """Pure readings of a pod's status: is it over, how did it end, and what keeps it from starting."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
-from rollyard_operator.manifests import AGENT
+from rollyard_operator.manifests import AGENT, COLLECTOR, SETUP_ANNOTATION
 from rollyard_operator.problems import Problem
 
 START_PATIENCE_SECONDS = 300
+NOT_STARTED = "the command could not start"
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 # Kubernetes rounds a container's times down to the second.
 _ROUNDING_SECONDS = 1
@@ -34,23 +35,72 @@ def timestamp(text: str) -> float:
 
 def is_running(pod: JsonObject) -> bool:
     """Whether anything in the pod runs or may yet run. A terminating pod does, until its containers have stopped."""
-    status = pod["status"]
-    if status.get("phase") in ("Succeeded", "Failed"):
+    if is_over(pod):
         return False
-    return "containerStatuses" not in status or any("terminated" not in state for state in _states(pod).values())
+    return "containerStatuses" not in pod["status"] or any("terminated" not in state for state in _states(pod).values())
 
 
 def has_started(pod: JsonObject) -> bool:
     return not _states(pod).get(AGENT, {}).keys().isdisjoint(("running", "terminated"))
 
 
+def is_over(pod: JsonObject) -> bool:
+    return pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
 def ending_of(pod: JsonObject, *, allowed_seconds: float, now: float) -> Ending | None:
     """None while the `agent` container has yet to start or finish. Sidecars have no say."""
+    # Even with exit code 0: a program that obeyed SIGTERM did not finish its work.
+    if cause := disruption(pod):
+        return Ending("lost", cause)
+    end = own_ending(pod, allowed_seconds, now)
+    return end and (_setup_failure(pod, end) or end)
+
+
+def has_collector(pod: JsonObject) -> bool:
+    return any(container["name"] == COLLECTOR for container in pod["spec"].get("containers", []))
+
+
+def with_artifacts(pod: JsonObject, end: Ending) -> Ending | None:
+    """The agent's ending once its artifacts are stored, and None until then."""
+    ended = _states(pod).get(COLLECTOR, {}).get("terminated")
+    if ended is None and not is_over(pod):
+        return None
+    if ended is None or ended["exitCode"]:
+        cause = disruption(pod, COLLECTOR) or f"container {COLLECTOR} failed"
+        return Ending("lost", f"its artifacts could not be collected: {cause}", container=COLLECTOR)
+    # A file that could not be kept fails the attempt, unless a crash says more.
+    return end if end.exit_code or end.message else replace(end, message=ended.get("message"))
+
+
+def setup_seconds(pod: JsonObject, *, limit: float, now: float) -> float | None:
+    """At most how long `config.setup` took, judging by this sight of the pod. None until it is over."""
+    agent = _agent_status(pod)
+    if "terminated" in agent.get("state", {}):
+        return limit
+    running = agent.get("state", {}).get("running")
+    return min(limit, now - timestamp(running["startedAt"])) if running and agent.get("started") else None
+
+
+def _setup_failure(pod: JsonObject, end: Ending) -> Ending | None:
+    mark = pod["metadata"].get("annotations", {}).get(SETUP_ANNOTATION)
+    if not mark or end.ending == "lost":
+        return None
+    agent = _agent_status(pod)
+    ended = agent["state"].get("terminated")
+    if (end.message or "").startswith(NOT_STARTED):
+        return Ending("lost", f"config.setup needs sh in the image, and {end.message}")
+    was_set_up = ended.get("message") != mark if ended else agent.get("started")
+    if was_set_up:
+        return None
+    how = "ran past the timeout" if end.ending == "timeout" else f"exited with code {end.exit_code}"
+    return Ending("lost", f"config.setup {how}", exit_code=end.exit_code)
+
+
+def own_ending(pod: JsonObject, allowed_seconds: float, now: float) -> Ending | None:
+    """How the `agent` container ended, whoever made it."""
     states = _states(pod)
     agent = states.get(AGENT, {})
-    # Even with exit code 0: a program that obeyed SIGTERM did not finish its work.
-    if cause := _disruption(pod):
-        return Ending("lost", cause)
     if running := agent.get("running"):
         ran = now - timestamp(running["startedAt"])
         return Ending("timeout", run_seconds=ran) if ran > allowed_seconds + _ROUNDING_SECONDS else None
@@ -69,7 +119,7 @@ def ending_of(pod: JsonObject, *, allowed_seconds: float, now: float) -> Ending 
 def _exit(pod: JsonObject, ended: JsonObject, allowed_seconds: float) -> Ending:
     code, text = ended["exitCode"], ended.get("message")
     if ended.get("reason") in ("StartError", "ContainerCannotRun"):
-        return Ending("exited", f"the command could not start: {text}", code)
+        return Ending("exited", f"{NOT_STARTED}: {text}", code)
     times = [timestamp(ended[field]) for field in ("startedAt", "finishedAt") if ended.get(field)]
     ran = max(0, times[1] - times[0]) if len(times) == 2 and times[0] > 0 else None
     if ran and ran > allowed_seconds + _ROUNDING_SECONDS:
@@ -111,6 +161,10 @@ def _states(pod: JsonObject) -> dict[str, JsonObject]:
     return {container["name"]: container.get("state", {}) for container in statuses}
 
 
+def _agent_status(pod: JsonObject) -> JsonObject:
+    return next((status for status in pod["status"].get("containerStatuses", []) if status["name"] == AGENT), {})
+
+
 def _plain_init_containers(pod: JsonObject) -> set[str]:
     return {init["name"] for init in pod["spec"].get("initContainers", []) if "restartPolicy" not in init}
 
@@ -119,11 +173,22 @@ def _condition(pod: JsonObject, kind: str, status: str) -> JsonObject | None:
     return next((c for c in pod["status"].get("conditions", []) if (c["type"], c["status"]) == (kind, status)), None)
 
 
-def _disruption(pod: JsonObject) -> str | None:
-    name = pod["metadata"]["name"]
-    if target := _condition(pod, "DisruptionTarget", "True"):
-        return f"pod {name} was disrupted ({target.get('reason')}): {target.get('message', '')}"
-    return f"pod {name} was deleted" if "deletionTimestamp" in pod["metadata"] else None
+def disruption(pod: JsonObject, container: str = AGENT) -> str | None:
+    """What stopped the pod from outside, unless the container had exited in an earlier second."""
+    metadata = pod["metadata"]
+    finished = _states(pod).get(container, {}).get("terminated", {}).get("finishedAt")
+
+    def came_later(moment: str | None, less: float = 0) -> bool:
+        return bool(finished and moment and 0 < timestamp(finished) < timestamp(moment) - less)
+
+    target = _condition(pod, "DisruptionTarget", "True")
+    # The kubelet dates its own evictions from when the containers have stopped.
+    if target and (target.get("reason") == "TerminationByKubelet" or not came_later(target.get("lastTransitionTime"))):
+        return f"pod {metadata['name']} was disrupted ({target.get('reason')}): {target.get('message', '')}"
+    deadline = metadata.get("deletionTimestamp")
+    if deadline and not came_later(deadline, less=metadata.get("deletionGracePeriodSeconds", 0)):
+        return f"pod {metadata['name']} was deleted"
+    return None
 
 
 def _pod_failure(pod: JsonObject) -> str:

@@ -25,6 +25,11 @@ STALLED = {
         "node affinity/selector",
         {"podTemplate": {"spec": {"nodeSelector": {"rollyard.dev/absent": "yes"}}}},
     ),
+    "warm-no-node": (
+        "Unschedulable",
+        "node affinity/selector",
+        {"isolation": "Session", "podTemplate": {"spec": {"nodeSelector": {"rollyard.dev/absent": "yes"}}}},
+    ),
     "no-secret": (
         "CreateContainerConfigError",
         '"absent" not found',
@@ -59,7 +64,7 @@ FAILED = {
     "bad-row": ("InvalidTasks", "idField", {"tasks": {"inline": [{}], "idField": "absent"}}),
     "bad-image": ("InvalidImageName", "UPPER", {"image": "rollyard/UPPER"}),
     "bad-template": ("InvalidPod", "resourcez", {"podTemplate": agent(resourcez={})}),
-    "warm": ("UnsupportedIsolation", "use isolation: Pod", {"isolation": "Process"}),
+    "warm-bad-image": ("InvalidImageName", "UPPER", {"image": "rollyard/UPPER", "isolation": "Process"}),
 }
 REFUSED = [
     ({"paralelism": 2}, "unknown field"),
@@ -74,6 +79,12 @@ REFUSED = [
     ({"tasks": {"file": "a.jsonl", "inline": []}}, "at most one of"),
     ({"tasks": {"keepOpen": True, "imageField": "i"}, "isolation": "Process"}, "needs isolation: Pod"),
     ({"tasks": {"keepOpen": True, "commandField": "c"}, "isolation": "Session"}, "Pod or Process"),
+    ({"config": {"onFailure": "Verify"}}, "needs a verifier"),
+    ({"config": {"artifacts": ["../x"]}}, "spec.config.artifacts"),
+    (
+        {"tasks": {"keepOpen": True, "imageField": "i"}, "verifier": {"command": ["v"], "isolation": "Process"}},
+        "an image of its own",
+    ),
     ({"podTemplate": {"containers": []}}, "unknown field"),
     ({"name": "n" * 64}, "63"),
 ]

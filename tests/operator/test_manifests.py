@@ -5,7 +5,7 @@ import pytest
 
 from rollyard.schemas.runner import Lease
 from rollyard.schemas.spec import JobSpec
-from rollyard_operator.manifests import Owner, attempt_pod, tasks_pod
+from rollyard_operator.manifests import Owner, attempt_pod, tasks_pod, warm_pod
 from rollyard_operator.settings import Settings
 
 OWNER = Owner("math", "rl", "uid")
@@ -85,3 +85,29 @@ def test_pod_names_are_valid_and_differ_by_job_and_attempt(name):
     names = {Owner(name, "rl", uid).pod_name("verifier", attempt) for uid in "12" for attempt in "12"}
     assert len(names) == 4
     assert all(re.fullmatch(r"[a-z0-9][-a-z0-9]{0,61}[a-z0-9]", each) for each in names)
+
+
+def test_only_artifacts_to_move_need_a_helper():
+    def names(made):
+        return [[each["name"] for each in made["spec"].get(kind, [])] for kind in ("initContainers", "containers")]
+
+    job = spec(config={"command": ["x"], "artifacts": ["a"]}, verifier={"command": ["v"]})
+    assert names(pod(setup=["s"])) == names(pod(job, stage="verifier")) == [[], ["agent"]]
+    assert names(pod(job, artifacts=["a"])) == [[], ["agent", "rollyard-collect"]]
+    assert names(pod(job, stage="verifier", artifacts=["a"])) == [["rollyard-artifacts"], ["agent"]]
+
+
+@pytest.mark.parametrize(("given", "user"), [({}, 0), ({"runAsUser": 7}, 7), ({"runAsNonRoot": True}, 10001)])
+def test_the_collector_is_root_only_where_the_agent_may_be(given, user):
+    made = pod(spec(podTemplate={"spec": {"securityContext": given}}), artifacts=["a"])
+    assert made["spec"]["containers"][1]["securityContext"]["runAsUser"] == user
+
+
+def test_a_warm_pod_has_time_to_drain_and_keeps_its_sidecars_until_then():
+    job = spec(isolation="Session", podTemplate=TEMPLATE, config={"command": ["x"], "env": {"PRICE": "$5"}})
+    made = warm_pod(OWNER, job, "agent", "1", "key", SETTINGS)["spec"]
+    (agent,), (sidecar,) = made["containers"], made["initContainers"]
+    env = {each["name"]: each.get("value") for each in agent["env"]}
+    assert (agent["command"], env["PRICE"], sidecar["restartPolicy"]) == (["x"], "$$5", "Always")
+    assert made["terminationGracePeriodSeconds"] > int(env["ROLLYARD_WORKER_DRAIN_SECONDS"]) == 600
+    assert "the-admin-key" not in str(made)

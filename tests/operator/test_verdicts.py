@@ -1,7 +1,16 @@
 import pytest
 
+from rollyard_operator.manifests import COLLECTOR, SETUP_ANNOTATION
 from rollyard_operator.problems import Problem
-from rollyard_operator.verdicts import ending_of, is_hopeless, is_running, obstacle, timestamp
+from rollyard_operator.verdicts import (
+    ending_of,
+    is_hopeless,
+    is_running,
+    obstacle,
+    setup_seconds,
+    timestamp,
+    with_artifacts,
+)
 
 START = "2030-01-01T00:00:00Z"
 RUNNING = {"running": {"startedAt": START}}
@@ -76,3 +85,52 @@ def test_a_failed_pull_is_shown_at_once_and_given_up_on_later():
     assert problem == ("ImagePullBackOff", "container agent of pod p cannot start: manifest unknown")
     assert (is_hopeless(problem, 299), is_hopeless(problem, 301)) == (False, True)
     assert not is_hopeless(Problem("Unschedulable", ""), 86400)
+
+
+def at(second):
+    return f"2030-01-01T00:00:{second:02}Z"
+
+
+@pytest.mark.parametrize(("second", "ending"), [(4, "lost"), (5, "lost"), (6, "exited")])
+def test_an_exit_counts_if_it_came_before_the_disruption(second, ending):
+    deleted = pod(ended(0, second=5))
+    deleted["metadata"] |= {"deletionTimestamp": at(second + 30), "deletionGracePeriodSeconds": 30}
+    drained = EVICTED | {"lastTransitionTime": at(second)}
+    assert judged(deleted).ending == judged(pod(ended(0, second=5), conditions=[drained])).ending == ending
+    assert judged(pod(ended(0, second=5), conditions=[drained | {"reason": "TerminationByKubelet"}])).ending == "lost"
+
+
+@pytest.mark.parametrize(
+    ("state", "started", "ending"),
+    [
+        (ended(3, message="mark"), False, "lost"),
+        (ended(137, message="mark", reason="OOMKilled"), False, "lost"),
+        (ended(128, message="no sh", reason="StartError"), False, "lost"),
+        (RUNNING, False, "lost"),
+        (RUNNING, True, "timeout"),
+        (ended(3, message="guess"), False, "exited"),
+    ],
+)
+def test_only_the_setups_failures_are_lost(state, started, ending):
+    seen = pod(state)
+    seen["metadata"]["annotations"] = {SETUP_ANNOTATION: "mark"}
+    seen["status"]["containerStatuses"][0]["started"] = started
+    assert judged(seen, second=20).ending == ending
+
+
+def test_the_setups_time_is_known_once_the_agent_has_started():
+    seen, now = pod(RUNNING), timestamp(START) + 4
+    assert setup_seconds(pod(), limit=10, now=now) is setup_seconds(seen, limit=10, now=now) is None
+    seen["status"]["containerStatuses"][0]["started"] = True
+    assert [setup_seconds(seen, limit=10, now=now + later) for later in (0, 60)] == [4, 10]
+
+
+def test_an_ending_waits_for_the_collector():
+    def after(state):
+        seen = pod(ended(0))
+        seen["status"]["containerStatuses"].append({"name": COLLECTOR, "state": state})
+        return with_artifacts(seen, judged(seen))
+
+    assert after(RUNNING) is None
+    assert after(ended(0)) == judged(pod(ended(0)))
+    assert (after(ended(0, message="too big")).message, after(ended(1)).ending) == ("too big", "lost")

@@ -63,10 +63,11 @@ class Cluster:
     async def patch(self, path: str, body: JsonObject) -> JsonObject:
         return _parsed(await self.request("PATCH", path, body))
 
-    async def delete(self, path: str, uid: str) -> None:
+    async def delete(self, path: str, uid: str, grace_seconds: int | None = None) -> None:
         """Does nothing if the object is gone, or if another has taken its name."""
+        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
         try:
-            await self.request("DELETE", path, {"preconditions": {"uid": uid}, "propagationPolicy": "Background"})
+            await self.request("DELETE", path, options | {"gracePeriodSeconds": grace_seconds})
         except KubeError as error:
             if error.code not in (ErrorCode.NOT_FOUND, ErrorCode.CONFLICT):
                 raise

@@ -1,0 +1,167 @@
+"""Process and Session isolation: one stage's warm pods. They lease for themselves; this only keeps them alive."""
+
+import asyncio
+import math
+import time
+import uuid
+
+from rollyard.schemas.base import JsonObject, Stage
+from rollyard.schemas.jobs import Job
+from rollyard_operator import verdicts
+from rollyard_operator.manifests import AGENT, warm_pod, worker_config_map
+from rollyard_operator.pool_policy import Health, RecentPeak, largest_size, wanted_size
+from rollyard_operator.problems import CannotRun, Problem
+from rollyard_operator.runner import TICK_SECONDS, Context, Runner
+from rollyard_operator.verdicts import Ending
+from rollyard_operator.wakeup import Every
+
+_CREATED_AT_ONCE = 32
+_STEADY_SECONDS = 600
+_SHOW_CRASH_SECONDS = 5
+_YIELD_EVERY_SECONDS = 10
+_YIELD_FOR_SECONDS = 300
+# Twice the longest that the server holds back a retry.
+_SILENCE_SECONDS = 60
+
+
+class Pool(Runner):
+    def __init__(self, context: Context, job: Job, stage: Stage) -> None:
+        super().__init__(context, job, [stage])
+        self._stage = stage
+        self._is_session = context.spec.isolation_of(stage) == "Session"
+        self._key: str | None = None
+        self._has_worker = self._is_session
+        self._peak = RecentPeak()
+        self._health = Health(stage)
+        self._counted: set[str] = set()
+        """The pods that there were at the last crash."""
+        self._crash: Problem | None = None
+        self._crashed_at = self._paused_until = self._yields_until = 0.0
+        self._yielded_size = 0
+        self._yield_again = Every(_YIELD_EVERY_SECONDS)
+        self._refusal: Problem | None = None
+        self._silent_since = time.monotonic()
+
+    async def _step(self) -> None:
+        self._health.observe(self._job)
+        ended = self._ended()
+        await self._read_endings(ended)
+        if self._job.finished:
+            self._context.on_finished()
+            return
+        # As of the endings just read: a pod that has ended since is for the next step to read.
+        live = {name: pod for name, pod in self._own().items() if name not in ended and not self._pods.is_leaving(name)}
+        obstacle = await self._give_up_on_stuck_pods(live)
+        started = sum(map(verdicts.has_started, live.values()))
+        size = self._size(started)
+        surplus = sorted(live, key=lambda name: _worth(live[name]), reverse=True)[size:]
+        idle = self._job.spec.suspend and not self._job.stages[self._stage].running
+        # Hurrying a pod whose worker has gone keeps its sidecars from sitting out the time given for draining.
+        await self._pods.delete(self._own() if idle else ended)
+        await self._pods.delete(surplus, drain=True)
+        await self._grow(size - len(live))
+        crash = self._crash if time.monotonic() < self._crashed_at + _SHOW_CRASH_SECONDS else None
+        self.problem = self._refusal or obstacle or crash or self._silence(started)
+
+    def _own(self) -> dict[str, JsonObject]:
+        return self._pods.of_stages(self._stage)
+
+    def _ended(self) -> dict[str, Ending]:
+        endings = {name: verdicts.own_ending(pod, math.inf, time.time()) for name, pod in self._own().items()}
+        return {name: ending for name, ending in endings.items() if ending}
+
+    async def _read_endings(self, ended: dict[str, Ending]) -> None:
+        new = {name: end for name, end in ended.items() if not self._pods.is_leaving(name)}
+        if not new:
+            return
+        pods = self._own()
+        self._job = await self._context.store.get_job(self._context.owner.uid)
+        self._health.observe(self._job)
+        for name, end in new.items():
+            if self._job.finished or name in self._counted or self._retired(end):
+                continue
+            if verdicts.disruption(pods[name]) or (end.ending == "lost" and end.exit_code is None):
+                # Not the pool's fault, but a node that turns pods away must not be sent them in a tight loop.
+                self._paused_until = max(self._paused_until, time.monotonic() + TICK_SECONDS)
+            else:
+                await self._count_crash(name, end)
+
+    def _retired(self, end: Ending) -> bool:
+        """Whether it had run its share of attempts. A program that never calls run_agent exits with 0 too."""
+        limited = self._context.spec.pool_of(self._stage).replace_after_attempts is not None
+        return end.exit_code == 0 and limited and (self._health.has_leased or not self._is_session)
+
+    async def _count_crash(self, name: str, end: Ending) -> None:
+        log = await self._pods.log_tail(name, end.container)
+        message = f"warm {self._stage} pod {name} stopped: {self._cause(end)}\n{log[-2000:]}".strip()
+        if (end.run_seconds or 0) > _STEADY_SECONDS and self._health.has_leased:
+            self._health.stayed_up()
+        if self._health.crashed(self._job):
+            raise CannotRun("CrashLoop", f"the {self._stage} pods keep crashing; {message}")
+        self._counted = set(self._own())
+        self._crash = Problem("WorkerCrashed", message)
+        self._paused_until = self._crashed_at = time.monotonic() + self._health.pause_seconds
+
+    def _cause(self, end: Ending) -> str:
+        if end.container == AGENT and not self._is_session and (end.message or "").startswith(verdicts.NOT_STARTED):
+            return f"isolation: Process needs python3 (3.9 or later) on the image's PATH, and {end.message}"
+        if end.exit_code == 0 and self._is_session:
+            return "it exited with code 0 before the job had finished. Under Session it must call rollyard.run_agent"
+        return end.message or f"it exited with code {end.exit_code}"
+
+    async def _give_up_on_stuck_pods(self, live: dict[str, JsonObject]) -> Problem | None:
+        obstacles = await self._pods.obstacles(live)
+        for name, (problem, hopeless) in obstacles.items():
+            if hopeless:
+                if not self._health.has_leased and not any(map(verdicts.has_started, live.values())):
+                    raise CannotRun(*problem)
+                await self._pods.delete([name])
+        return next((problem for problem, _ in obstacles.values()), None)
+
+    def _size(self, started: int) -> int:
+        now = time.monotonic()
+        wanted = wanted_size(self._job, self._stage)
+        size = min(self._peak.including(wanted, now), largest_size(self._job, self._stage))
+        if self._other_is_starved and self._yield_again.due():
+            # The job cannot finish without the other stage. With nothing queued here, even the last pod makes way.
+            self._yielded_size, self._yields_until = max(0, started - 1), now + _YIELD_FOR_SECONDS
+        if now < self._yields_until:
+            size = min(size, max(self._yielded_size, min(1, self._job.stages[self._stage].queued)))
+        return size
+
+    async def _grow(self, missing: int) -> None:
+        if missing <= 0:
+            self._refusal = None
+        if missing <= 0 or time.monotonic() < self._paused_until:
+            return
+        owner, spec = self._context.owner, self._context.spec
+        if not self._has_worker:
+            self._refusal = await self._pods.create_config_map(worker_config_map(owner))
+            self._has_worker = self._refusal is None
+        if self._has_worker:
+            self._key = self._key or await self._client.make_key(self._stage)
+            # One pod at a time finds out whether a refusal has passed.
+            count = 1 if self._refusal else min(missing, _CREATED_AT_ONCE)
+            manifests = [
+                warm_pod(owner, spec, self._stage, uuid.uuid4().hex, self._key, self._context.settings)
+                for _ in range(count)
+            ]
+            self._refusal = next(filter(None, await asyncio.gather(*map(self._pods.create, manifests))), None)
+        if self._refusal:
+            self._paused_until = time.monotonic() + TICK_SECONDS
+
+    def _silence(self, started: int) -> Problem | None:
+        job, now = self._job, time.monotonic()
+        waiting = started and job.stages[self._stage].queued and not (job.counts.running or job.message)
+        if not waiting or (self._stage == "agent" and job.stages["verifier"].queued):
+            self._silent_since = now
+        if now - self._silent_since < _SILENCE_SECONDS:
+            return None
+        hint = "reach the server" + (", and that the command calls rollyard.run_agent" if self._is_session else "")
+        return Problem("NotLeasing", f"the warm {self._stage} pods take no attempts: check that they can {hint}")
+
+
+def _worth(pod: JsonObject) -> tuple[bool, bool, float]:
+    """The pods that are furthest along are the last to go."""
+    age = -verdicts.timestamp(pod["metadata"]["creationTimestamp"])
+    return verdicts.has_started(pod), "nodeName" in pod["spec"], age
