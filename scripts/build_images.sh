@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Build rollyard/platform:dev, then rollyard/ENVIRONMENT:dev from each images/ENVIRONMENT/Dockerfile named.
+# One with a repo.Dockerfile also gets rollyard/ENVIRONMENT-REPO:dev for each examples/ENVIRONMENT/repos/REPO.
 #
 #   scripts/build_images.sh [--target TARGET] [ENVIRONMENT...]
 #
@@ -51,7 +52,7 @@ target=minikube
 wanted=""
 while (($#)); do
   case $1 in
-    -h | --help) sed -n '2,10s/^# \{0,1\}//p' "$SELF"; printf '\nEnvironments: %s\n' "$(environments | xargs)"; exit ;;
+    -h | --help) sed -n '2,11s/^# \{0,1\}//p' "$SELF"; printf '\nEnvironments: %s\n' "$(environments | xargs)"; exit ;;
     --target) (($# > 1)) || die 2 "--target needs a value (see --help)."; target=$2; shift ;;
     --target=*) target=${1#*=} ;;
     -*) die 2 "unknown option $1 (see --help)." ;;
@@ -76,6 +77,10 @@ esac
 build rollyard/platform:dev images/platform/Dockerfile .
 for name in $wanted; do
   build "rollyard/$name:dev" "images/$name/Dockerfile" examples
+  [[ -f images/$name/repo.Dockerfile ]] || continue
+  for repo in "examples/$name/repos"/*/; do
+    build "rollyard/$name-$(basename "$repo"):dev" "images/$name/repo.Dockerfile" "${repo%/}"
+  done
 done
 echo "Built. A Rollyard that is already running takes the new platform image after:"
 echo "  kubectl rollout restart deployment -l app.kubernetes.io/name=rollyard"

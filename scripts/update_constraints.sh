@@ -5,7 +5,7 @@
 #   scripts/update_constraints.sh --upgrade    move to the newest versions (any option of `uv pip compile` works)
 #
 # An environment lists its packages in images/NAME/requirements.in. Its pins go to examples/NAME/requirements.txt,
-# which is inside its build context.
+# which is inside its build context. Dependencies named in images/NAME/excludes.txt are left out.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PWD/.venv/bin:$PATH
@@ -21,5 +21,8 @@ pin constraints.txt pyproject.toml --extra dev --universal --python-version 3.11
 pin_image images/platform/requirements.txt pyproject.toml "$@"
 echo hatchling | pin_image images/platform/build-requirements.txt - "$@"
 for wanted in images/*/requirements.in; do
-  pin_image "examples/$(basename "$(dirname "$wanted")")/requirements.txt" "$wanted" "$@"
+  name=$(basename "$(dirname "$wanted")")
+  excludes=images/$name/excludes.txt
+  [[ -f $excludes ]] || excludes=/dev/null
+  pin_image "examples/$name/requirements.txt" "$wanted" --excludes "$excludes" "$@"
 done

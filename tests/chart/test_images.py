@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -26,7 +27,8 @@ RECORDER = '#!/bin/sh\necho "$(basename "$0") $*" >>"$STATE/calls"\n'
 @pytest.fixture
 def build(tmp_path):
     shutil.copytree(ROOT / "images", tmp_path / "images")
-    for folder in ("scripts", "examples", "bin"):
+    shutil.copytree(ROOT / "examples/coding", tmp_path / "examples/coding")
+    for folder in ("scripts", "bin"):
         (tmp_path / folder).mkdir()
     script = shutil.copy(ROOT / "scripts/build_images.sh", tmp_path / "scripts")
     for name, text in {"minikube": MINIKUBE, "docker": RECORDER, "kind": RECORDER}.items():
@@ -60,6 +62,17 @@ def test_kind_gets_the_platform_first(build, tmp_path):
     ]
 
 
+def test_each_coding_row_gets_the_image_that_it_names(build, tmp_path):
+    assert build("coding", "--target=docker").returncode == 0
+    _, shared, *own = (tmp_path / "calls").read_text().splitlines()
+    assert shared == "docker build --tag rollyard/coding:dev --file images/coding/Dockerfile examples"
+    rows = yaml.safe_load((ROOT / "examples/coding/job.yaml").read_text())["spec"]["tasks"]["inline"]
+    assert own == sorted(
+        f"docker build --tag {row['image']} --file images/coding/repo.Dockerfile examples/coding/repos/{row['id']}"
+        for row in rows
+    )
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [(["maths"], "The environments are"), (["--target", "k3s"], "unknown target"), (["--target"], "needs a value")],
@@ -80,6 +93,9 @@ def test_the_pins_cover_the_package_and_the_image_runs_what_is_tested():
     tested, shipped = pins(ROOT / "constraints.txt"), pins(ROOT / "images/platform/requirements.txt")
     advice = "run scripts/update_constraints.sh"
     assert shipped <= tested, advice
+    for file in ROOT.glob("examples/*/requirements.txt"):
+        shared = {pin for pin in pins(file) if pin[0] in dict(tested)}
+        assert shared <= tested, f"{file}: {advice}"
     for wanted, pinned in [(project["dependencies"], shipped), (project["optional-dependencies"]["dev"], tested)]:
         for need in map(Requirement, wanted):
             versions = [version for name, version in pinned if name == canonicalize_name(need.name)]
