@@ -3,6 +3,7 @@
 import os
 import platform
 import shlex
+import socket
 import subprocess
 import sys
 import time
@@ -55,6 +56,14 @@ def wait_until(check: Callable[[], T | None], what: str, *, every: float = 0.25)
             raise RollyardError(f"gave up waiting for {what} after {PATIENCE_SECONDS} s")
         time.sleep(every)
     return found
+
+
+def accepts(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=1).close()
+    except OSError:
+        return False
+    return True
 
 
 def settle(seconds: float = 10) -> float:

@@ -8,13 +8,13 @@ import socket
 import subprocess
 import tempfile
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import BUILD, background, run, say, wait_until
+from benchmarks.harness import BUILD, accepts, background, run, say, wait_until
 from rollyard.schemas.errors import RollyardError
 
 VERSION = "1.0.2"
@@ -47,9 +47,13 @@ class Program:
     process: subprocess.Popen[str]
     log: Path
 
-    def check(self) -> None:
-        if self.process.poll() is not None:
-            raise RollyardError(f"{NAME}'s {self.log.stem} exited:\n{self.log.read_text()[-3000:]}")
+    def wait_until(self, check: Callable[[], bool], what: str, *, every: float = 0.25) -> None:
+        def while_alive() -> bool:
+            if self.process.poll() is not None:
+                raise RollyardError(f"{NAME}'s {self.log.stem} exited:\n{self.log.read_text()[-3000:]}")
+            return check()
+
+        wait_until(while_alive, f"{NAME}'s {self.log.stem} to {what}", every=every)
 
 
 @dataclass
@@ -65,14 +69,6 @@ class Server:
         with _DIRECT.open(urllib.request.Request(self.url + route, data, headers), timeout=120) as reply:
             return json.load(reply)
 
-    def answers(self) -> bool:
-        self.program.check()
-        try:
-            self.call("/healthz")
-        except OSError:
-            return False
-        return True
-
 
 @contextmanager
 def server(*settings: str, host: str = "127.0.0.1") -> Iterator[Server]:
@@ -81,22 +77,16 @@ def server(*settings: str, host: str = "127.0.0.1") -> Iterator[Server]:
         port = probe.getsockname()[1]
     key = f"key{secrets.token_hex(16)}"
     with _start("server", f"host={host}", f"port={port}", f"key={key}", *settings) as program:
-        started = Server(program, f"http://{host}:{port}", key)
-        wait_until(started.answers, f"{NAME}'s server")
-        yield started
+        program.wait_until(lambda: accepts(host, port), "start")
+        yield Server(program, f"http://{host}:{port}", key)
 
 
 @contextmanager
 def controller(of: Server, *settings: str, python_path: Path | None = None) -> Iterator[Program]:
     """A controller that has begun to poll the server, so that its own start is not timed."""
-
-    def polling() -> bool:
-        program.check()
-        return "GET /api/rollouts?" in of.program.log.read_text()
-
     address = f"agl_server.url={of.url}", f"agl_server.key={of.key}"
     with _start("controller", *address, *settings, python_path=python_path) as program:
-        wait_until(polling, f"{NAME}'s controller")
+        program.wait_until(lambda: "GET /api/rollouts?" in of.program.log.read_text(), "start")
         yield program
 
 

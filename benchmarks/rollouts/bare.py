@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 from benchmarks.harness import PATIENCE_SECONDS, background
 from benchmarks.rollouts.cluster import AGENT, NODE_ADDRESS, Namespace, job_manifest
@@ -14,26 +15,31 @@ from benchmarks.rollouts.rewards import check_rewards
 from rollyard.schemas.errors import RollyardError
 
 
+class _Seconds(NamedTuple):
+    to_last_reward: float
+    to_last_pod: float
+
+
 def indexed_job(namespace: Namespace, count: int, parallelism: int) -> float:
     """Seconds to run `count` agents, each in a pod."""
-    return _time_job(namespace, AGENT, count, pods=count, parallelism=parallelism)
+    return _time_job(namespace, AGENT, count, pods=count, parallelism=parallelism).to_last_pod
 
 
 def processes(namespace: Namespace, count: int, parallelism: int) -> float:
-    """Seconds to start one pod and run `count` agents in it."""
+    """Seconds to start one pod and run `count` agents in it. As with a warm pool, the pod's end is not timed."""
     command = ["python", "spawn.py", str(count), str(min(count, parallelism))]
-    return _time_job(namespace, command, count, pods=1, parallelism=1)
+    return _time_job(namespace, command, count, pods=1, parallelism=1).to_last_reward
 
 
-def _time_job(namespace: Namespace, command: list[str], count: int, *, pods: int, parallelism: int) -> float:
-    with _sink() as (url, rewards):
+def _time_job(namespace: Namespace, command: list[str], count: int, *, pods: int, parallelism: int) -> _Seconds:
+    with _sink() as (url, arrivals):
         spec = {"completionMode": "Indexed", "completions": pods, "parallelism": parallelism}
         started = time.monotonic()
         namespace.create(job_manifest("bare", command, {"SINK_URL": url}, **spec))
-        seconds = _last_success(namespace, pods) - started
-    check_rewards("the bare Job", [(reward, reward) for reward in rewards], count)
+        ended = _last_success(namespace, pods)
+    check_rewards("the bare Job", [(reward, reward) for _, reward in arrivals], count)
     namespace.clear_jobs()
-    return seconds
+    return _Seconds(max(at for at, _ in arrivals) - started, ended - started)
 
 
 def _last_success(namespace: Namespace, pods: int) -> float:
@@ -57,13 +63,14 @@ def _last_success(namespace: Namespace, pods: int) -> float:
 
 
 @contextmanager
-def _sink() -> Iterator[tuple[str, list[int]]]:
-    """A URL to post rewards to, and the list that they land in."""
-    rewards: list[int] = []
+def _sink() -> Iterator[tuple[str, list[tuple[float, int]]]]:
+    """A URL to post rewards to, and the list that they land in, each after its time of arrival."""
+    arrivals: list[tuple[float, int]] = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
-            rewards.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["reward"])
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            arrivals.append((time.monotonic(), body["reward"]))
             self.send_response_only(204)
             self.end_headers()
 
@@ -73,6 +80,6 @@ def _sink() -> Iterator[tuple[str, list[int]]]:
     with Server((NODE_ADDRESS, 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            yield f"http://{NODE_ADDRESS}:{server.server_port}", rewards
+            yield f"http://{NODE_ADDRESS}:{server.server_port}", arrivals
         finally:
             server.shutdown()

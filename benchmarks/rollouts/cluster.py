@@ -69,13 +69,12 @@ class Namespace:
     def pods(self, selector: str) -> list[str]:
         return self.kubectl("get", "pods", "--selector", selector, "--output=name").split()
 
-    def clear(self, kind: str, pod_selector: str) -> None:
-        """Delete every object of a kind, and wait for its pods to go."""
-        self.kubectl("delete", kind, "--all", "--wait=false")
-        wait_until(lambda: not self.pods(pod_selector), f"the pods of {kind} to go", every=1)
+    def wait_for_no_pods(self, selector: str) -> None:
+        wait_until(lambda: not self.pods(selector), f"the pods labelled {selector} to go", every=1)
 
     def clear_jobs(self) -> None:
-        self.clear("jobs", "batch.kubernetes.io/job-name")
+        self.kubectl("delete", "jobs", "--all", "--wait=false")
+        self.wait_for_no_pods("batch.kubernetes.io/job-name")
 
 
 @contextmanager

@@ -5,7 +5,6 @@ import time
 from typing import Any
 
 from benchmarks import peer
-from benchmarks.harness import wait_until
 from benchmarks.rollouts.cluster import AGENT, IMAGE_SOURCE, NODE_ADDRESS, Namespace, job_manifest
 from benchmarks.rollouts.rewards import check_rewards
 
@@ -31,12 +30,11 @@ def as_local_processes(count: int, parallelism: int) -> float:
 
 def _time_rollouts(server: peer.Server, controller: peer.Program, config: dict[str, Any], count: int) -> float:
     def finished() -> bool:
-        controller.check()
         return bool(server.call(f"/api/rollouts/terminal?after={count}")["total_terminal"] == count)
 
     started = time.time()
     server.call("/api/rollouts", [{"input": {"number": number}, "config": config} for number in range(count)])
-    wait_until(finished, f"{peer.NAME}'s rollouts", every=1)
+    controller.wait_until(finished, "finish the rollouts", every=1)
     succeeded = server.call(f"/api/rollouts?state_in=succeeded&limit={count}")
     rewards = [
         (rollout["input"]["number"], event["data"]["value"])

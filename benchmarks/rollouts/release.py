@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.harness import PATIENCE_SECONDS, ROOT, run, say, settle, wait_until
+from benchmarks.harness import PATIENCE_SECONDS, ROOT, accepts, run, say, settle, wait_until
 from benchmarks.rollouts.cluster import AGENT, CONTEXT, IMAGE, Namespace
 from benchmarks.rollouts.rewards import check_rewards
 from rollyard import ErrorCode, RolloutStore, RollyardError
@@ -96,7 +96,7 @@ class Release:
         wait_until(lambda: self._exists(job), "the operator to take up the RolloutJob", every=0.02)
         yield job
         self.namespace.kubectl("delete", "rolloutjob", "bench", f"--timeout={PATIENCE_SECONDS}s")
-        wait_until(lambda: not self.namespace.pods("rollyard.dev/job"), "the job's pods to go", every=1)
+        self.namespace.wait_for_no_pods("rollyard.dev/job")
         self.store.delete_job(job)
 
     def _exists(self, job: str) -> bool:
@@ -154,9 +154,11 @@ def installed(namespace: Namespace, parallelism: dict[Isolation, int], pool_pods
     )
     service = namespace.get("service", "rollyard-server")
     secret = namespace.get("secret", service["metadata"]["annotations"]["rollyard.dev/key-secret"])
-    url = f"http://{service['spec']['clusterIP']}:{service['spec']['ports'][0]['port']}"
+    key = base64.b64decode(secret["data"]["admin-key"]).decode()
+    host, port = service["spec"]["clusterIP"], service["spec"]["ports"][0]["port"]
+    wait_until(lambda: accepts(host, port), "the server's Service to be routed")
     try:
-        with RolloutStore.connect(url, key=base64.b64decode(secret["data"]["admin-key"]).decode()) as store:
+        with RolloutStore.connect(f"http://{host}:{port}", key=key) as store:
             release = Release(namespace, store, parallelism, pool_pods)
             # Helm returns before the operator is watching. Like the peer's controller, it is not timed starting.
             release.from_cold("Pod", 1)
@@ -166,3 +168,5 @@ def installed(namespace: Namespace, parallelism: dict[Isolation, int], pool_pods
         for job in namespace.kubectl("get", "rolloutjobs", "--output=name").split():
             namespace.kubectl("delete", "deployment", "rollyard-operator", "--cascade=foreground")
             namespace.kubectl("patch", job, "--type=merge", "-p", json.dumps({"metadata": {"finalizers": None}}))
+            # Left to drain, its warm pods would wait minutes for a server that is gone.
+            namespace.kubectl("delete", "pods", "--selector=rollyard.dev/job", "--now", "--wait=false")

@@ -2,16 +2,15 @@
 
 import sys
 import time
-from typing import Any
 
 import rollyard
 
 
-async def number(attempt: Any) -> float:
+async def number(attempt: rollyard.Attempt) -> float:
     return float(attempt.input["number"])
 
 
-async def clock(_: Any) -> float:
+async def clock(_: rollyard.Attempt) -> float:
     return time.time()
 
 
