@@ -164,6 +164,8 @@ def warm_pod(owner: Owner, spec: JobSpec, stage: Stage, identity: str, key: str,
     pod["metadata"]["labels"][WARM_LABEL] = "true"
     grace = template.get("spec", {}).get("terminationGracePeriodSeconds", program.timeout_seconds + _RELEASE_SECONDS)
     pod_spec["terminationGracePeriodSeconds"] = grace
+    # A container's first process ignores SIGTERM until it has a handler, and would then sit out that whole grace.
+    pod_spec.setdefault("shareProcessNamespace", not pod_spec.get("hostPID"))
     values = {
         "ROLLYARD_URL": settings.url,
         "ROLLYARD_JOB_ID": owner.uid,

@@ -26,7 +26,6 @@ class JobPods:
         self._pods: dict[str, JsonObject] = {}
         self._changed_while_listing: set[str] = set()
         self._deleted: set[str] = set()
-        self._draining: set[str] = set()
         self._stuck_since: dict[str, float] = {}
         self._warnings: dict[str, Problem] = {}
         self._warnings_check = Every(_SLOW_START_SECONDS / 2)
@@ -40,9 +39,7 @@ class JobPods:
     def is_leaving(self, name: str) -> bool:
         """Whether it has been deleted, which the watch may have yet to show."""
         pod = self._pods.get(name)
-        if pod is None or name in self._deleted or name in self._draining:
-            return True
-        return "deletionTimestamp" in pod["metadata"]
+        return pod is None or name in self._deleted or "deletionTimestamp" in pod["metadata"]
 
     def observe(self, pod: JsonObject, *, gone: bool = False) -> None:
         name = pod["metadata"]["name"]
@@ -96,16 +93,15 @@ class JobPods:
                 raise
 
     async def delete(self, names: Iterable[str], *, drain: bool = False) -> None:
-        """A warm pod gets the time to finish its attempts only with `drain`. A later call can cut that short."""
-        done = self._draining if drain else self._deleted
+        """A warm pod gets the time to finish its attempts only with `drain`."""
 
         async def delete_one(name: str, metadata: JsonObject) -> None:
             hurried = WARM_LABEL in metadata["labels"] and not drain
             await self._cluster.delete(self._route(name), metadata["uid"], GRACE_SECONDS if hurried else None)
             if name in self._pods:
-                done.add(name)
+                self._deleted.add(name)
 
-        wanted = (set(names) & self._pods.keys()) - self._deleted - done
+        wanted = (set(names) & self._pods.keys()) - self._deleted
         await asyncio.gather(*(delete_one(name, self._pods[name]["metadata"]) for name in wanted))
 
     async def delete_all(self) -> None:
@@ -154,7 +150,6 @@ class JobPods:
         for known in (self._pods, self._stuck_since, self._warnings):
             known.pop(name, None)
         self._deleted.discard(name)
-        self._draining.discard(name)
 
     def _route(self, *rest: str) -> str:
         return route("pods", self._owner.namespace, *rest)

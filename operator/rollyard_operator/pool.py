@@ -55,9 +55,7 @@ class Pool(Runner):
         started = sum(map(verdicts.has_started, live.values()))
         size = self._size(started)
         surplus = sorted(live, key=lambda name: _worth(live[name]), reverse=True)[size:]
-        idle = self._job.spec.suspend and not self._job.stages[self._stage].running
-        # Hurrying a pod whose worker has gone keeps its sidecars from sitting out the time given for draining.
-        await self._pods.delete(self._own() if idle else ended)
+        await self._pods.delete(ended)
         await self._pods.delete(surplus, drain=True)
         await self._grow(size - len(live))
         crash = self._crash if time.monotonic() < self._crashed_at + _SHOW_CRASH_SECONDS else None
