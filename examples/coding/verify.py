@@ -1,6 +1,7 @@
 """The verifier: apply patch.diff to the untouched repository, and give 1 if every hidden test then passes."""
 
 import contextlib
+import ctypes
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 TEST_SECONDS = 60
+PR_SET_CHILD_SUBREAPER = 36
 # The repository comes last on the path, so that no file in a patch can stand in for unittest or the tests.
 RUN_TESTS = """
 import sys, unittest
@@ -49,9 +51,20 @@ def grade(patch: Path, source: str) -> dict[str, object]:
     return {"reward": float(passed == wanted), "metrics": {"patch_applied": int(applied), "tests_passed": len(passed)}}
 
 
+def end_descendants() -> None:
+    """A daemon that patched code left behind could otherwise overwrite the result."""
+    while children := [pid for file in Path("/proc/self/task").glob("*/children") for pid in file.read_text().split()]:
+        for pid in map(int, children):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
 def main() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     given = json.loads(Path(os.environ["ROLLYARD_INPUT_FILE"]).read_bytes())
     result = grade(Path(os.environ["ROLLYARD_ARTIFACTS"], "patch.diff"), given["task"]["tests"])
+    end_descendants()
     Path(os.environ["ROLLYARD_RESULT_FILE"]).write_text(json.dumps(result))
 
 

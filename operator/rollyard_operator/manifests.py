@@ -162,7 +162,9 @@ def warm_pod(owner: Owner, spec: JobSpec, stage: Stage, identity: str, key: str,
     pod, agent = _from_template(owner, template, stage, identity)
     pod_spec = pod["spec"]
     pod["metadata"]["labels"][WARM_LABEL] = "true"
-    grace = template.get("spec", {}).get("terminationGracePeriodSeconds", program.timeout_seconds + _RELEASE_SECONDS)
+    # The setup has a timeout of its own.
+    longest = program.timeout_seconds * (2 if stage == "agent" and spec.config.setup else 1)
+    grace = template.get("spec", {}).get("terminationGracePeriodSeconds", longest + _RELEASE_SECONDS)
     pod_spec["terminationGracePeriodSeconds"] = grace
     # A container's first process ignores SIGTERM until it has a handler, and would then sit out that whole grace.
     pod_spec.setdefault("shareProcessNamespace", not pod_spec.get("hostPID"))

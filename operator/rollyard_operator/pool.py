@@ -7,6 +7,7 @@ import uuid
 
 from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.jobs import Job
+from rollyard.worker.contract import MAKING_WAY_EXIT_CODE
 from rollyard_operator import verdicts
 from rollyard_operator.manifests import AGENT, warm_pod, worker_config_map
 from rollyard_operator.pool_policy import Health, RecentPeak, largest_size, wanted_size
@@ -85,7 +86,9 @@ class Pool(Runner):
                 await self._count_crash(name, end)
 
     def _retired(self, end: Ending) -> bool:
-        """Whether it had run its share of attempts. A program that never calls run_agent exits with 0 too."""
+        """Whether it asked to go, or had run its share. A program that never calls run_agent exits with 0 too."""
+        if end.exit_code == MAKING_WAY_EXIT_CODE and self._health.has_leased:
+            return True
         limited = self._context.spec.pool_of(self._stage).replace_after_attempts is not None
         return end.exit_code == 0 and limited and (self._health.has_leased or not self._is_session)
 

@@ -113,3 +113,20 @@ def test_a_users_type_checker_sees_the_concrete_session():
     command = [sys.executable, "-m", "mypy", "tests/agent/typed_agent.py"]
     checked = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
+
+
+def test_a_failing_close_leaves_the_result():
+    class Leaky(Session):
+        def run(self):
+            return 1
+
+        def close(self):
+            raise OSError("already shut")
+
+    class Factory(SessionFactory):
+        def create(self, attempt):
+            return Leaky()
+
+    loader = DevTaskLoader([{}])
+    run_agent(Factory(), loader=loader)
+    assert [(rollout.state, rollout.reward) for rollout in loader.posted_rollouts] == [("succeeded", 1)]

@@ -238,3 +238,9 @@ async def test_on_failure_verify_scores_a_timed_out_episode_with_its_artifacts(a
     [rollout] = await job.rollouts()
     assert (rollout.state, rollout.stop_reason, rollout.reward, rollout.error) == ("succeeded", "timeout", 0.5, None)
     assert (rollout.artifacts, await admin.get_artifact(rollout.id, "out/a.bin")) == ({"out/a.bin": 3}, b"[1]")
+
+
+async def test_on_failure_verify_does_not_score_a_command_that_never_started(admin):
+    job = await Driver.start(admin, config={"onFailure": "Verify", "maxAttempts": 1}, verifier=VERIFIER)
+    await job.finish(await job.next(), exit_code=127, message="cannot start 'agent'")
+    assert [(rollout.state, rollout.reward) for rollout in await job.rollouts()] == [("failed", None)]

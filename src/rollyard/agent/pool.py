@@ -17,6 +17,7 @@ from rollyard.agent.stalls import TICK_SECONDS, Stalls
 from rollyard.agent.steps import StepBuffer
 from rollyard.agent.threads import Lane, shared_loop, threads
 from rollyard.worker.api import AttemptApi
+from rollyard.worker.contract import MAKING_WAY_EXIT_CODE
 from rollyard.worker.family import Groups
 from rollyard.worker.loop import Lease, Report
 from rollyard.worker.main import Worker
@@ -37,7 +38,7 @@ def run_pool(agent: Agent) -> None:
         # An orderly exit could wait for ever on what is stuck.
         sys.stdout.flush()
         print(f"{executor.spoiled}, so this process makes way for a new one", file=sys.stderr, flush=True)
-        os._exit(0)
+        os._exit(MAKING_WAY_EXIT_CODE)
 
 
 class _Run:
@@ -174,9 +175,11 @@ class SessionExecutor:
             # While the culprit has time left, the others wait with their clocks stopped.
             if not culprit and self._stalls.current_seconds >= (CLOSING_SECONDS if owner else _UNOWNED_STALL_SECONDS):
                 self._spoil("a session has blocked the event loop for good")
+                # With no culprit to charge, a free retry for all would repeat for ever.
+                report = {"ending": "released"} if owner else {"ending": "lost", "message": self.spoiled}
                 for run in self._runs.copy().values():
                     run.workspace.switch.stop()
-                    self._end(run, {"ending": "released"})
+                    self._end(run, report)
             elif len(self._stuck) >= _MOST_STUCK:
                 self._spoil(f"{len(self._stuck)} sessions that ran out of time are still running")
 

@@ -38,7 +38,10 @@ class Session(ABC):
         """Play the episode, and return a reward, a `Result`, a result as a dict, or None."""
 
     def close(self) -> Awaitable[None] | None:
-        """Let go of everything. Also called when `setup` or `run` has raised or run out of time."""
+        """Let go of everything. Also called when `setup` or `run` has raised or run out of time.
+
+        An error here is logged, and does not change the outcome.
+        """
         return None
 
 
@@ -91,7 +94,11 @@ async def _play_session(session: Session, lane: Lane) -> Any:
         await lane.call(session.setup)
         return await lane.call(session.run)
     finally:
-        await lane.call(session.close)
+        try:
+            await lane.call(session.close)
+        except Exception:
+            # What `run` returned or raised is the episode's outcome, and a failed clean-up must not replace it.
+            traceback.print_exc()
 
 
 def _result(returned: Any, attempt: Attempt) -> bytes | None:

@@ -19,6 +19,7 @@ from rollyard.local.journal import Journal, new_journal
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import Job
+from rollyard.worker.contract import MAKING_WAY_EXIT_CODE
 
 PYTHONS = ("python", "python3")
 _STOP_SECONDS = 15
@@ -104,7 +105,7 @@ async def keep_session_process(
             return
         if now.counts.succeeded > succeeded or time.monotonic() - started > _HEALTHY_SECONDS:
             crashes, succeeded = 0, now.counts.succeeded
-        crashes += bool(code)
+        crashes += code not in (0, MAKING_WAY_EXIT_CODE)
         idle_crashes = 0 if leased else idle_crashes + 1
         if crashes >= most_crashes or idle_crashes >= _IDLE_CRASHES:
             raise _hopeless(f"{what} keeps crashing, last with exit code {code}", tail)

@@ -80,7 +80,7 @@ class Report(Request):
     """What the runner knows of the cause, such as an eviction. With `exited`, it fails the attempt."""
     log: str = ""
     run_seconds: float | None = Field(None, ge=0, allow_inf_nan=False)
-    """How long the program itself ran."""
+    """How long the program itself ran; null if it could not be started."""
 
 
 class Reports(Request):

@@ -51,8 +51,9 @@ def judge(report: Report, stage: Stage, spec: JobSpec, posted: bytes | None, exc
     result, cause = _read_result(report.result if report.result and report.result.strip() else posted)
     if result:
         ending["result"] = result.model_dump(exclude_defaults=True)
-    # With onFailure: Verify the attempt keeps its error, and its episode goes on to be scored.
-    own_fault: Outcome = "passed" if stage == "agent" and spec.config.on_failure == "Verify" else "failed"
+    # With onFailure: Verify the attempt keeps its error, and its episode, if one began, goes on to be scored.
+    ran = report.run_seconds is not None or not report.message
+    own_fault: Outcome = "passed" if stage == "agent" and ran and spec.config.on_failure == "Verify" else "failed"
     if report.ending == "timeout":
         ending["stop_reason"] = "timeout"
         cause = f"the {stage} ran past its timeout of {spec.program(stage).timeout_seconds} s"

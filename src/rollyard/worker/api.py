@@ -10,7 +10,6 @@ import threading
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-_OUTAGE_STATUSES = (502, 503, 504)
 _TIMEOUT_SECONDS = 15
 _LONGEST_PAUSE_SECONDS = 1.0
 _NEVER = threading.Event()
@@ -60,7 +59,8 @@ class Api:
             else:
                 if status in (http.client.OK, http.client.NO_CONTENT):
                     return content
-                if status not in _OUTAGE_STATUSES:
+                # A failure of the server is never the attempt's, so it is waited out like an outage.
+                if status < http.client.INTERNAL_SERVER_ERROR:
                     raise RefusedError(status, content)
                 problem = f"status {status}"
             # The first failure is usually an idle connection that the server closed: no pause, and no warning.

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 INLINE_INPUT_BYTES = 32 * 1024
+# A warm process that has reported its attempts and asks to be replaced. That is no crash.
+MAKING_WAY_EXIT_CODE = 75
 
 
 def attempt_environment(

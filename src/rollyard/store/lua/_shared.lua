@@ -99,7 +99,8 @@ local function end_attempt(number, rollout, outcome, ending, failure, reward)
     if spent >= setting('budget_' .. budget) then
       finalize(number, rollout, 'failed')
     else
-      local backoff = math.min(FIRST_BACKOFF_MS * 2 ^ (spent - 1), LONGEST_BACKOFF_MS)
+      -- Spread out, so that a task which killed its pod does not meet the same neighbours again.
+      local backoff = math.min(FIRST_BACKOFF_MS * 2 ^ (spent - 1) * (1 + math.random()), LONGEST_BACKOFF_MS)
       redis.call('ZADD', K['delayed_' .. rollout.stage], now_ms() + backoff, number)
     end
   elseif rollout.stage == 'agent' and setting('budget_verifier') > 0 then
