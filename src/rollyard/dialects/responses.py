@@ -1,0 +1,98 @@
+"""A chat reply as an OpenAI Responses reply, whole or streamed."""
+
+from collections.abc import Iterator
+
+from rollyard.dialects.responses_request import chat_messages
+from rollyard.dialects.turns import Turn, Usage, new_id
+from rollyard.dialects.wire import named_events, pick
+from rollyard.schemas.base import JsonObject
+
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
+_TOOL_DEFAULTS: JsonObject = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+
+
+def from_upstream(request: JsonObject, reply: JsonObject) -> JsonObject:
+    choice, usage = reply["choices"][0], Usage.of(reply)
+    reason = _INCOMPLETE.get(choice.get("finish_reason"))
+    status = "incomplete" if reason else "completed"
+    return {
+        "id": new_id("resp"),
+        "object": "response",
+        "created_at": reply.get("created") or 0,
+        "model": reply.get("model") or request.get("model"),
+        "status": status,
+        "error": None,
+        "incomplete_details": {"reason": reason} if reason else None,
+        "output": [item | {"status": status} for item in _output(choice)],
+        "usage": {
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+            "output_tokens": usage.completion,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "total_tokens": usage.prompt + usage.completion,
+        },
+        **_TOOL_DEFAULTS,
+        **pick(request, (*_TOOL_DEFAULTS, *_ECHOED)),
+    }
+
+
+def _output(choice: JsonObject) -> Iterator[JsonObject]:
+    turn = Turn.sampled(choice)
+    if turn.reasoning:
+        thought = {"type": "reasoning_text", "text": turn.reasoning}
+        yield {"type": "reasoning", "id": new_id("rs"), "summary": [], "content": [thought]}
+    parts: list[JsonObject] = []
+    if turn.text or not (turn.calls or turn.refusal):
+        logprobs = [_logprob(entry) for entry in (choice.get("logprobs") or {}).get("content") or ()]
+        parts.append({"type": "output_text", "text": turn.text, "annotations": [], "logprobs": logprobs})
+    if turn.refusal:
+        parts.append({"type": "refusal", "refusal": turn.refusal})
+    if parts:
+        yield {"type": "message", "id": new_id("msg"), "role": "assistant", "content": parts}
+    for call_id, name, arguments in turn.calls:
+        yield {"type": "function_call", "id": new_id("fc"), "call_id": call_id, "name": name, "arguments": arguments}
+
+
+def _logprob(entry: JsonObject) -> JsonObject:
+    return _token(entry) | {"top_logprobs": [_token(other) for other in entry.get("top_logprobs") or ()]}
+
+
+def _token(entry: JsonObject) -> JsonObject:
+    token = entry["token"]
+    return {"token": token, "logprob": entry["logprob"], "bytes": entry.get("bytes") or list(token.encode())}
+
+
+def to_events(request: JsonObject, reply: JsonObject) -> bytes:
+    started = reply | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    events = [_event("created", response=started), _event("in_progress", response=started)]
+    for index, item in enumerate(reply["output"]):
+        events += (event | {"output_index": index} for event in _item_events(item))
+    events.append(_event(reply["status"], response=reply))
+    return named_events(event | {"sequence_number": number} for number, event in enumerate(events))
+
+
+def _item_events(item: JsonObject) -> Iterator[JsonObject]:
+    is_call = item["type"] == "function_call"
+    empty: JsonObject = {"arguments": ""} if is_call else {"content": []}
+    yield _event("output_item.added", item=item | empty | {"status": "in_progress"})
+    if is_call:
+        yield _event("function_call_arguments.delta", item_id=item["id"], delta=item["arguments"])
+        yield _event("function_call_arguments.done", item_id=item["id"], **pick(item, ("name", "arguments")))
+    for index, part in enumerate(item.get("content", ())):
+        place = {"item_id": item["id"], "content_index": index}
+        field = "refusal" if part["type"] == "refusal" else "text"
+        logprobs = pick(part, ["logprobs"])
+        yield _event("content_part.added", **place, part=part | {field: ""} | {name: [] for name in logprobs})
+        yield _event(f"{part['type']}.delta", **place, **logprobs, delta=part[field])
+        yield _event(f"{part['type']}.done", **place, **logprobs, **{field: part[field]})
+        yield _event("content_part.done", **place, part=part)
+    yield _event("output_item.done", item=item)
+
+
+def _event(kind: str, **fields: object) -> JsonObject:
+    return {"type": f"response.{kind}", **fields}
+
+
+def reply_message(reply: JsonObject, choice: int) -> JsonObject:
+    return chat_messages(reply["output"])[choice]

@@ -1,0 +1,55 @@
+"""Checking a request's fields, and framing server-sent events."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from rollyard.schemas import jsontext
+from rollyard.schemas.base import JsonObject
+from rollyard.schemas.errors import RollyardError
+
+_KINDS = {dict: "an object", list: "a list", str: "a string"}
+
+
+def refusal(feature: str, advice: str = "leave it out") -> RollyardError:
+    return RollyardError(f"the gateway does not support {feature}: {advice}")
+
+
+def expect(value: Any, kind: type, where: str) -> Any:
+    if not isinstance(value, kind):
+        raise RollyardError(f"`{where}` must be {_KINDS[kind]}")
+    return value
+
+
+def text_at(source: JsonObject, name: str, where: str) -> str:
+    text: str = expect(source.get(name), str, f"{where}.{name}")
+    return text
+
+
+def objects(value: Any, where: str) -> list[tuple[str, JsonObject]]:
+    """Each object of a list, after its place in the request."""
+    return [(f"{where}[{n}]", expect(item, dict, f"{where}[{n}]")) for n, item in enumerate(expect(value, list, where))]
+
+
+def only(source: Any, where: str, known: Collection[str]) -> JsonObject:
+    """Refuses any other field that asks for something. Null, false and empty ones do not."""
+    checked: JsonObject = expect(source, dict, where)
+    for name, value in checked.items():
+        if name not in known and value is not False and value not in (None, [], {}):
+            raise refusal(f"`{where}.{name}`" if where else f"`{name}`")
+    return checked
+
+
+def pick(source: JsonObject, names: Iterable[str]) -> JsonObject:
+    return {name: source[name] for name in names if source.get(name) is not None}
+
+
+def without(source: JsonObject, *names: str) -> JsonObject:
+    return {name: value for name, value in source.items() if name not in names}
+
+
+def data_events(chunks: Iterable[JsonObject]) -> bytes:
+    return b"".join(b"data: %b\n\n" % jsontext.dumps(chunk) for chunk in chunks) + b"data: [DONE]\n\n"
+
+
+def named_events(events: Iterable[JsonObject]) -> bytes:
+    return b"".join(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), jsontext.dumps(event)) for event in events)
