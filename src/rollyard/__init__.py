@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rollyard.schemas.records import AttemptRecord, EnvStep, Event, ModelCall, Result, Rollout
     from rollyard.schemas.registry import Model
     from rollyard.schemas.spec import JobSpec
+    from rollyard.sequences import TokenSequence, to_sequences
 
 __all__ = [
     "AsyncRolloutStore",
@@ -36,7 +37,9 @@ __all__ = [
     "Session",
     "SessionFactory",
     "Task",
+    "TokenSequence",
     "run_agent",
+    "to_sequences",
 ]
 
 _HOMES = {
@@ -51,6 +54,7 @@ _HOMES = {
     "schemas.records": ["AttemptRecord", "EnvStep", "Event", "ModelCall", "Result", "Rollout"],
     "schemas.registry": ["Model"],
     "schemas.spec": ["JobSpec"],
+    "sequences": ["TokenSequence", "to_sequences"],
 }
 
 if not TYPE_CHECKING:

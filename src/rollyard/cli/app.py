@@ -136,7 +136,7 @@ def export(
     server: "Server",
     job: JobName,
     out: Annotated[Path, Option(help="The file to write; - is standard output.")] = Path("-"),
-    format_name: Annotated[str, Option("--format", help="The records' format.")] = "jsonl",
+    format_name: Annotated[str, Option("--format", help="jsonl, or sequences to train on.")] = "jsonl",
     as_json: Json = False,
 ) -> None:
     """Write a job's rollouts, in task then sample order."""

@@ -1,5 +1,6 @@
 """`rollyard list`, `show`, `export`, `cancel` and `delete`."""
 
+import json
 import re
 from datetime import UTC, datetime
 from pathlib import Path
@@ -42,10 +43,12 @@ def export_job(server: Server, name: str, out: Path, format_name: str, as_json: 
         job = store.get_job(name)
         if not job.finished:
             note(f"warning: job {job.name} has not finished; its rollouts are written as they stand")
-        count = exports.export(store.iter_rollouts(job.job_id), out, write)
+        written = exports.export(store.iter_rollouts(job.job_id), out, write)
+    summary = {"job_id": job.job_id, "out": str(out), "records": written.records} | written.figures
     if out != exports.STDOUT:
-        written = {"job_id": job.job_id, "out": str(out), "records": count}
-        report(as_json, written, f"Wrote {count:,} records to {out}.")
+        report(as_json, summary, "\n".join([f"Wrote {written.records:,} records to {out}.", *written.remarks]))
+    elif written.remarks:
+        note(json.dumps(summary) if as_json else "\n".join(written.remarks))
 
 
 def cancel(server: Server, name: str, as_json: bool) -> None:

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import IO
 
 from rollyard.exports.jsonl import write_jsonl
+from rollyard.exports.sequences import write_sequences
+from rollyard.exports.written import Written
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import Rollout
 
-Writer = Callable[[Iterable[Rollout], IO[bytes]], int]
-"""Writes rollouts as they come, and returns how many records that made."""
+Writer = Callable[[Iterable[Rollout], IO[bytes]], Written]
+"""Writes rollouts as they come."""
 
-FORMATS: dict[str, Writer] = {"jsonl": write_jsonl}
+FORMATS: dict[str, Writer] = {"jsonl": write_jsonl, "sequences": write_sequences}
 STDOUT = Path("-")
 
 
@@ -25,7 +27,7 @@ def writer_for(format_name: str) -> Writer:
     return FORMATS[format_name]
 
 
-def export(rollouts: Iterable[Rollout], path: Path, write: Writer) -> int:
+def export(rollouts: Iterable[Rollout], path: Path, write: Writer) -> Written:
     """A file at `path` is replaced only once the new one is whole and on disk."""
     if path == STDOUT:
         return write(rollouts, sys.stdout.buffer)
@@ -35,11 +37,11 @@ def export(rollouts: Iterable[Rollout], path: Path, write: Writer) -> int:
                 return write(rollouts, stream)
         with _draft(path) as draft:
             with draft.open("wb") as file:
-                count = write(rollouts, file)
+                written = write(rollouts, file)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path.resolve())
-    return count
+    return written
 
 
 def check_writable(path: Path) -> None:
