@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-heavy e2e bench lint
+.PHONY: demo test test-heavy e2e bench bench-gateway lint
 
 .venv/base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Rollyard needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
@@ -16,6 +16,9 @@ BIN := .venv/bin
 .venv/heavy: .venv/dev
 	scripts/install_torch.sh
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[model]'
+	$(BIN)/python -m pip install --quiet --no-deps gguf==0.19.0
+	@# Two of its modules judge our sequences, and need none of its many dependencies.
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/openenv openenv==0.10.0
 	touch $@
 
 # Collects rollouts of the math example from a small model on the CPU.
@@ -37,6 +40,9 @@ e2e: .venv/dev
 # Needs the test cluster: see docs/benchmarks.md.
 bench: .venv/base
 	$(BIN)/python -m benchmarks.rollouts $(ARGS)
+
+bench-gateway: .venv/base
+	$(BIN)/python -m benchmarks.gateway $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""What a recorded model call costs, beside Agent Lightning."""

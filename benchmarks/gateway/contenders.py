@@ -1,0 +1,185 @@
+"""What stands between the callers and the model: Rollyard, Agent Lightning, or nothing."""
+
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+import orjson
+import redis
+
+from benchmarks import peer
+from benchmarks.gateway.model import free_port
+from benchmarks.gateway.workload import MODEL, Tokens
+from benchmarks.harness import BUILD, accepts, background, wait_until
+from rollyard import AsyncRolloutStore
+from rollyard.client.runner import RunnerClient
+from rollyard.local.network import LOOPBACK, answers
+from rollyard.local.redis import _find_binary
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.records import ModelCall
+from rollyard.schemas.registry import Model
+from rollyard.schemas.runner import MAX_BATCH, Lease, LeaseRequest, Report
+
+
+class Attempt(NamedTuple):
+    rollout_id: str
+    url: str
+    key: str
+
+
+class Record(NamedTuple):
+    request: dict[str, Any]
+    response: dict[str, Any]
+    tokens: Tokens
+    trainable: bool
+
+
+class Proxy(ABC):
+    pids: Sequence[int]
+    """The server's first."""
+
+    @abstractmethod
+    async def begin(self, count: int) -> list[Attempt]:
+        """A live attempt at each of `count` new rollouts."""
+
+    @abstractmethod
+    async def finish(self) -> None:
+        """End those attempts, each with a reward."""
+
+    @abstractmethod
+    async def read(self, attempt: Attempt) -> list[Record]:
+        """The model calls of a rollout, which must have succeeded."""
+
+    def as_recorded(self, request: dict[str, Any]) -> dict[str, Any]:
+        return request
+
+    def redis_bytes(self) -> int | None:
+        return None
+
+
+class _Rollyard(Proxy):
+    def __init__(self, store: AsyncRolloutStore, database: redis.Redis, pids: Sequence[int]) -> None:
+        self._store, self._database, self.pids = store, database, pids
+        self._leases: list[Lease] = []
+
+    async def begin(self, count: int) -> list[Attempt]:
+        spec = {"config": {"command": ["agent"]}, "tasks": {"keepOpen": True}, "model": {"name": MODEL}}
+        job = await self._store.create_job("gateway", spec | {"parallelism": count})
+        await self._store.add_tasks(job.job_id, ({"number": number} for number in range(count)))
+        await self._store.close_job(job.job_id)
+        self._runner = RunnerClient(self._store, job.job_id)
+        self._leases = []
+        for _ in range(0, count, MAX_BATCH):
+            self._leases += (await self._runner.lease(LeaseRequest(limit=MAX_BATCH, expires=False))).leases
+        if len(self._leases) != count:
+            raise RollyardError(f"Rollyard leased {len(self._leases)} of {count} attempts")
+        url = f"{self._runner.url}/v1/chat/completions"
+        return [Attempt(lease.rollout_id, url, lease.model_key or "") for lease in self._leases]
+
+    async def finish(self) -> None:
+        await self._runner.finish([Report(id=lease.id, exit_code=0, result='{"reward": 1}') for lease in self._leases])
+
+    async def read(self, attempt: Attempt) -> list[Record]:
+        rollout = await self._store.get_rollout(attempt.rollout_id)
+        if rollout.state != "succeeded":
+            raise RollyardError(f"rollout {rollout.id} is {rollout.state}: {rollout.error}")
+        return [
+            Record(s.request, s.response, Tokens(s.prompt_token_ids, s.completion_token_ids, s.logprobs), s.trainable)
+            for s in rollout.steps
+            if isinstance(s, ModelCall)
+        ]
+
+    def redis_bytes(self) -> int:
+        return int(self._database.info("memory")["used_memory"])
+
+
+class _Lightning(Proxy):
+    def __init__(self, server: peer.Server, session: aiohttp.ClientSession) -> None:
+        self._server, self._session, self.pids = server, session, [server.program.process.pid]
+
+    async def api(self, method: str, route: str, body: Any = None) -> Any:
+        async with self._session.request(method, f"{self._server.url}/api/{route}", json=body) as reply:
+            if not reply.ok:
+                raise RollyardError(f"{peer.NAME} answered {method} {route} with {reply.status}: {await reply.text()}")
+            return orjson.loads(await reply.read())
+
+    async def begin(self, count: int) -> list[Attempt]:
+        rollouts = await self.api("POST", "rollouts", [{"input": {"number": number}} for number in range(count)])
+        self._ids = [rollout["rollout_id"] for rollout in rollouts]
+        for name in self._ids:
+            await self.api("PATCH", f"rollouts/{name}", {"status": {"state": "running", "last_attempt_id": "0"}})
+        url = self._server.url + "/proxy/rollout/{}/attempt/0/mode/train/openai/v1/chat/completions"
+        return [Attempt(name, url.format(name), self._server.key) for name in self._ids]
+
+    async def finish(self) -> None:
+        for name in self._ids:
+            await self.api("POST", f"rollouts/{name}/attempt/0/events", {"event_type": "reward", "data": {"value": 1}})
+            await self.api("PATCH", f"rollouts/{name}", {"status": {"state": "succeeded"}})
+
+    async def read(self, attempt: Attempt) -> list[Record]:
+        records = []
+        for event in await self.api("GET", f"rollouts/{attempt.rollout_id}/events?event_type=model_request"):
+            request, response, status = (event["data"][name] for name in ("request", "response", "status"))
+            choice = response["choices"][0]
+            logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+            tokens = Tokens(response["prompt_token_ids"], choice["token_ids"], logprobs)
+            records.append(Record(request, response, tokens, status == "ok"))
+        return records
+
+    def as_recorded(self, request: dict[str, Any]) -> dict[str, Any]:
+        """It keeps the request that it sent on."""
+        return request | {"temperature": 1.0, "return_token_ids": True, "logprobs": True}
+
+
+@asynccontextmanager
+async def rollyard(model_url: str) -> AsyncIterator[Proxy]:
+    async with AsyncExitStack() as stack:
+        # Not under /tmp, which may be in memory, where a sync is free.
+        BUILD.mkdir(parents=True, exist_ok=True)
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=BUILD))
+
+        def start(name: str, command: list[str], ready: Callable[[], bool], **options: Any) -> int:
+            log = Path(folder, f"{name}.log")
+            output = stack.enter_context(log.open("w"))
+            process = stack.enter_context(background(command, stdout=output, stderr=subprocess.STDOUT, **options))
+            wait_until(lambda: process.poll() is not None or ready(), f"{name} to start", every=0.05)
+            if process.poll() is not None:
+                raise RollyardError(f"{name} exited:\n{log.read_text()[-3000:]}")
+            return process.pid
+
+        redis_port = free_port()
+        address = ["--bind", LOOPBACK, "--port", str(redis_port), "--dir", folder]
+        durable = ["--appendonly", "yes", "--appendfsync", "always", "--save", ""]
+        redis_pid = start("Redis", [_find_binary(), *address, *durable], lambda: accepts(LOOPBACK, redis_port))
+
+        port, key = free_port(), secrets.token_hex(16)
+        url, redis_url = f"http://{LOOPBACK}:{port}", f"redis://{LOOPBACK}:{redis_port}"
+        env = {name: value for name, value in os.environ.items() if not name.startswith("ROLLYARD_")}
+        env |= {"ROLLYARD_PORT": str(port), "ROLLYARD_REDIS_URL": redis_url, "ROLLYARD_ADMIN_KEY": key}
+        pid = start("Rollyard", [sys.executable, "-m", "rollyard.server"], lambda: answers(url, "/readyz"), env=env)
+
+        store = await stack.enter_async_context(AsyncRolloutStore.connect(url, key=key, patience=5))
+        await store.add_model(Model(name=MODEL, endpoints=[f"{model_url}/v1"]))
+        yield _Rollyard(store, stack.enter_context(redis.Redis.from_url(redis_url)), [pid, redis_pid])
+
+
+@asynccontextmanager
+async def lightning(model_url: str) -> AsyncIterator[Proxy]:
+    peer.install()
+    with peer.server(f"default_proxy.model_name={MODEL}") as server:
+        async with aiohttp.ClientSession(headers={"authorization": f"Bearer {server.key}"}) as session:
+            proxy = _Lightning(server, session)
+            await proxy.api("POST", "models", [{"model": MODEL, "endpoint": f"{model_url}/v1"}])
+            yield proxy
+
+
+def direct(model_url: str, count: int) -> list[Attempt]:
+    return [Attempt(str(number), f"{model_url}/v1/chat/completions", "none") for number in range(count)]

@@ -1,0 +1,97 @@
+"""Callers that each wait for a reply before the next call, and the check that all of it was recorded."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import aiohttp
+import orjson
+
+from benchmarks.gateway.contenders import Attempt, Proxy
+from benchmarks.gateway.workload import SHAPES, Call
+from rollyard.schemas.errors import RollyardError
+
+_conversations = itertools.count()
+
+
+@dataclass
+class Caller:
+    attempt: Attempt
+    calls: list[Call]
+    seconds: list[float] = field(default_factory=list)
+    """How long each answered call took."""
+    abandoned_after: float | None = None
+    """How long the call that was cut off had waited."""
+    replies: list[bytes] | None = None
+    """Kept by one caller in each load."""
+
+    async def run(self, session: aiohttp.ClientSession) -> None:
+        headers = {"authorization": f"Bearer {self.attempt.key}", "content-type": "application/json"}
+        for call in self.calls:
+            body, started = call.request(), time.monotonic()
+            try:
+                async with session.post(self.attempt.url, data=body, headers=headers) as response:
+                    reply = await response.read()
+            except asyncio.CancelledError:
+                self.abandoned_after = time.monotonic() - started
+                raise
+            except (aiohttp.ClientError, TimeoutError) as error:
+                raise RollyardError(f"a call to {self.attempt.url} failed: {error!r}") from None
+            if response.status != 200:
+                raise RollyardError(f"{self.attempt.url} answered {response.status}: {reply[:500]!r}")
+            self.seconds.append(time.monotonic() - started)
+            if self.replies is not None:
+                self.replies.append(reply)
+
+
+def plan(part: str, attempts: Sequence[Attempt], conversations_each: int) -> list[Caller]:
+    callers = []
+    for attempt in attempts:
+        numbers = itertools.islice(_conversations, conversations_each)
+        callers.append(Caller(attempt, [Call(part, n, turn) for n in numbers for turn in range(SHAPES[part].turns)]))
+    random.choice(callers).replies = []
+    return callers
+
+
+async def drive(callers: Sequence[Caller], at_once: int, cut_off_seconds: float | None = None) -> None:
+    waiting = iter(callers)
+
+    async def take_turns() -> None:
+        for caller in waiting:
+            await caller.run(session)
+
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session:
+        tasks = [asyncio.create_task(take_turns()) for _ in range(at_once)]
+        try:
+            done, _ = await asyncio.wait(tasks, timeout=cut_off_seconds, return_when=asyncio.FIRST_EXCEPTION)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+async def check(proxy: Proxy, callers: Sequence[Caller]) -> None:
+    """Every answered call is on record once, trainable, with the model's tokens; one rollout is compared whole."""
+    for caller in callers:
+        where, answered = f"rollout {caller.attempt.rollout_id}", len(caller.seconds)
+        records = await proxy.read(caller.attempt)
+        # A call that was cut off may or may not have been recorded.
+        if not answered <= len(records) <= answered + (caller.abandoned_after is not None):
+            raise RollyardError(f"{where} has {len(records)} calls on record, but {answered} were answered")
+        for position, (call, record) in enumerate(zip(caller.calls[:answered], records, strict=False)):
+            if not record.trainable:
+                raise RollyardError(f"call {position} of {where} is not trainable")
+            if record.tokens != call.tokens():
+                raise RollyardError(f"call {position} of {where} has other token ids or logprobs than the model gave")
+            if caller.replies is None:
+                continue
+            if record.request != proxy.as_recorded(orjson.loads(call.request())):
+                raise RollyardError(f"call {position} of {where} has another request than the caller sent")
+            if record.response != orjson.loads(caller.replies[position]):
+                raise RollyardError(f"call {position} of {where} has another response than the caller received")

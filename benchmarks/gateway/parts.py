@@ -1,0 +1,121 @@
+"""The measurements. Each is given a server that has just started."""
+
+import os
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import aiohttp
+
+from benchmarks.gateway import contenders, load
+from benchmarks.gateway.contenders import Proxy
+
+CUT_OFF_SECONDS = 20
+
+
+class Size(NamedTuple):
+    rollouts: int
+    at_once: int
+    conversations_each: int
+    warm_up_each: int = 1
+
+
+class Crowd(NamedTuple):
+    peak: int
+    median_seconds: float | None
+    """Of the calls after each caller's first; null if there were none."""
+    answered: int
+    cut_off: bool
+
+
+class Growth(NamedTuple):
+    resident_bytes: float
+    redis_bytes: float | None
+
+
+def size(part: str, scale: float) -> Size:
+    def scaled(count: int) -> int:
+        return max(1, round(count * scale))
+
+    return {
+        "small": Size(64, 64, scaled(50), scaled(8)),
+        "large": Size(64, 64, scaled(10), scaled(2)),
+        "callers": Size(scaled(1000), scaled(1000), 6),
+        "memory": Size(scaled(200), min(10, scaled(200)), 1),
+    }[part]
+
+
+async def rollouts(proxy: Proxy, part: str, size: Size) -> list[load.Caller]:
+    callers = load.plan(part, await proxy.begin(size.rollouts), size.conversations_each)
+    await load.drive(callers, size.at_once)
+    await proxy.finish()
+    return callers
+
+
+async def _warm_up(proxy: Proxy, part: str, size: Size) -> None:
+    at_once = min(size.at_once, 64)
+    await rollouts(proxy, part, Size(at_once, at_once, size.warm_up_each))
+
+
+async def cpu(proxy: Proxy, part: str, size: Size) -> float:
+    """CPU seconds per call."""
+    await _warm_up(proxy, part, size)
+    callers = load.plan(part, await proxy.begin(size.rollouts), size.conversations_each)
+    before = _cpu_seconds(proxy.pids)
+    await load.drive(callers, size.at_once)
+    spent = _cpu_seconds(proxy.pids) - before
+    await proxy.finish()
+    await load.check(proxy, callers)
+    return spent / sum(len(caller.seconds) for caller in callers)
+
+
+async def crowd(proxy: Proxy | None, model_url: str, size: Size) -> Crowd:
+    if proxy:
+        await _warm_up(proxy, "callers", size)
+    attempts = await proxy.begin(size.rollouts) if proxy else contenders.direct(model_url, size.rollouts)
+    callers = load.plan("callers", attempts, size.conversations_each)
+    await _take_peak(model_url)
+    await load.drive(callers, size.at_once, CUT_OFF_SECONDS)
+    peak = await _take_peak(model_url)
+    if proxy:
+        await proxy.finish()
+        await load.check(proxy, callers)
+    # Leaving out the calls that were cut off would leave out the slowest.
+    abandoned = [caller.abandoned_after for caller in callers if caller.seconds and caller.abandoned_after is not None]
+    later = [seconds for caller in callers for seconds in caller.seconds[1:]] + abandoned
+    answered = sum(len(caller.seconds) for caller in callers)
+    cut_off = answered < sum(len(caller.calls) for caller in callers)
+    return Crowd(peak, statistics.median(later) if later else None, answered, cut_off)
+
+
+async def memory(proxy: Proxy, size: Size) -> Growth:
+    """Bytes per finished rollout."""
+    await _warm_up(proxy, "memory", size)
+    resident, used = _resident_bytes(proxy.pids), proxy.redis_bytes()
+    callers = await rollouts(proxy, "memory", size)
+    grown, now_used = _resident_bytes(proxy.pids) - resident, proxy.redis_bytes()
+    await load.check(proxy, callers)
+    return Growth(grown / size.rollouts, (now_used - used) / size.rollouts if used and now_used else None)
+
+
+async def keep_up(proxy: Proxy, part: str, size: Size, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        await rollouts(proxy, part, size)
+
+
+async def _take_peak(model_url: str) -> int:
+    async with aiohttp.request("GET", f"{model_url}/peak") as reply:
+        return int(await reply.json())
+
+
+def _cpu_seconds(pids: Sequence[int]) -> float:
+    """User and system time of every thread, and of ended children, such as Redis's rewrite of its log."""
+    fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15] for pid in pids)
+    return sum(int(ticks) for times in fields for ticks in times) / os.sysconf("SC_CLK_TCK")
+
+
+def _resident_bytes(pids: Sequence[int]) -> int:
+    return sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids) * os.sysconf("SC_PAGE_SIZE")

@@ -1,0 +1,92 @@
+"""The figures beside their targets, as Markdown."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from benchmarks import peer
+from benchmarks.gateway.parts import CUT_OFF_SECONDS, Crowd, Growth, size
+from benchmarks.harness import QUIET_SHARE, markdown_table
+
+NAMES = {"rollyard": "Rollyard", "peer": peer.NAME, "direct": "No proxy"}
+_CPU_TARGETS = {
+    "small": ("CPU per small call, 64 clients", 1 / 3),
+    "large": ("CPU per call with 8,192 prompt ids and 512 logprobs", 0.4),
+}
+_MEDIAN_TARGET = 1.1
+_MEMORY_TARGET = 1 / 50
+
+T = TypeVar("T")
+
+
+@dataclass
+class Report:
+    scale: float
+    cpu: dict[str, dict[str, float]] = field(default_factory=dict)
+    crowds: dict[str, Crowd] = field(default_factory=dict)
+    growth: dict[str, Growth] = field(default_factory=dict)
+    busiest_start: float = 0
+
+    def markdown(self) -> str:
+        rows, notes = [], []
+        for part, figures in self.cpu.items():
+            work, target = _CPU_TARGETS[part]
+            rows.append([work, *_cells(figures, lambda s: f"{s * 1000:.2f} ms"), *self._ratio(figures, target)])
+        if self.crowds:
+            rows += self._crowd_rows()
+        if self.growth:
+            rows += self._memory_rows()
+        for who, crowd in self.crowds.items():
+            if crowd.cut_off:
+                answered = f"{crowd.answered:,} calls answered"
+                notes.append(f"{NAMES[who]}: the callers were cut off after {CUT_OFF_SECONDS} s, with {answered}.")
+        if self.scale != 1:
+            notes.append(f"Sizes were scaled by {self.scale:g}.")
+        if self.busiest_start > QUIET_SHARE:
+            notes.append(f"The machine was not quiet: a run began with {self.busiest_start:.0%} of the CPU in use.")
+        return "\n\n".join([markdown_table(["Work", *NAMES.values(), "Ratio", "Target", "Met"], rows), *notes])
+
+    def _crowd_rows(self) -> list[list[str]]:
+        count, ours = size("callers", self.scale).rollouts, self.crowds.get("rollyard")
+        quick = ours and not ours.cut_off and ours.median_seconds is not None and ours.median_seconds < _MEDIAN_TARGET
+        peak = [f"{count:,} callers: peak in flight upstream", *_cells(self.crowds, lambda c: f"{c.peak:,}")]
+        median = [f"{count:,} callers: median once started", *_cells(self.crowds, _median)]
+        return [
+            [*peak, "", f"{count:,}", self._verdict(ours.peak == count) if ours else ""],
+            [*median, "", f"under {_MEDIAN_TARGET} s", self._verdict(bool(quick)) if ours else ""],
+        ]
+
+    def _memory_rows(self) -> list[list[str]]:
+        resident = {who: growth.resident_bytes for who, growth in self.growth.items()}
+        used = {who: growth.redis_bytes for who, growth in self.growth.items() if growth.redis_bytes is not None}
+        work = f"Resident memory per rollout, over {size('memory', self.scale).rollouts:,}"
+        return [
+            [work, *_cells(resident, _kibibytes), *self._ratio(resident, _MEMORY_TARGET)],
+            ["Redis's `used_memory` per rollout", *_cells(used, _kibibytes), "", "", ""],
+        ]
+
+    def _ratio(self, figures: Mapping[str, float], target: float) -> list[str]:
+        wanted = f"at most {target:.3g}"
+        if "rollyard" not in figures or figures.get("peer", 0) <= 0:
+            return ["", wanted, ""]
+        ratio = figures["rollyard"] / figures["peer"]
+        return [f"{ratio:.3f}", wanted, self._verdict(ratio <= target)]
+
+    def _verdict(self, met: bool) -> str:
+        if self.scale < 1:
+            return "too small to say"
+        return "yes" if met else "**no**"
+
+
+def _cells(figures: Mapping[str, T], show: Callable[[T], str]) -> list[str]:
+    return [show(figures[who]) if who in figures else "" for who in NAMES]
+
+
+def _kibibytes(count: float) -> str:
+    return f"{count / 1024:,.0f} KiB"
+
+
+def _median(crowd: Crowd) -> str:
+    if crowd.median_seconds is None:
+        return "never started"
+    return f"{'at least ' * crowd.cut_off}{crowd.median_seconds:.3f} s"
