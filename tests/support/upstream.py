@@ -38,6 +38,7 @@ class ScriptedModel:
     def __init__(self):
         self.name = f"model-{uuid.uuid4().hex[:8]}"
         self.requests, self.headers = [], []
+        self.frozen, self.unanswered_probes = False, 0
 
     async def answer(self, request):
         """A reply's JSON, or an aiohttp response. Tests replace this."""
@@ -64,6 +65,9 @@ class ScriptedModel:
         return reply if isinstance(reply, web.Response) else web.json_response(reply)
 
     async def _list(self, _):
+        if self.frozen:
+            self.unanswered_probes += 1
+            await asyncio.Event().wait()
         return web.json_response({"data": [{"id": "served"}]})
 
     @asynccontextmanager
@@ -80,11 +84,11 @@ class ScriptedModel:
             await self.runner.cleanup()
 
 
-async def start(admin, model, use=None, job=None, **registration):
+async def start(admin, model, use=None, job=None, expires=True, **registration):
     """A job on `model`, its live attempt, and that attempt's chat completions with no retries."""
     await model.register(admin, **registration)
     job = await Driver.start(admin, model={"name": model.name} | (use or {}), **job or {})
-    lease = await job.next()
+    lease = await job.next(expires=expires)
     return job, lease, sdk(job.runner.url, lease).chat.completions
 
 

@@ -259,6 +259,14 @@ spec:
                     description: Request fields, such as temperature, that override what the agent asks for.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  maxCalls:
+                    minimum: 1
+                    type: integer
+                    description: Model calls that one attempt may make. Further ones are refused, and its stop reason is `limit`.
+                  maxTokens:
+                    minimum: 1
+                    type: integer
+                    description: Tokens that may be sampled for one attempt, over all its calls.
               verifier:
                 description: A second program that scores the agent's output. Without one, the agent reports its own reward.
                 required:

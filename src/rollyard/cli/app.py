@@ -19,7 +19,7 @@ app = Typer(
 model_app = Typer(rich_markup_mode=None, help="Register the models that jobs name, or serve one for development.")
 app.add_typer(model_app, name="model")
 
-_ENGINE_HELP = "vllm, or openai for a server that gives no token ids."
+_ENGINE_HELP = "vllm, sglang, llamacpp, or openai for a server that gives no token ids."
 _ModelName = Annotated[str, Argument(metavar="NAME", help="The name that jobs give in model.name.")]
 
 

@@ -4,17 +4,18 @@ import os
 import time
 import uuid
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
 from rollyard.client.transport import Transport, path
+from rollyard.client.weights import updating
 from rollyard.schemas.errors import ErrorCode, RollyardError, explain
 from rollyard.schemas.jobs import Group, Job, JobChange, NewJob, Task, TaskBatch
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
-from rollyard.schemas.registry import Model
+from rollyard.schemas.registry import Model, PolicyVersion, UpdateEnd
 from rollyard.schemas.runner import MAX_WAIT_SECONDS
 from rollyard.schemas.spec import JobSpec
 
@@ -174,6 +175,22 @@ class AsyncRolloutStore:
 
     async def remove_model(self, name: str) -> None:
         await self._transport.request("DELETE", path("registry", name))
+
+    async def get_policy_version(self, model: str) -> int:
+        """The last version that `updating_weights` committed, or 0."""
+        reply = await self._transport.request("GET", path("registry", model, "version"))
+        return PolicyVersion.model_validate_json(reply).version
+
+    def updating_weights(
+        self, model: str, *, version: int, timeout: float | None = None
+    ) -> AbstractAsyncContextManager[None]:
+        """Load new weights inside this block. Calls to the model are held, and those in flight have ended.
+
+        Leaving commits `version`. After an exception, or the trainer's death, calls go on but are untrainable until a
+        version is committed. `timeout` bounds the wait to enter.
+        """
+        with _checked():
+            return updating(self._transport, model, UpdateEnd(version=version), timeout)
 
 
 @contextmanager

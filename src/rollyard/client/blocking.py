@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rollyard.client.asynchronous import DEFAULT_PATIENCE, AsyncRolloutStore
@@ -36,6 +37,24 @@ def _iterating(
 
         while (item := self._wait(take())) is not None:
             yield item
+
+    functools.update_wrapper(call, method)
+    return call
+
+
+def _entering(
+    method: Callable[Concatenate[AsyncRolloutStore, P], AbstractAsyncContextManager[T]],
+) -> Callable[Concatenate["RolloutStore", P], AbstractContextManager[T]]:
+    @contextmanager
+    def call(self: "RolloutStore", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        manager = method(self._store, *args, **kwargs)
+        value = self._wait(manager.__aenter__())
+        try:
+            yield value
+        except BaseException as error:
+            self._wait(manager.__aexit__(type(error), error, error.__traceback__))
+            raise
+        self._wait(manager.__aexit__(None, None, None))
 
     functools.update_wrapper(call, method)
     return call
@@ -124,3 +143,5 @@ class RolloutStore:
     add_model = _blocking(AsyncRolloutStore.add_model)
     list_models = _blocking(AsyncRolloutStore.list_models)
     remove_model = _blocking(AsyncRolloutStore.remove_model)
+    get_policy_version = _blocking(AsyncRolloutStore.get_policy_version)
+    updating_weights = _entering(AsyncRolloutStore.updating_weights)

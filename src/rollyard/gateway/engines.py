@@ -1,15 +1,19 @@
-"""How to ask each engine for token ids and logprobs, and how to read them from its reply. Pure."""
+"""How to ask each engine for token ids and logprobs, and how to take them out of its reply."""
 
 import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-import pydantic_core
-
-from rollyard.gateway.upstream import ModelFailure
+from rollyard.gateway.endpoint import ModelFailure
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.registry import Engine
 
-_MISSING_LOGPROB = -9999.0
+Post = Callable[[str, JsonObject], Awaitable[JsonObject]]
+"""Calls one of the engine's own routes, outside /v1."""
+
+_FLOORED_LOGPROB = -9999.0
+_COMPLETION_IDS = ("token_ids", "response_token_ids")
 
 
 class Tokens(NamedTuple):
@@ -17,28 +21,32 @@ class Tokens(NamedTuple):
     completion: list[int] | None = None
     logprobs: list[float | None] | None = None
     problem: str | None = None
-    """Why the call cannot be trained on."""
+    """Why the choice cannot be trained on."""
 
 
-def prepare(engine: Engine, request: JsonObject) -> JsonObject:
+def prepare(engine: Engine, request: JsonObject, *, chat: bool) -> JsonObject:
     if engine == "openai":
         return request
-    return request | {"return_token_ids": True, "logprobs": True, "top_logprobs": request.get("top_logprobs") or 0}
+    # llama.cpp gives no logprobs at all unless it is asked for an alternative.
+    least = int(engine == "llamacpp")
+    if chat:
+        added = {"logprobs": True, "top_logprobs": request.get("top_logprobs") or least}
+    else:
+        added = {"logprobs": request.get("logprobs") or least}
+    return request | added | ({} if engine == "llamacpp" else {"return_token_ids": True})
 
 
-def parse(status: int, content: bytes) -> tuple[int, JsonObject]:
-    try:
-        response = pydantic_core.from_json(content)
-    except ValueError:
-        response = None
-    if status != 200:
-        return status, response if isinstance(response, dict) else {
-            "error": {"message": content.decode(errors="replace")}
-        }
-    choices = response.get("choices") if isinstance(response, dict) else None
-    if not isinstance(choices, list) or not choices or not isinstance(choices[0], dict):
-        raise ModelFailure(f"the model server's reply is not a completion: {content[:200]!r}")
-    return status, response
+async def extract(engine: Engine, request: JsonObject, response: JsonObject, post: Post) -> list[Tokens]:
+    """Each choice's tokens. The reply is left with only the ids and logprobs that `request` asked for."""
+    choices = response["choices"]
+    if engine == "openai":
+        return [Tokens(problem="the openai engine returns no token ids")] * len(choices)
+    shared_prompt = await _llamacpp_prompt(request, post) if engine == "llamacpp" else response.get("prompt_token_ids")
+    found = [_tokens(engine, choice, _ids(choice.get("prompt_token_ids") or shared_prompt)) for choice in choices]
+    _strip_unasked(request, response)
+    if problem := _disagreement(found, usage(response), request.get("n") or 1):
+        return [tokens._replace(problem=tokens.problem or problem) for tokens in found]
+    return found
 
 
 def usage(response: JsonObject) -> dict[str, int]:
@@ -47,35 +55,74 @@ def usage(response: JsonObject) -> dict[str, int]:
     return {name: counts[name] for name in names if isinstance(counts, dict) and type(counts.get(name)) is int}
 
 
-def extract(engine: Engine, response: JsonObject) -> Tokens:
-    if engine == "openai":
-        return Tokens(problem="the openai engine returns no token ids")
-    choice = response["choices"][0]
-    prompt, completion = _ids(response.get("prompt_token_ids")), _ids(choice.get("token_ids"))
-    try:
-        logprobs = [None if (p := entry["logprob"]) is None else float(p) for entry in choice["logprobs"]["content"]]
-    except (KeyError, TypeError, ValueError):
-        logprobs = None
+def was_aborted(choice: JsonObject) -> bool:
+    return choice.get("finish_reason") in ("abort", "error")
+
+
+def _tokens(engine: Engine, choice: JsonObject, prompt: list[int] | None) -> Tokens:
+    completion = logprobs = None
+    with suppress(KeyError, TypeError):
+        given = choice["logprobs"]
+        logprobs = (
+            [entry["logprob"] for entry in given["content"]] if "content" in given else [*given["token_logprobs"]]
+        )
+        if engine == "llamacpp":
+            completion = _ids([entry["id"] for entry in given["content"]])
+    if engine != "llamacpp":
+        completion = _ids(next((choice[name] for name in _COMPLETION_IDS if choice.get(name) is not None), None))
+
     problem = None
+    if logprobs and not _are_sound(logprobs):
+        logprobs = [value if type(value) in (float, int) and math.isfinite(value) else None for value in logprobs]
+        problem = "a logprob is null, not finite, or the engine's floor of -9999"
     if not prompt or completion is None:
         problem = "the engine returned no token ids"
     elif logprobs is None or len(logprobs) != len(completion):
         problem = f"{len(completion)} completion ids came with {len(logprobs or [])} logprobs"
-    elif not all(p is not None and math.isfinite(p) and p > _MISSING_LOGPROB for p in logprobs):
-        problem = "a logprob is missing"
-    elif (counts := usage(response)) != {"prompt_tokens": len(prompt), "completion_tokens": len(completion)}:
-        problem = f"{len(prompt)} prompt ids and {len(completion)} completion ids disagree with the usage {counts}"
+    elif was_aborted(choice):
+        problem = "the engine aborted it"
     return Tokens(prompt, completion, logprobs, problem)
 
 
-def strip_unasked(request: JsonObject, response: JsonObject) -> None:
-    """Take out the ids and logprobs that only we asked for."""
-    choice = response["choices"][0]
+def _are_sound(logprobs: list[Any]) -> bool:
+    return (
+        set(map(type, logprobs)) <= {float, int} and math.isfinite(sum(logprobs)) and min(logprobs) > _FLOORED_LOGPROB
+    )
+
+
+def _disagreement(found: list[Tokens], counts: dict[str, int], samples: Any) -> str | None:
+    """Usage is the only witness to ids that an engine left out. It counts each prompt once, however many samples."""
+    prompt = sum(len(tokens.prompt or ()) for tokens in found[:: samples if type(samples) is int else 1])
+    completion = sum(len(tokens.completion or ()) for tokens in found)
+    if counts == {"prompt_tokens": prompt, "completion_tokens": completion}:
+        return None
+    return f"{prompt} prompt ids and {completion} completion ids disagree with the usage {counts}"
+
+
+async def _llamacpp_prompt(request: JsonObject, post: Post) -> Any:
+    """The engine's own template and tokenizer, as it has just applied them. The usage checks the count."""
+    try:
+        prompt = (await post("/apply-template", request))["prompt"] if "messages" in request else request["prompt"]
+        if isinstance(prompt, str):
+            return (await post("/tokenize", {"content": prompt, "add_special": True, "parse_special": True}))["tokens"]
+    except (ModelFailure, KeyError):
+        return None
+    return prompt
+
+
+def _strip_unasked(request: JsonObject, response: JsonObject) -> None:
     if not request.get("return_token_ids"):
-        response.pop("prompt_token_ids", None)
-        choice.pop("token_ids", None)
-    if not request.get("logprobs") and "logprobs" in choice:
-        choice["logprobs"] = None
+        for holder in (response, *response["choices"]):
+            for name in ("prompt_token_ids", *_COMPLETION_IDS):
+                holder.pop(name, None)
+    asked = request.get("logprobs")
+    for choice in response["choices"]:
+        if asked is None or asked is False:
+            choice["logprobs"] = None
+        elif not (request.get("top_logprobs") if asked is True else asked):
+            with suppress(KeyError, TypeError):
+                for entry in choice["logprobs"]["content"]:
+                    entry["top_logprobs"] = []
 
 
 def _ids(value: Any) -> list[int] | None:

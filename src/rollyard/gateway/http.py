@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from starlette.types import Receive, Send
 
 from rollyard.schemas import jsontext
-from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
 
 MAX_BODY_BYTES = 64 << 20
@@ -15,6 +14,7 @@ class Reply(NamedTuple):
     status: int
     body: bytes
     content_type: bytes = b"application/json"
+    retry_after: str | None = None
 
 
 async def read_body(receive: Receive, what: str = "the request", limit: int = MAX_BODY_BYTES) -> bytes:
@@ -38,11 +38,9 @@ def parse_body(body: bytes) -> Any:
         raise RollyardError(f"the body is not JSON that can be kept (no NaN or Infinity): {error}") from None
 
 
-def error_body(message: str, code: str) -> JsonObject:
-    return {"error": {"code": code, "message": message}}
-
-
 async def send_reply(send: Send, reply: Reply) -> None:
     headers = [(b"content-type", reply.content_type), (b"content-length", b"%d" % len(reply.body))]
+    if reply.retry_after and reply.retry_after.isascii():
+        headers.append((b"retry-after", reply.retry_after.encode()))
     await send({"type": "http.response.start", "status": reply.status, "headers": headers})
     await send({"type": "http.response.body", "body": reply.body})

@@ -1,70 +1,169 @@
-"""An admitted call: send it on, and record it before anyone sees the reply."""
+"""An admitted call: wait for the weights, send it on, and record it before anyone sees the reply."""
 
+import functools
 import time
+from dataclasses import dataclass, field
+from typing import Any
 
+import orjson
+import pydantic_core
+
+from rollyard.dialects import Dialect
 from rollyard.gateway import engines
-from rollyard.gateway.http import error_body
-from rollyard.gateway.upstream import ModelFailure, Upstream
+from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure
+from rollyard.gateway.engines import Tokens
+from rollyard.gateway.upstream import Upstream
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.registry import Model
+from rollyard.schemas.spec import ModelUse
 from rollyard.store.calls import Admission
-from rollyard.store.jobs import StoredJob
+from rollyard.store.keys import AttemptId
 from rollyard.store.link import patiently
 from rollyard.store.store import Store
+from rollyard.store.weights import View
 
+# What a pure translation raises on JSON of a shape that it did not expect.
+MISSHAPEN = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 # The agent's request was at fault; any other error is the model server's.
 _AGENT_STATUSES = (400, 413, 422)
-_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens")
+_TOKEN_LIMITS = ("max_completion_tokens", "max_tokens")
+_HOLD_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Ask:
+    use: ModelUse
+    dialect: Dialect
+    request: JsonObject
+    """As the agent sent it."""
+    translated: JsonObject
+
+
+@dataclass
+class Outcome:
+    status: int
+    response: JsonObject
+    retry_after: str | None = None
+    choices: list[Tokens] = field(default_factory=list)
+    usage: dict[str, int] = field(default_factory=dict)
+    fault: str | None = None
+    """A failure of the model server, which must not become the agent's score."""
 
 
 class Pipeline:
     def __init__(self, store: Store, upstream: Upstream) -> None:
         self._store = store
+        self._gate = store.replicas.gate
         self._upstream = upstream
 
-    async def run(self, job: StoredJob, admission: Admission, request: JsonObject) -> JsonObject:
-        use = job.spec.model
-        assert use, "a model key is only issued for a job with a model"
-        sampling = _overridden(use.sampling, admission.sampling)
-        model = await patiently(self._store.registry.get, use.name)
-        started = time.monotonic()
+    async def run(self, ask: Ask, admission: Admission) -> Outcome:
+        name, sampling = ask.use.name, _overridden(ask.use.sampling, admission.sampling)
+        weights = self._gate.enter(name) or await self._wait_for_weights(name, admission.attempt)
+        started, model = time.monotonic(), None
         try:
-            if model is None:
-                raise ModelFailure(f"model {use.name!r} is not registered")
-            endpoint = model.endpoints[admission.attempt.number % len(model.endpoints)]
-            asked = engines.prepare(model.engine, _overridden(request, sampling))
-            status, response = engines.parse(*await self._upstream.complete(model, endpoint, asked))
-        except ModelFailure as failure:
-            status, response = 502, error_body(str(failure), "model_unavailable")
+            try:
+                if not (model := await patiently(self._store.registry.get, name)):
+                    raise ModelFailure(f"model {name!r} is not registered")
+                outcome = await self._sample(ask, model, admission, _overridden(ask.translated, sampling))
+            except ModelFailure as failure:
+                outcome = _failed(name, 502, ask.dialect.error(502, "model_unavailable", str(failure)))
+            weights_problem = await self._gate.problem(name, weights)
+        finally:
+            self._gate.leave(name)
 
-        fault = None
-        if status == 200 and model:
-            tokens = engines.extract(model.engine, response)
-            engines.strip_unasked(request, response)
-        else:
-            tokens = engines.Tokens(problem=f"the call failed with status {status}")
-            if status not in _AGENT_STATUSES:
-                detail = jsontext.dumps(response).decode()[:500]
-                fault = f"a call to model {use.name} failed with status {status}: {detail}"
-        step = {
-            "kind": "model_call",
-            "request": request,
-            "response": response,
-            "status": status,
-            "prompt_token_ids": tokens.prompt,
-            "completion_token_ids": tokens.completion,
-            "logprobs": tokens.logprobs,
-            "policy_version": None,
-            "trainable": tokens.problem is None,
-            "untrainable_reason": tokens.problem,
-            "engine": model and model.engine,
-            "sampling": sampling,
-            "seconds": round(time.monotonic() - started, 4),
-        }
-        if not await self._store.calls.record(admission, [step], fault, engines.usage(response)):
+        seconds = round(time.monotonic() - started, 4)
+        steps = [
+            {
+                "kind": "model_call",
+                "dialect": ask.dialect.name,
+                "request": ask.request,
+                "response": outcome.response,
+                "status": outcome.status,
+                "choice": index,
+                "prompt_token_ids": tokens.prompt,
+                "completion_token_ids": tokens.completion,
+                "logprobs": tokens.logprobs,
+                "policy_version": weights.version,
+                "trainable": not (tokens.problem or weights_problem),
+                "untrainable_reason": tokens.problem or weights_problem,
+                "engine": model and model.engine,
+                "sampling": sampling,
+                "seconds": seconds,
+            }
+            for index, tokens in enumerate(outcome.choices)
+        ]
+        if not await self._store.calls.record(admission, steps, outcome.fault, outcome.usage):
             raise RollyardError("a retry has taken this call's place", ErrorCode.UNAVAILABLE)
-        return step
+        return outcome
+
+    async def _wait_for_weights(self, name: str, attempt: AttemptId) -> View:
+        while True:
+            await self._store.calls.stop_clock(attempt, _HOLD_SECONDS)
+            renew_at = time.monotonic() + _HOLD_SECONDS / 2
+            while (left := renew_at - time.monotonic()) > 0:
+                if weights := self._gate.enter(name):
+                    try:
+                        await self._store.calls.stop_clock(attempt, 0)
+                    except BaseException:
+                        self._gate.leave(name)
+                        raise
+                    return weights
+                await self._gate.changed(left)
+
+    async def _sample(self, ask: Ask, model: Model, admission: Admission, request: JsonObject) -> Outcome:
+        chat = ask.dialect.name != "completions"
+
+        async def send(request: JsonObject) -> tuple[Endpoint, Answer]:
+            route = "/chat/completions" if chat else "/completions"
+            prepared = engines.prepare(model.engine, request, chat=chat)
+            return await self._upstream.complete(model, admission.attempt, route, prepared)
+
+        capped = _capped(request, admission.tokens_left, chat=chat)
+        endpoint, answer = await send(capped)
+        if answer.status == 400 and capped is not request and all(request.get(name) is None for name in _TOKEN_LIMITS):
+            # The cap left more tokens than the context has room for, so the context will keep the call under it.
+            endpoint, answer = await send(request)
+        reply = _parse(answer.content)
+        if answer.status != 200:
+            text = answer.content[:10_000].decode(errors="replace")
+            body = reply if isinstance(reply, dict) else ask.dialect.error(answer.status, "upstream_error", text)
+            return _failed(model.name, answer.status, body, answer.retry_after)
+        try:
+            if not reply["choices"] or not all(isinstance(choice, dict) for choice in reply["choices"]):
+                raise ValueError
+            choices = await engines.extract(model.engine, request, reply, functools.partial(_post, endpoint, model))
+            response = ask.dialect.from_upstream(ask.request, reply)
+        except (*MISSHAPEN, RollyardError) as error:
+            cause = f"{error}; " if isinstance(error, RollyardError) else ""
+            raise ModelFailure(
+                f"the reply of model {model.name} cannot be used: {cause}{answer.content[:200]!r}"
+            ) from None
+        fault = f"model {model.name} aborted a call" if any(map(engines.was_aborted, reply["choices"])) else None
+        return Outcome(200, response, None, choices, engines.usage(reply), fault)
+
+
+def _failed(model: str, status: int, body: JsonObject, retry_after: str | None = None) -> Outcome:
+    problem, detail = f"failed with status {status}", jsontext.dumps(body).decode()[:500]
+    fault = None if status in _AGENT_STATUSES else f"a call to model {model} {problem}: {detail}"
+    return Outcome(status, body, retry_after, [Tokens(problem=f"the call {problem}")], fault=fault)
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        return orjson.loads(content)
+    except ValueError:
+        try:
+            # Python's json module writes NaN and Infinity.
+            return pydantic_core.from_json(content)
+        except ValueError:
+            return None
+
+
+async def _post(endpoint: Endpoint, model: Model, route: str, body: JsonObject) -> JsonObject:
+    answer = await endpoint.post(model, endpoint.url.removesuffix("/v1") + route, jsontext.dumps(body))
+    return reply if isinstance(reply := _parse(answer.content), dict) else {}
 
 
 def _overridden(request: JsonObject, sampling: JsonObject) -> JsonObject:
@@ -72,3 +171,14 @@ def _overridden(request: JsonObject, sampling: JsonObject) -> JsonObject:
     if any(name in sampling for name in _TOKEN_LIMITS):
         request = {name: value for name, value in request.items() if name not in _TOKEN_LIMITS}
     return request | sampling
+
+
+def _capped(request: JsonObject, tokens_left: int | None, *, chat: bool) -> JsonObject:
+    if tokens_left is None:
+        return request
+    samples = request.get("n")
+    each = max(1, tokens_left // (samples if type(samples) is int and samples > 0 else 1))
+    name = next((name for name in _TOKEN_LIMITS if request.get(name) is not None), _TOKEN_LIMITS[not chat])
+    # A text completion that names no limit has one of 16.
+    asked = request.get(name, None if chat else 16)
+    return request if type(asked) is int and 0 <= asked <= each else _overridden(request, {name: each})

@@ -1,83 +1,55 @@
-"""Calls to model servers."""
+"""Which of a model's endpoints a call goes to."""
 
 import asyncio
-import os
+import zlib
+from hashlib import blake2b
 
-import aiohttp
-import orjson
-
+from rollyard.gateway.endpoint import Answer, Endpoint, Unreachable
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
-from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.registry import Model
+from rollyard.store.keys import AttemptId
 
-_LISTING_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
-
-class ModelFailure(RollyardError):
-    """The model server could not be used."""
+def preference(urls: list[str], job_id: str, number: int) -> list[str]:
+    """Rollouts take the endpoints in turn, the same way on every replica. Those of a dead one scatter over the rest."""
+    first = urls[(zlib.crc32(job_id.encode()) + number) % len(urls)]
+    others = (url for url in urls if url != first)
+    return [first, *sorted(others, key=lambda url: blake2b(f"{number} {url}".encode(), digest_size=8).digest())]
 
 
 class Upstream:
     def __init__(self) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-            timeout=aiohttp.ClientTimeout(sock_connect=10),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
-        self._served_names: dict[str, str] = {}
+        self._endpoints: dict[str, Endpoint] = {}
 
     async def close(self) -> None:
-        await self._session.close()
+        await asyncio.gather(*(endpoint.close() for endpoint in self._endpoints.values()))
 
     async def check(self, model: Model) -> None:
-        await asyncio.gather(*(self._look_up(model, endpoint) for endpoint in model.endpoints))
+        await asyncio.gather(*(self._endpoint(url).look_up_name(model) for url in model.endpoints))
 
-    async def complete(self, model: Model, endpoint: str, request: JsonObject) -> tuple[int, bytes]:
-        name = model.served_name or self._served_names.get(endpoint) or await self._look_up(model, endpoint)
-        body = jsontext.dumps(request | {"model": name})
-        status, content = await self._send(model, "POST", f"{endpoint}/chat/completions", body)
-        if status == 404:
-            self._served_names.pop(endpoint, None)
-        return status, content
+    async def complete(
+        self, model: Model, attempt: AttemptId, route: str, request: JsonObject
+    ) -> tuple[Endpoint, Answer]:
+        endpoints = [self._endpoint(url) for url in preference(model.endpoints, attempt.job_id, attempt.number)]
+        if len(endpoints) > 1:
+            for endpoint in endpoints:
+                endpoint.watch(model)
+        *earlier, last = sorted(endpoints, key=lambda endpoint: not endpoint.up)
+        for endpoint in earlier:
+            try:
+                return endpoint, await _ask(endpoint, model, route, request)
+            except Unreachable:
+                endpoint.up = False
+        return last, await _ask(last, model, route, request)
 
-    async def _look_up(self, model: Model, endpoint: str) -> str:
-        status, content = await self._send(model, "GET", f"{endpoint}/models")
-        if model.served_name and status in (200, 404):
-            return model.served_name
-        try:
-            names: list[str] = [entry["id"] for entry in orjson.loads(content)["data"]]
-        except (ValueError, TypeError, KeyError):
-            raise ModelFailure(
-                f"model {model.name}: {endpoint}/models answered {status}, with no list of models"
-            ) from None
-        if len(names) != 1 and model.name not in names:
-            raise ModelFailure(
-                f"model {model.name}: {endpoint} serves {names[:10]}; set its served name to one of them"
-            )
-        self._served_names[endpoint] = names[0] if len(names) == 1 else model.name
-        return self._served_names[endpoint]
-
-    async def _send(self, model: Model, method: str, url: str, body: bytes | None = None) -> tuple[int, bytes]:
-        headers = {"content-type": "application/json"}
-        if key := _api_key(model):
-            headers["authorization"] = f"Bearer {key}"
-        timeout = self._session.timeout if body else _LISTING_TIMEOUT
-        try:
-            async with self._session.request(
-                method, url, data=body, headers=headers, timeout=timeout, allow_redirects=False
-            ) as response:
-                content = await response.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise ModelFailure(f"cannot reach model {model.name} at {url}: {str(error) or 'timed out'}") from None
-        if key and response.status != 200:
-            content = content.replace(key.encode(), b"[key]")
-        return response.status, content
+    def _endpoint(self, url: str) -> Endpoint:
+        return self._endpoints.get(url) or self._endpoints.setdefault(url, Endpoint(url))
 
 
-def _api_key(model: Model) -> str | None:
-    if not model.api_key_env:
-        return model.api_key
-    if not (key := os.environ.get(model.api_key_env, "").strip()):
-        raise ModelFailure(f"model {model.name}: {model.api_key_env} is not set in the server's environment")
-    return key
+async def _ask(endpoint: Endpoint, model: Model, route: str, request: JsonObject) -> Answer:
+    name = model.served_name or endpoint.listed_name or await endpoint.look_up_name(model)
+    answer = await endpoint.post(model, endpoint.url + route, jsontext.dumps(request | {"model": name}))
+    if answer.status == 404:
+        endpoint.listed_name = None
+    return answer

@@ -16,6 +16,7 @@ class ErrorCode(StrEnum):
     NOT_FOUND = "not_found"
     CONFLICT = "conflict"
     ATTEMPT_OVER = "attempt_over"
+    LIMIT_REACHED = "limit_reached"
     TOO_LARGE = "too_large"
     UNAVAILABLE = "unavailable"
     TIMEOUT = "timeout"
@@ -24,6 +25,7 @@ class ErrorCode(StrEnum):
 
 HTTP_STATUS = {
     ErrorCode.INVALID: 400,
+    ErrorCode.LIMIT_REACHED: 400,
     ErrorCode.UNAUTHORIZED: 401,
     ErrorCode.FORBIDDEN: 403,
     ErrorCode.NOT_FOUND: 404,

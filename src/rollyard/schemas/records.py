@@ -29,11 +29,15 @@ class ModelCall(Reply):
     """One call through the gateway."""
 
     kind: Literal["model_call"] = "model_call"
+    dialect: str = "chat"
+    """The API that the agent used: chat, completions, responses or messages."""
     request: JsonObject
     """As the agent sent it."""
     response: JsonObject
     """As the agent received it."""
     status: int = 200
+    choice: int = 0
+    """A call with several choices is one step for each."""
     prompt_token_ids: list[int] | None = None
     completion_token_ids: list[int] | None = None
     logprobs: list[float | None] | None = None
@@ -84,7 +88,7 @@ class Rollout(Reply):
     attempt: int
     """The number of the last agent attempt, from 1; 0 before the first."""
     stop_reason: str | None
-    """Why the last agent attempt ended: completed, crashed or timeout."""
+    """Why the last agent attempt ended: completed, crashed, timeout, or limit when a cap refused a model call."""
     error: Failure | None
     input: JsonObject
     """The task's whole row, hidden fields included."""

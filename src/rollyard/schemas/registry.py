@@ -5,9 +5,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from rollyard.schemas.base import Manifest, ModelName
+from rollyard.schemas.base import Manifest, ModelName, Reply, Request
 
-Engine = Literal["vllm", "openai"]
+Engine = Literal["vllm", "sglang", "llamacpp", "openai"]
 
 
 def _base_url(url: str) -> str:
@@ -33,3 +33,23 @@ class Model(Manifest):
     """The endpoint's key. It is kept in Redis and never shown."""
     api_key_env: str | None = None
     """In place of apiKey: the variable in the server's environment that holds the key."""
+
+
+class UpdateHold(Request):
+    wait_seconds: float = Field(0, ge=0, le=30)
+
+
+class UpdateState(Reply):
+    ready: bool
+    """No call is in flight and new ones are held, so the weights can be loaded."""
+    renew_seconds: float
+    """How often to repeat the request, to keep the hold."""
+
+
+class UpdateEnd(Request):
+    version: int | None = Field(None, ge=0, le=10**12, strict=True)
+    """The version that is now loaded; null abandons the update."""
+
+
+class PolicyVersion(Reply):
+    version: int

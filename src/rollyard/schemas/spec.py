@@ -136,6 +136,10 @@ class ModelUse(Manifest):
     """A name in the model registry."""
     sampling: Sampling = {}
     """Request fields, such as temperature, that override what the agent asks for."""
+    max_calls: Count | None = None
+    """Model calls that one attempt may make. Further ones are refused, and its stop reason is `limit`."""
+    max_tokens: Count | None = None
+    """Tokens that may be sampled for one attempt, over all its calls."""
 
 
 class JobSpec(Manifest):

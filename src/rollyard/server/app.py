@@ -9,7 +9,6 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from rollyard.gateway.app import Gateway
-from rollyard.gateway.http import error_body
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError, explain
 from rollyard.server.replies import json_reply
 from rollyard.server.routes import attempt, jobs, registry, rollouts, runners
@@ -23,7 +22,7 @@ class _Application(FastAPI):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Model calls skip routing and middleware, which would cost more than recording them.
-        if scope["path"] in self.gateway.paths:
+        if self.gateway.serves(scope["path"]):
             await self.gateway(scope, receive, send)
         else:
             await super().__call__(scope, receive, send)
@@ -75,7 +74,7 @@ async def _problem(request: Request, error: Exception) -> Response:
         code = ErrorCode.NOT_FOUND if status == 404 else ErrorCode.INVALID
     else:
         code, message = ErrorCode.INTERNAL, "the server failed; its log has the cause"
-    reply = json_reply(error_body(message, code), status or HTTP_STATUS[code])
+    reply = json_reply({"error": {"code": code, "message": message}}, status or HTTP_STATUS[code])
     if isinstance(error, HTTPException):
         reply.headers.update(error.headers or {})
     return reply

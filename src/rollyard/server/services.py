@@ -14,4 +14,6 @@ class Services:
 
     async def close(self) -> None:
         await self.upstream.close()
+        if self.ready:
+            await self.store.replicas.leave()
         await self.store.link.close()

@@ -76,6 +76,8 @@ class Attempts:
             excuse = await self._excuse(job, attempt, rollout.tries[-1], reports[attempt])
             posted = rollout.data.get(rollout.posted_result_field())
             verdict = judge(reports[attempt], attempt.stage, job.spec, posted, excuse)
+            if rollout.tries[-1].get("capped") and verdict.ending.get("stop_reason") in ("completed", "crashed"):
+                verdict.ending["stop_reason"] = "limit"
             arguments += (attempt.number, attempt.fence, *verdict.encoded())
         accepted = dict(zip(live, await self._link.run(_FINISH, job.id, *arguments), strict=True)) if live else {}
         return [report.id for attempt, report in reports.items() if not accepted.get(attempt)]

@@ -7,6 +7,8 @@ import orjson
 
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.spec import ModelUse
 from rollyard.store import deltas
 from rollyard.store.keys import AttemptId
 from rollyard.store.link import Argument, Link, Script
@@ -17,6 +19,7 @@ from rollyard.store.replicas import Replicas
 _ADMIT = Script("admit_call")
 _RECORD = Script("record_call")
 _CHANGE = Script("change_call")
+_EXTEND = Script("extend_attempt")
 _LIST = Script("list_calls")
 
 
@@ -42,6 +45,7 @@ class Admission(NamedTuple):
     name: str
     sampling: JsonObject
     known: bytes
+    tokens_left: int | None
 
 
 class Calls:
@@ -52,10 +56,19 @@ class Calls:
         self._reader = reader
         self._replicas = replicas
 
-    async def admit(self, attempt: AttemptId, digest: str, caller: str) -> Admission:
-        name = f"{digest}|{caller}"
-        labels, known = await self._run(_ADMIT, attempt, name, self._replicas.own_id, caller)
-        return Admission(attempt, name, jsontext.loads(labels).get("sampling", {}), known)
+    async def admit(self, attempt: AttemptId, use: ModelUse, digest: str, caller: str) -> Admission:
+        name, caps = f"{digest}|{caller}", {b"maxCalls": use.max_calls or 0, b"maxTokens": use.max_tokens or 0}
+        reply = await self._run(_ADMIT, attempt, name, self._replicas.own_id, caller, *caps.values())
+        if isinstance(reply, bytes):
+            message = f"this attempt has reached its job's model.{reply.decode()} of {caps[reply]}"
+            raise RollyardError(message, ErrorCode.LIMIT_REACHED)
+        labels, known, used = reply
+        tokens_left = use.max_tokens - used if use.max_tokens else None
+        return Admission(attempt, name, jsontext.loads(labels).get("sampling", {}), known, tokens_left)
+
+    async def stop_clock(self, attempt: AttemptId, seconds: int) -> None:
+        """Keep the next `seconds` from counting against the attempt's timeout; 0 starts the clock again."""
+        await self._run(_EXTEND, attempt, seconds * 1000)
 
     async def record(
         self, admission: Admission, steps: list[JsonObject], fault: str | None, usage: dict[str, int]
@@ -65,7 +78,7 @@ class Calls:
         trainable = sum(step["trainable"] for step in steps)
         usage = usage | {"model_calls": len(steps), "untrainable_calls": len(steps) - trainable}
         counters = [part for pair in usage.items() if pair[1] for part in pair]
-        outcome = (int(steps[0]["status"] != 200), fault or "", trainable)
+        outcome = (int(steps[0]["status"] != 200), fault or "", trainable, usage.get("completion_tokens", 0))
         return bool(await self._run(_RECORD, admission.attempt, admission.name, entry, hashes, *outcome, *counters))
 
     async def change(

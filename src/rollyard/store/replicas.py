@@ -1,12 +1,15 @@
-"""Which server processes are alive."""
+"""Which server processes are alive. Saying so is also how each learns of weight updates."""
 
 import asyncio
 import secrets
+import time
 from contextlib import suppress
 
 from rollyard.schemas.errors import RollyardError
 from rollyard.store import keys
 from rollyard.store.link import Link, Script
+from rollyard.store.wakes import Wakes, wait_and_clear
+from rollyard.store.weights import Gate
 
 _SYNC = Script("sync_replica")
 _REPLICAS = keys.key(keys.REGISTRY_TAG, "replicas")
@@ -15,21 +18,34 @@ _SYNC_SECONDS = 1
 
 
 class Replicas:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, wakes: Wakes) -> None:
         self.own_id = secrets.token_hex(6)
         self.joined_ms = 0
         """When this replica started, by Redis's clock."""
         self._link = link
+        self._news = wakes.subscribe(keys.REGISTRY_TAG, "weights")
+        self.gate = Gate(on_drained=self._news.set)
 
-    async def sync(self) -> None:
-        now = await self._link.run(_SYNC, keys.REGISTRY_TAG, self.own_id, _TERM_SECONDS * 1000)
+    async def sync(self, term_seconds: int = _TERM_SECONDS) -> None:
+        sent_at, drained = time.monotonic(), self.gate.drained_updates()
+        now, weights = await self._link.run(
+            _SYNC, keys.REGISTRY_TAG, self.own_id, term_seconds * 1000, " ".join(drained)
+        )
         self.joined_ms = self.joined_ms or now
+        self.gate.refresh(weights, now, good_until=sent_at + 0.8 * term_seconds)
+        if self.gate.drained_updates() != drained:
+            self._news.set()
 
     async def sync_forever(self) -> None:
         while True:
-            await asyncio.sleep(_SYNC_SECONDS)
+            await wait_and_clear(self._news, _SYNC_SECONDS)
             with suppress(RollyardError):
                 await self.sync()
+
+    async def leave(self) -> None:
+        """So that nobody waits out this replica's term."""
+        with suppress(RollyardError, TimeoutError):
+            await asyncio.wait_for(self.sync(0), 1)
 
     async def is_listed(self, replica: str) -> bool:
         """True for up to a term after a replica has died."""

@@ -16,6 +16,7 @@ from rollyard.store.recorder import Recorder
 from rollyard.store.registry import Registry
 from rollyard.store.replicas import Replicas
 from rollyard.store.wakes import Wakes
+from rollyard.store.weights import Updates
 
 log = structlog.get_logger()
 
@@ -27,7 +28,8 @@ class Store:
         self.registry = Registry(self.link)
         self.jobs = Jobs(self.link, self.registry)
         self.reader = Reader(self.link)
-        self.replicas = Replicas(self.link)
+        self.replicas = Replicas(self.link, self.wakes)
+        self.updates = Updates(self.link, self.wakes, lease_seconds)
         self.calls = Calls(self.link, self.reader, self.replicas)
         self.attempts = Attempts(self.link, self.reader, self.calls, self.replicas, lease_seconds)
         self.recorder = Recorder(self.link)

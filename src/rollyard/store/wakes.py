@@ -15,6 +15,13 @@ from rollyard.store.link import Link
 _RECHECK_SECONDS = 0.5
 
 
+async def wait_and_clear(event: asyncio.Event, seconds: float) -> None:
+    timer = asyncio.get_running_loop().call_later(seconds, event.set)
+    await event.wait()
+    timer.cancel()
+    event.clear()
+
+
 class Wakes:
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -32,6 +39,11 @@ class Wakes:
                                 waiter.set()
             await asyncio.sleep(_RECHECK_SECONDS)
 
+    def subscribe(self, tag: str, topic: str) -> asyncio.Event:
+        """An event that is set at each of the topic's messages, for the life of the process."""
+        self._waiters[f"{tag}:{topic}"].add(event := asyncio.Event())
+        return event
+
     def stop(self) -> None:
         """End every long poll, so that a server that is shutting down need not wait for them."""
         self._stopping = True
@@ -46,10 +58,7 @@ class Wakes:
         try:
             yield
             while (left := deadline - time.monotonic()) > 0 and not self._stopping:
-                timer = asyncio.get_running_loop().call_later(min(left, _RECHECK_SECONDS), woken.set)
-                await woken.wait()
-                timer.cancel()
-                woken.clear()
+                await wait_and_clear(woken, min(left, _RECHECK_SECONDS))
                 yield
         finally:
             self._waiters[name].discard(woken)

@@ -1,9 +1,15 @@
-"""The model registry."""
+"""The model registry, and weight updates."""
 
-from rollyard.schemas.registry import Model
+from typing import Annotated
+
+from fastapi import Path
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.registry import Model, PolicyVersion, UpdateEnd, UpdateHold, UpdateState
 from rollyard.server.access import ADMIN, Shared, router
 
 admin = router("registry", ADMIN)
+UpdateId = Annotated[str, Path(pattern=r"^[0-9a-f]{32}$", description="Picked at random by the caller")]
 
 
 @admin.post("/registry", status_code=204)
@@ -23,3 +29,28 @@ async def list_models(shared: Shared) -> list[Model]:
 @admin.delete("/registry/{name}", status_code=204)
 async def remove_model(name: str, shared: Shared) -> None:
     await shared.store.registry.remove(name)
+
+
+@admin.get("/registry/{name}/version")
+async def get_policy_version(name: str, shared: Shared) -> PolicyVersion:
+    """The last version that was committed, or 0."""
+    await _registered(name, shared)
+    return PolicyVersion(version=await shared.store.updates.version(name))
+
+
+@admin.put("/registry/{name}/updates/{update_id}")
+async def hold_for_update(name: str, update_id: UpdateId, hold: UpdateHold, shared: Shared) -> UpdateState:
+    """Begin or renew a weight update, and wait for the model's calls in flight to end."""
+    await _registered(name, shared)
+    ready = await shared.store.updates.hold(name, update_id, hold.wait_seconds)
+    return UpdateState(ready=ready, renew_seconds=shared.store.attempts.beat_seconds)
+
+
+@admin.post("/registry/{name}/updates/{update_id}/end", status_code=204)
+async def end_update(name: str, update_id: UpdateId, end: UpdateEnd, shared: Shared) -> None:
+    await shared.store.updates.release(name, update_id, end.version)
+
+
+async def _registered(name: str, shared: Shared) -> None:
+    if not await shared.store.registry.get(name):
+        raise RollyardError(f"model {name!r} is not registered", ErrorCode.NOT_FOUND)

@@ -1,12 +1,22 @@
--- Notes a model call as pending. Returns the task's labels and the hashes of what is stored already, or -1 if the
--- attempt is over.
+-- Notes a model call as pending, within the attempt's caps on calls and on sampled tokens; 0 is no cap.
+-- Returns the task's labels, the hashes of what is stored already and the tokens used; or the cap that was reached;
+-- or -1 if the attempt is over.
 -- keys: rollouts data notes
 local number, fence, name, owner, caller = unpack(ARGV)
+local max_calls, max_tokens = tonumber(ARGV[6]), tonumber(ARGV[7])
 local rollout, try = live(number, fence)
 if not rollout then return -1 end
 if not load_call(number, name) then
+  local cap = max_calls > 0 and (try.calls or 0) + (try.pending or 0) >= max_calls and 'maxCalls'
+    or max_tokens > 0 and (try.tokens or 0) >= max_tokens and 'maxTokens'
+  if cap then
+    try.capped = true
+    save(number, rollout)
+    return cap
+  end
   save_call(number, name, {owner = owner, started = now_ms(), held = try.held, caller = caller})
   try.pending = (try.pending or 0) + 1
   save(number, rollout)
 end
-return {redis.call('HGET', K.data, 'labels.' .. rollout.group), table.concat(notes(number .. '|known'))}
+local labels = redis.call('HGET', K.data, 'labels.' .. rollout.group)
+return {labels, table.concat(notes(number .. '|known')), try.tokens or 0}

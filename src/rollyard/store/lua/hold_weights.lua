@@ -1,0 +1,25 @@
+-- Begins or renews a weight update, which holds the model's calls for another `term`.
+-- Returns draining, loading (no call is in flight on any live replica), busy (another update holds it) or ended.
+-- keys: replicas drained weights
+local model, id, term, now = ARGV[1], ARGV[2], tonumber(ARGV[3]), now_ms()
+local weights = cjson.decode(redis.call('HGET', K.weights, model) or '{}')
+if weights.ended == id then return 'ended' end
+if weights.update ~= id then
+  if weights.update and weights.expires > now then return 'busy' end
+  weights.update, weights.loading = id, nil
+  wake('weights')
+end
+weights.expires = now + term
+
+local function drained()
+  for _, replica in ipairs(redis.call('ZRANGEBYSCORE', K.replicas, now, 'inf')) do
+    if not string.find(redis.call('HGET', K.drained, replica), id, 1, true) then return false end
+  end
+  return true
+end
+if not weights.loading and drained() then
+  -- From here until a commit, nobody knows which weights the engine holds.
+  weights.loading, weights.unknown, weights.loads = true, true, (weights.loads or 0) + 1
+end
+redis.call('HSET', K.weights, model, cjson.encode(weights))
+return weights.loading and 'loading' or 'draining'

@@ -1,0 +1,97 @@
+import asyncio
+import json
+from collections import Counter
+from contextlib import AsyncExitStack
+
+import openai
+import pytest
+from aiohttp import web
+
+from rollyard.gateway.upstream import preference
+from tests.support.jobs import VERIFIER
+from tests.support.upstream import HELLO, ScriptedModel, sdk, start, until, vllm_reply
+
+ASK = {"model": "any", "messages": HELLO}
+
+
+def test_load_is_even_and_a_dead_endpoints_share_is_scattered():
+    orders = [preference(list("abcd"), "job", number) for number in range(4000)]
+    assert set(Counter(order[0] for order in orders).values()) == {1000}
+    assert all(280 < count < 390 for count in Counter(order[1] for order in orders if order[0] == "a").values())
+
+
+async def test_a_rollout_keeps_its_endpoint_on_any_replica_until_that_dies_or_freezes(admin, replica):
+    async with AsyncExitStack() as stack:
+        models = [await stack.enter_async_context(ScriptedModel().serving()) for _ in range(3)]
+        urls = [model.url for model in models]
+        job, first, _ = await start(admin, models[0], job={"samplesPerTask": 3}, endpoints=urls)
+        leases = [first, *await job.lease()]
+
+        async def round_of_calls(url=job.runner.url):
+            for lease in leases:
+                await sdk(url, lease, timeout=20).chat.completions.create(**ASK, user=lease.rollout_id)
+
+        await round_of_calls()
+        await round_of_calls(replica.url)
+        assert [list(Counter(request["user"] for request in model.requests).values()) for model in models] == [[2]] * 3
+
+        await models[0].runner.cleanup()
+        models[1].hold()
+        models[1].frozen = True
+        await until(lambda: models[1].unanswered_probes)
+        await asyncio.sleep(1)
+        await round_of_calls()
+        assert [len(model.requests) for model in models] == [2, 2, 5]
+
+
+async def test_a_change_to_the_registry_reaches_every_replica(admin, model, replica):
+    _, lease, _ = await start(admin, model)
+    chat = sdk(replica.url, lease).chat.completions
+    await chat.create(**ASK)
+    await model.register(admin, served_name="renamed")
+
+    async def followed():
+        await chat.create(**ASK)
+        return model.requests[-1]["model"] == "renamed"
+
+    await until(followed)
+
+
+async def test_upstream_errors_pass_through(admin, model):
+    _, _, chat = await start(admin, model)
+    body = {"error": {"message": "slow down", "code": 429}, "extra": [1]}
+
+    async def refuse(_):
+        return web.json_response(body, status=429, headers={"retry-after": "7"})
+
+    model.answer = refuse
+    with pytest.raises(openai.RateLimitError) as raised:
+        await chat.create(**ASK, stream=True)
+    assert (raised.value.response.json(), raised.value.response.headers["retry-after"]) == (body, "7")
+
+
+async def test_caps_on_calls_and_tokens_end_the_episode_as_limit(admin, model):
+    job, lease, chat = await start(admin, model, {"maxCalls": 1}, {"verifier": VERIFIER})
+    await chat.create(**ASK)
+    with pytest.raises(openai.BadRequestError, match="maxCalls of 1"):
+        await chat.create(**ASK)
+    await job.finish(lease)
+    assert json.loads((await job.next()).input)["stop_reason"] == "limit"
+
+    model.requests.clear()
+    _, _, chat = await start(admin, model, {"maxTokens": 5})
+    for limit in ({"max_tokens": 2}, {"max_tokens": 99}, {}):
+        await chat.create(**ASK, **limit)
+    with pytest.raises(openai.BadRequestError, match="maxTokens of 5"):
+        await chat.create(**ASK)
+    assert [request.get("max_tokens") or request["max_completion_tokens"] for request in model.requests] == [2, 3, 1]
+
+
+async def test_a_token_cap_larger_than_the_context_is_not_an_error(admin, model):
+    _, _, chat = await start(admin, model, {"maxTokens": 10**6})
+
+    async def answer(request):
+        return web.json_response({}, status=400) if "max_completion_tokens" in request else vllm_reply()
+
+    model.answer = answer
+    assert (await chat.create(**ASK)).choices[0].message.content == "hi"
