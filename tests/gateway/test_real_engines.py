@@ -1,0 +1,213 @@
+"""The gateway before real model servers. A fresh forward pass in transformers judges what it records."""
+
+import json
+import os
+import subprocess
+import sys
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from rollyard import Model, TokenSequence, to_sequences
+from tests.support.jobs import Driver
+from tests.support.processes import eventually
+from tests.support.servers import free_port
+from tests.support.upstream import sdk
+
+pytestmark = pytest.mark.heavy
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROLLYARD = [sys.executable, "-m", "rollyard"]
+QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+SHORT = {"model": "any", "max_tokens": 24, "temperature": 0}
+CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "A city's weather", "parameters": CITY}}]
+
+# The model's own template knows no tools.
+TEMPLATE = r"""
+{%- if tools %}{{ '<|im_start|>system\nAnswer with a <tool_call> to one of: ' ~ tools | tojson ~ '<|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages %}
+{{- '<|im_start|>' ~ message.role ~ '\n' ~ (message.content or '') }}
+{%- for call in message.tool_calls or [] %}
+{{- '<tool_call>\n{"name": "' ~ call.function.name ~ '", "arguments": ' ~ call.function.arguments | tojson }}
+{{- '}\n</tool_call>' }}
+{%- endfor %}
+{{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+
+AGENT = """
+import openai
+
+chat, messages = openai.OpenAI().chat.completions, []
+for text in ["What is the capital of France? Answer in one word.", "And of Italy?", "Is Rome big? Say yes or no."]:
+    messages.append({"role": "user", "content": text})
+    reply = chat.create(model="any", messages=messages, max_tokens=24, temperature=0.5, seed=1)
+    messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+    if len(messages) == 2:
+        chat.create(model="any", messages=[{"role": "user", "content": "Name a caf\\u00e9."}], max_tokens=8)
+"""
+
+
+@contextmanager
+def serving(command, folder):
+    port, log = free_port(), folder / "log"
+    url = f"http://127.0.0.1:{port}/v1"
+
+    def ready():
+        assert process.poll() is None, log.read_text()
+        with suppress(OSError), urllib.request.urlopen(f"{url}/models", timeout=5):
+            return True
+
+    with log.open("w") as out:
+        process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=out, stderr=out)
+    try:
+        eventually(ready, seconds=150)
+        yield url
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def worst_error():
+    """The largest gap between a recorded logprob and a fresh one, over the tokens whose mask is 1."""
+    torch = pytest.importorskip("torch", reason="needs the model extra")
+    model = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
+
+    def errors(sequence):
+        ids = sequence.token_ids
+        with torch.no_grad():
+            fresh = model(torch.tensor([ids])).logits[0].log_softmax(-1)
+        return [abs(fresh[i - 1, ids[i]].item() - p) for i, p in enumerate(sequence.logprobs) if sequence.loss_mask[i]]
+
+    return lambda sequences: max(error for sequence in sequences for error in errors(sequence))
+
+
+def test_one_forward_pass_reproduces_an_exported_rollout(worst_error, tmp_path):
+    def rollyard(*words):
+        command = [*ROLLYARD, *words, "--data-dir", "data", "--json"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return json.loads(done.stdout)
+
+    spec = {"config": {"command": ["python", "agent.py"]}, "tasks": {"inline": [{}]}, "model": {"name": "policy"}}
+    job = {"apiVersion": "rollyard.dev/v1alpha1", "kind": "RolloutJob", "metadata": {"name": "j"}, "spec": spec}
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    (tmp_path / "agent.py").write_text(AGENT)
+    with serving([*ROLLYARD, "model", "serve", NAME], tmp_path) as url:
+        rollyard("run", "job.yaml", "--model-url", url)
+    summary = rollyard("export", "j", "--format", "sequences", "--out", "out.jsonl")
+
+    sequences = [TokenSequence.model_validate_json(line) for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
+    assert [len(sequence.policy_versions) for sequence in sequences] == [3, 1]
+    assert (summary["records"], summary["break_rate"], summary["calls_left_out"]) == (2, 1 / 3, 0)
+    assert worst_error(sequences) < 1e-3
+
+
+@pytest.fixture(scope="module")
+def llama_url(tmp_path_factory):
+    program, gguf = os.environ.get("ROLLYARD_TEST_LLAMA_SERVER"), os.environ.get("ROLLYARD_TEST_GGUF")
+    if not (program and gguf):
+        pytest.skip("needs $ROLLYARD_TEST_LLAMA_SERVER and $ROLLYARD_TEST_GGUF: see .ci/run")
+    template = ["--jinja", "--chat-template", TEMPLATE]
+    float32 = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+    small = ["--ctx-size", "2048", "--parallel", "2", "--threads", "1"]
+    with serving([program, "--model", gguf, *template, *float32, *small], tmp_path_factory.mktemp("llama")) as url:
+        yield url
+
+
+@pytest.fixture
+async def llama(admin, llama_url):
+    """An attempt's SDK client, and a function that reads its rollout."""
+    await admin.add_model(Model(name="llama", endpoints=[llama_url], engine="llamacpp"))
+    job = await Driver.start(admin, model={"name": "llama"})
+
+    async def read():
+        return (await job.rollouts())[0]
+
+    async with sdk(job.runner.url, await job.next()) as client:
+        yield client, read
+
+
+def reasons(rollout):
+    return [step.untrainable_reason for step in rollout.steps]
+
+
+async def test_llama_chat_merges_whether_streamed_or_not(llama, worst_error):
+    client, read = llama
+    [choice] = (await client.chat.completions.create(messages=QUESTION, **SHORT)).choices
+    assert "Paris" in choice.message.content
+    assert choice.logprobs is None
+    more = [*QUESTION, choice.message.to_dict(), {"role": "user", "content": "And of Italy?"}]
+    stream = await client.chat.completions.create(messages=more, stream=True, **SHORT)
+    streamed = "".join([part.delta.content or "" async for chunk in stream for part in chunk.choices])
+    assert streamed == (await client.chat.completions.create(messages=more, **SHORT)).choices[0].message.content
+
+    rollout = await read()
+    assert reasons(rollout) == [None] * 3
+    assert rollout.steps[1].completion_token_ids == rollout.steps[2].completion_token_ids
+    assert [len(sequence.policy_versions) for sequence in to_sequences(rollout)] == [2, 1]
+    assert worst_error(to_sequences(rollout)) < 1e-3
+
+
+async def test_llama_streams_a_tool_call_and_takes_its_result(llama, worst_error):
+    client, read = llama
+
+    def exchange(call_id, arguments):
+        call = {"id": call_id, "type": "function", "function": {"name": "weather", "arguments": arguments}}
+        return [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call_id, "content": "sun"},
+        ]
+
+    # So small a model calls a tool only after an example.
+    rome, paris = ({"role": "user", "content": f"Get the weather in {city}."} for city in ["Rome", "Paris"])
+    messages = [rome, *exchange("example", '{"city": "Rome"}'), paris]
+    forced = SHORT | {"tools": TOOLS, "tool_choice": "required", "max_tokens": 96}
+    async with client.chat.completions.stream(messages=messages, **forced) as stream:
+        message = (await stream.get_final_completion()).choices[0].message
+    [call] = message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Paris"})
+    messages += exchange(call.id, call.function.arguments)
+    await client.chat.completions.create(messages=messages, tools=TOOLS, **SHORT)
+
+    rollout = await read()
+    assert reasons(rollout) == [None] * 2
+    [sequence] = to_sequences(rollout)
+    assert worst_error([sequence]) < 1e-3
+
+
+async def test_llama_completes_text_and_token_ids(llama, worst_error):
+    client, read = llama
+    reply = await client.completions.create(prompt="The capital of France is", **SHORT | {"max_tokens": 6})
+    assert "Paris" in reply.choices[0].text
+    [first] = (await read()).steps
+    await client.completions.create(prompt=first.prompt_token_ids + first.completion_token_ids, **SHORT)
+
+    rollout = await read()
+    assert reasons(rollout) == [None] * 2
+    [sequence] = to_sequences(rollout)
+    assert worst_error([sequence]) < 1e-3
+
+
+async def test_llama_replies_that_lack_tokens_reach_the_agent_but_not_a_sequence(llama):
+    client, read = llama
+    chat, parrot = client.chat.completions, "a \U0001f99c b"
+    reply = await chat.create(messages=QUESTION, extra_body={"grammar": f'root ::= "{parrot}"'}, **SHORT)
+    assert reply.choices[0].message.content == parrot
+    reply = await chat.create(messages=QUESTION, extra_body={"grammar": 'root ::= "one two"'}, stop=" two", **SHORT)
+    assert reply.choices[0].message.content == "one"
+
+    rollout = await read()
+    assert [step.trainable for step in rollout.steps] == [False, False]
+    assert all(reasons(rollout))
+    assert to_sequences(rollout) == []
+
+
+async def test_llama_counts_one_of_two_choices_so_neither_can_be_checked(llama):
+    client, read = llama
+    reply = await client.chat.completions.create(messages=QUESTION, n=2, seed=1, **SHORT | {"temperature": 1})
+    assert len(reply.choices) == 2
+    assert [(step.choice, step.trainable) for step in (await read()).steps] == [(0, False), (1, False)]
