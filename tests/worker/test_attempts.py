@@ -27,10 +27,14 @@ def test_the_contract(scripted, tmp_path):
     assert (env["MINE"], env["PWD"]) == ("é$$", str(tmp_path))
     assert env.pop("ROLLYARD_ARTIFACTS").startswith(str(tmp_path / "scratch"))
     assert {
-        name: value for name, value in env.items() if name.startswith(("ROLL", "OPENAI")) and "FILE" not in name
+        name: value
+        for name, value in env.items()
+        if name.startswith(("ROLL", "OPENAI", "ANTHROPIC")) and "FILE" not in name
     } == {
         "OPENAI_BASE_URL": f"{scripted.url}/v1",
         "OPENAI_API_KEY": "model-key",
+        "ANTHROPIC_BASE_URL": scripted.url,
+        "ANTHROPIC_API_KEY": "model-key",
         "ROLLYARD_MODEL": "policy",
         "ROLLYARD_INPUT": row,
         "ROLLYARD_URL": scripted.url,
@@ -42,7 +46,7 @@ def test_the_contract(scripted, tmp_path):
     }
     report = scripted.report(large)
     assert (report.exit_code, report.result) == (3, large_row)
-    assert not any(name in report.log for name in ("ROLLYARD_INPUT=", "OPENAI", "ROLLYARD_MODEL"))
+    assert not any(name in report.log for name in ("ROLLYARD_INPUT=", "OPENAI", "ANTHROPIC", "ROLLYARD_MODEL"))
     assert not list((tmp_path / "scratch").iterdir())
 
 

@@ -73,7 +73,7 @@ def _input(arguments: str) -> JsonObject:
 
 def to_events(request: JsonObject, reply: JsonObject) -> bytes:
     stop = {name: reply[name] for name in ("stop_reason", "stop_sequence")}
-    started = reply | dict.fromkeys(stop) | {"content": [], "usage": reply["usage"] | {"output_tokens": 0}}
+    started: JsonObject = reply | dict.fromkeys(stop) | {"content": [], "usage": reply["usage"] | {"output_tokens": 0}}
     events: list[JsonObject] = [{"type": "message_start", "message": started}]
     for index, block in enumerate(reply["content"]):
         empty, deltas = _split(block)

@@ -64,7 +64,7 @@ def _token(entry: JsonObject) -> JsonObject:
 
 
 def to_events(request: JsonObject, reply: JsonObject) -> bytes:
-    started = reply | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    started: JsonObject = reply | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
     events = [_event("created", response=started), _event("in_progress", response=started)]
     for index, item in enumerate(reply["output"]):
         events += (event | {"output_index": index} for event in _item_events(item))

@@ -77,7 +77,9 @@ def chat_messages(items: Any) -> list[JsonObject]:
             messages.append({"role": _ROLES[role], "content": _content(item.get("content"), f"{where}.content")})
         else:
             turn = messages[-1] if messages else None
-            if not isinstance(turn, Turn) or (kind != "function_call" and (turn.text or turn.refusal) and not turn.calls):
+            if not isinstance(turn, Turn) or (
+                kind != "function_call" and (turn.text or turn.refusal) and not turn.calls
+            ):
                 messages.append(turn := Turn())
             _add(turn, kind, item, where)
     return [message.message() if isinstance(message, Turn) else message for message in messages]

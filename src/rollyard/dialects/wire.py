@@ -7,7 +7,7 @@ from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 
-_KINDS = {dict: "an object", list: "a list", str: "a string"}
+_KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
 def refusal(feature: str, advice: str = "leave it out") -> RollyardError:

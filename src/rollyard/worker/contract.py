@@ -32,4 +32,5 @@ def attempt_environment(
         env["ROLLYARD_INPUT"] = lease["input"]
     if lease["model"] and lease["model_key"]:
         env.update(OPENAI_BASE_URL=f"{url}/v1", OPENAI_API_KEY=lease["model_key"], ROLLYARD_MODEL=lease["model"])
+        env.update(ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY=lease["model_key"])
     return env
