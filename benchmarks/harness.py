@@ -1,5 +1,6 @@
 """What every benchmark needs: running programs, waiting, and describing the machine."""
 
+import math
 import os
 import platform
 import shlex
@@ -56,6 +57,22 @@ def wait_until(check: Callable[[], T | None], what: str, *, every: float = 0.25)
             raise RollyardError(f"gave up waiting for {what} after {PATIENCE_SECONDS} s")
         time.sleep(every)
     return found
+
+
+def free_port(host: str = "127.0.0.1") -> int:
+    with socket.create_server((host, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    """An argument's type, for argparse."""
+
+    def positive_number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise ValueError(text)
+        return value
+
+    return positive_number
 
 
 def accepts(host: str, port: int) -> bool:

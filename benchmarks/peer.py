@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import tempfile
 import urllib.request
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import BUILD, accepts, background, run, say, wait_until
+from benchmarks.harness import BUILD, accepts, background, free_port, run, say, wait_until
 from rollyard.schemas.errors import RollyardError
 
 VERSION = "1.0.2"
@@ -73,8 +72,7 @@ class Server:
 @contextmanager
 def server(*settings: str, host: str = "127.0.0.1") -> Iterator[Server]:
     """A new server on a free port. A setting is the peer's own `name=value`, such as `default_proxy.model_name=M`."""
-    with socket.create_server((host, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port(host)
     key = f"key{secrets.token_hex(16)}"
     with _start("server", f"host={host}", f"port={port}", f"key={key}", *settings) as program:
         program.wait_until(lambda: accepts(host, port), "start")

@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import math
 import resource
 import signal
 import sys
@@ -12,7 +11,7 @@ import uvloop
 from benchmarks.gateway import contenders, model, parts
 from benchmarks.gateway.report import NAMES, Report
 from benchmarks.gateway.workload import SHAPES, stream
-from benchmarks.harness import hardware, run, say, settle
+from benchmarks.harness import hardware, positive, run, say, settle
 from rollyard import RollyardError
 
 _PROXIES = {"rollyard": contenders.rollyard, "peer": contenders.lightning}
@@ -55,15 +54,9 @@ async def _load_for_profiler(options: argparse.Namespace, model_url: str) -> Non
             await parts.keep_up(proxy, part, parts.size(part, options.scale), options.profile)
 
 
-def _positive(text: str) -> float:
-    if not 0 < (value := float(text)) < math.inf:
-        raise ValueError(text)
-    return value
-
-
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gateway", description=__doc__)
-    add, number = parser.add_argument, _positive
+    add, number = parser.add_argument, positive(float)
     add("--parts", nargs="+", choices=SHAPES, default=list(SHAPES), metavar="PART", help=", ".join(SHAPES))
     add("--contenders", nargs="+", choices=NAMES, default=list(NAMES), metavar="WHO", help=", ".join(NAMES))
     add("--scale", type=number, default=1, help="multiply the numbers of calls, callers and rollouts by this")

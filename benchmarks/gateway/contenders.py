@@ -16,9 +16,8 @@ import orjson
 import redis
 
 from benchmarks import peer
-from benchmarks.gateway.model import free_port
 from benchmarks.gateway.workload import MODEL, Tokens
-from benchmarks.harness import BUILD, accepts, background, wait_until
+from benchmarks.harness import BUILD, accepts, background, free_port, wait_until
 from rollyard import AsyncRolloutStore
 from rollyard.client.runner import RunnerClient
 from rollyard.local.network import LOOPBACK, answers
@@ -158,6 +157,7 @@ async def rollyard(model_url: str) -> AsyncIterator[Proxy]:
         redis_port = free_port()
         address = ["--bind", LOOPBACK, "--port", str(redis_port), "--dir", folder]
         durable = ["--appendonly", "yes", "--appendfsync", "always", "--save", ""]
+        durable += ["--auto-aof-rewrite-min-size", "256mb"]
         redis_pid = start("Redis", [_find_binary(), *address, *durable], lambda: accepts(LOOPBACK, redis_port))
 
         port, key = free_port(), secrets.token_hex(16)

@@ -10,8 +10,8 @@ import uvloop
 from aiohttp import web
 
 from benchmarks.gateway.workload import MODEL, SHAPES, Call, stream
-from benchmarks.harness import ROOT, accepts, background, wait_until
-from rollyard.local.network import LOOPBACK, listen
+from benchmarks.harness import ROOT, accepts, background, free_port, wait_until
+from rollyard.local.network import LOOPBACK
 from rollyard.schemas.errors import RollyardError
 
 
@@ -45,11 +45,6 @@ async def _serve(port: int) -> None:
     handler = web.Server(_Model().answer, access_log=None)
     server = await asyncio.get_running_loop().create_server(handler, LOOPBACK, port, backlog=4096)
     await server.serve_forever()
-
-
-def free_port() -> int:
-    with listen() as probe:
-        return int(probe.getsockname()[1])
 
 
 @contextmanager

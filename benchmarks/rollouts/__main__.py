@@ -1,7 +1,6 @@
 """Time trivial rollouts on the test cluster, and print the results as Markdown. See docs/benchmarks.md."""
 
 import argparse
-import math
 import signal
 import sys
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from benchmarks import peer
-from benchmarks.harness import hardware, run, say, settle
+from benchmarks.harness import hardware, positive, run, say, settle
 from benchmarks.rollouts import bare, cluster, lightning, release, report
 from rollyard import RollyardError
 from rollyard.schemas.spec import Isolation
@@ -84,18 +83,9 @@ class Benchmark:
         return max(1, round(count * float(self._options.scale)))
 
 
-def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
-    def positive_number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise ValueError(text)
-        return value
-
-    return positive_number
-
-
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.rollouts", description=__doc__)
-    add, count, number = parser.add_argument, _positive(int), _positive(float)
+    add, count, number = parser.add_argument, positive(int), positive(float)
     add("--parts", nargs="+", choices=_PARTS, default=_DEFAULT_PARTS, metavar="PART", help=", ".join(_PARTS))
     add("--scale", type=number, default=1, help="multiply every size by this")
     add("--repeats", type=count, default=1, help="run the parts this many times, in turn, and report medians")

@@ -1,9 +1,11 @@
 """The agent's tool and the verifier, on copies of the repositories. tests/e2e runs the whole job."""
 
 import json
+import os
 import runpy
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -76,3 +78,17 @@ def test_the_shell_reports_mistakes_bounds_its_output_and_hides_the_keys(monkeyp
     assert shell("yes | head -c 5000") == "[1000 bytes left out]\n" + "y\n" * 2000 + "[exit code 0]"
     for name, arguments in [("edit", "{}"), ("shell", "{"), ("shell", "[]"), ("shell", '{"command": 1}')]:
         assert agent["run_tool"](name, arguments).startswith("error: ")
+
+
+def test_a_daemon_that_patched_code_starts_is_ended_before_the_result_is_written(tmp_path):
+    daemon = (
+        f"import subprocess\nopen({str(tmp_path / 'pid')!r}, 'w').write(str(subprocess.Popen(['/bin/sleep', '60'], "
+    )
+    (tmp_path / "cache.py").write_text(daemon + "start_new_session=True).pid))")
+    (tmp_path / "patch.diff").touch()
+    (tmp_path / "input").write_text(json.dumps({"task": {"tests": TESTS["cache"]}}))
+    files = {"ROLLYARD_INPUT_FILE": "input", "ROLLYARD_RESULT_FILE": "result", "ROLLYARD_ARTIFACTS": "."}
+    subprocess.run([sys.executable, CODING / "verify.py"], cwd=tmp_path, env=os.environ | files, check=True)
+    assert json.loads((tmp_path / "result").read_text())["reward"] == 0
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)

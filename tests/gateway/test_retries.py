@@ -2,8 +2,9 @@ import asyncio
 
 import openai
 import pytest
+from aiohttp import web
 
-from tests.support.upstream import HELLO, sdk, start, until
+from tests.support.upstream import HELLO, sdk, start, until, vllm_reply
 
 ASK = {"model": "any", "messages": HELLO}
 RETRY = ASK | {"extra_headers": {"x-stainless-retry-count": "1"}}
@@ -68,12 +69,16 @@ async def test_a_reply_that_nobody_received_is_not_trained_on(admin, model, give
     assert await error_kind(admin, job, lease) == kind
 
 
-async def test_a_timeout_spent_waiting_for_the_model_is_the_models(admin, model):
+@pytest.mark.parametrize("stopped_first", [True, False])
+async def test_a_timeout_spent_waiting_for_the_model_is_the_models(admin, model, stopped_first):
     job, lease, chat = await start(admin, model, job={"config": {"timeoutSeconds": 1}})
     model.hold()
     call = asyncio.create_task(chat.create(**ASK))
     await until(lambda: model.requests)
     await asyncio.sleep(0.6)
+    if stopped_first:
+        call.cancel()
+        await asyncio.sleep(0.2)
     assert await error_kind(admin, job, lease, ending="timeout") == "model"
     call.cancel()
 
@@ -92,3 +97,48 @@ async def test_a_replica_that_dies_mid_call_costs_a_retry_and_never_a_score(admi
     assert await steps(job) == [(reply.id, True)]
     assert await error_kind(admin, job, retried) is None
     assert await error_kind(admin, job, swallowed) == "infrastructure"
+
+
+def answering(model, *replies):
+    queue = list(replies)
+
+    async def answer(_):
+        return queue.pop(0)
+
+    model.answer = answer
+
+
+async def test_a_retry_after_an_old_failure_spoils_the_later_call_that_it_may_repeat(admin, model):
+    job, _, chat = await start(admin, model)
+    answering(model, web.json_response({"id": "failed"}, status=500), vllm_reply(), vllm_reply())
+    with pytest.raises(openai.InternalServerError):
+        await chat.create(**ASK)
+    await asyncio.sleep(0.01)
+    lost, received = await chat.create(**ASK), await chat.create(**RETRY)
+    assert await steps(job) == [("failed", False), (lost.id, False), (received.id, True)]
+
+
+async def test_replaying_an_aborted_call_does_not_excuse_the_model(admin, model):
+    job, lease, chat = await start(admin, model)
+    aborted = vllm_reply()
+    aborted["choices"][0]["finish_reason"] = "abort"
+    answering(model, aborted)
+    assert await chat.create(**ASK) == await chat.create(**RETRY)
+    assert await error_kind(admin, job, lease) == "model"
+
+
+async def test_giving_up_on_a_call_that_an_update_holds_is_not_scored(admin, model):
+    job, lease, chat = await start(admin, model)
+    async with admin.updating_weights(model.name, version=1):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(chat.create(**ASK), 1)
+        await asyncio.sleep(0.2)
+    assert await error_kind(admin, job, lease) == "model"
+
+
+async def test_an_unusable_reply_that_quotes_the_key_is_shown_without_it(admin, model):
+    job, _, chat = await start(admin, model, api_key="sk-secret")
+    answering(model, {"error": "Bearer sk-secret is out of credit"})
+    with pytest.raises(openai.InternalServerError, match=r"Bearer \[key\] is out"):
+        await chat.create(**ASK)
+    assert "sk-secret" not in (await job.rollouts())[0].model_dump_json()

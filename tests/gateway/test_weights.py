@@ -117,3 +117,12 @@ async def test_a_dead_trainers_hold_lapses_and_a_live_ones_does_not(shared_redis
             assert await versions(job) == [(0, False), (1, True)]
         server.process.terminate()
         server.process.wait()
+
+
+async def test_an_update_abandoned_while_it_waited_never_takes_hold(admin, model, shared_server):
+    await model.register(admin)
+    route = f"{shared_server.url}/v1/registry/{model.name}/updates/{uuid.uuid4().hex}"
+    async with admin.updating_weights(model.name, version=1):
+        waiting = asyncio.create_task(http("PUT", route, ADMIN_KEY, {"wait_seconds": 20}))
+        await http("POST", f"{route}/end", ADMIN_KEY, {})
+    assert (await waiting)[0] == 409

@@ -7,6 +7,7 @@ exec redis-server - <<CONFIG
 dir /data
 appendonly yes
 appendfsync always
+auto-aof-rewrite-min-size 256mb
 save ""
 maxmemory $MAX_MEMORY_BYTES
 maxmemory-policy noeviction

@@ -128,7 +128,7 @@ class Gateway:
 
 def _timeout(headers: dict[bytes, bytes]) -> float:
     try:
-        seconds = float(headers[b"x-stainless-read-timeout"])
+        seconds = float(headers.get(b"x-stainless-read-timeout") or headers[b"x-stainless-timeout"])
     except (KeyError, ValueError):
         return _USUAL_TIMEOUT_SECONDS
     return seconds if math.isfinite(seconds) else _USUAL_TIMEOUT_SECONDS

@@ -110,9 +110,13 @@ class Endpoint:
             raise Unreachable(f"cannot reach model {model.name} at {url}: {str(error) or 'timed out'}") from None
         if response.status == 200:
             return Answer(200, content)
-        if key:
-            content = content.replace(key.encode(), b"[key]")
-        return Answer(response.status, content, response.headers.get("retry-after"))
+        return Answer(response.status, without_key(model, content), response.headers.get("retry-after"))
+
+
+def without_key(model: Model, content: bytes) -> bytes:
+    """Some servers quote the request's headers in an error."""
+    key = _api_key(model)
+    return content.replace(key.encode(), b"[key]") if key else content
 
 
 def _new_session() -> aiohttp.ClientSession:

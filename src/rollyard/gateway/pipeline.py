@@ -10,7 +10,7 @@ import pydantic_core
 
 from rollyard.dialects import Dialect
 from rollyard.gateway import engines
-from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure
+from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, without_key
 from rollyard.gateway.engines import Tokens
 from rollyard.gateway.upstream import Upstream
 from rollyard.schemas import jsontext
@@ -137,9 +137,8 @@ class Pipeline:
             response = ask.dialect.from_upstream(ask.request, reply)
         except (*MISSHAPEN, RollyardError) as error:
             cause = f"{error}; " if isinstance(error, RollyardError) else ""
-            raise ModelFailure(
-                f"the reply of model {model.name} cannot be used: {cause}{answer.content[:200]!r}"
-            ) from None
+            excerpt = without_key(model, answer.content)[:200]
+            raise ModelFailure(f"the reply of model {model.name} cannot be used: {cause}{excerpt!r}") from None
         fault = f"model {model.name} aborted a call" if any(map(engines.was_aborted, reply["choices"])) else None
         return Outcome(200, response, None, choices, engines.usage(reply), fault)
 

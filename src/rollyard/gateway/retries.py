@@ -12,7 +12,7 @@ from rollyard.store.store import Store
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.25
 
 
-def match(calls: list[Call], dead: set[str]) -> tuple[Literal["claim", "drop", "doubt"], list[Call]]:
+def match(calls: list[Call], dead: set[str]) -> list[tuple[Literal["claim", "drop", "doubt"], Call]]:
     """Which earlier call of the same request a retry repeats, and what to do with it.
 
     Calls that are known to have left their caller without a reply are interchangeable, since each is owed one retry.
@@ -21,10 +21,13 @@ def match(calls: list[Call], dead: set[str]) -> tuple[Literal["claim", "drop", "
     spent = [call for call in calls if call.failed or call.owner in dead]
     others = [call for call in calls if call not in spent]
     if left := [call for call in others if call.caller is None]:
-        return "claim", left[:1]
+        return [("claim", left[0])]
     if spent:
-        return "drop", spent[:1]
-    return "claim" if len(others) == 1 else "doubt", others
+        # Its caller may have stopped retrying and begun again, in which case this retry is that of a later call.
+        last = min(spent, key=lambda call: call.age_ms)
+        later = [call for call in others if last.failed and call.age_ms < last.age_ms]
+        return [*(("doubt", call) for call in later), ("drop", last)]
+    return [("claim" if len(others) == 1 else "doubt", call) for call in others]
 
 
 async def claim(store: Store, attempt: AttemptId, digest: str, caller: str) -> str | None:
@@ -33,9 +36,9 @@ async def claim(store: Store, attempt: AttemptId, digest: str, caller: str) -> s
         calls = await store.calls.find(attempt, digest)
         owners = {call.owner for call in calls if call.owner}
         dead = {owner for owner in owners if not await patiently(store.replicas.is_alive, owner)}
-        action, chosen = match(calls, dead)
-        if all([await store.calls.change(attempt, call.name, action, call.caller, caller) for call in chosen]):
-            return chosen[0].name if action == "claim" else None
+        changes = match(calls, dead)
+        if all([await store.calls.change(attempt, call.name, action, call.caller, caller) for action, call in changes]):
+            return next((call.name for action, call in changes if action == "claim"), None)
 
 
 async def outcome(store: Store, attempt: AttemptId, digest: str, name: str) -> JsonObject | None:

@@ -39,6 +39,8 @@ def embedded_redis(data_dir: Path) -> Iterator[str]:
             "unixsocketperm": "600",
             "appendonly": "yes",
             "appendfsync": "always",
+            # A young job only grows, so rewriting its log costs CPU and saves little.
+            "auto-aof-rewrite-min-size": "256mb",
             "save": "",
             "maxmemory-policy": "noeviction",
         }

@@ -22,6 +22,7 @@ class TokenSequence(Reply):
     task_id: str
     group_id: str
     sample: int
+    split: str
     sequence_index: int
     """From 0 within the rollout, in the order of each sequence's first call."""
     reward: float | None
@@ -83,6 +84,7 @@ def to_sequences(rollout: Rollout) -> list[TokenSequence]:
             task_id=rollout.task_id,
             group_id=rollout.group_id,
             sample=rollout.sample,
+            split=rollout.split,
             sequence_index=index,
             reward=rollout.reward,
             policy_versions=chain.spans,

@@ -97,17 +97,14 @@ class Attempts:
             calls = await self._calls.find(attempt) if state.get("pending") else []
         except RollyardError:
             return None  # Another report has just ended the attempt, so this one will be refused.
-        for call in calls:
-            if call.owner and call.caller:
-                waited = (call.age_ms - state.get("held", 0) + call.held) / 1000
-                if report.ending == "timeout" and waited > job.spec.program(attempt.stage).timeout_seconds / 2:
-                    return Failure(
-                        kind="model", message=f"it timed out after waiting {waited:.0f} s for one model call"
-                    )
-                if not await self._replicas.is_alive(call.owner):
-                    return Failure(
-                        kind="infrastructure", message="a Rollyard server died during one of its model calls"
-                    )
+        awaited = [call for call in calls if call.owner and call.caller]
+        waits = [call.age_ms - state.get("held", 0) + call.held for call in awaited]
+        waited = max([state.get("waited", 0), *waits]) / 1000
+        if report.ending == "timeout" and waited > job.spec.program(attempt.stage).timeout_seconds / 2:
+            return Failure(kind="model", message=f"it timed out after waiting {waited:.0f} s for one model call")
+        for owner in {call.owner for call in awaited if call.owner}:
+            if not await self._replicas.is_alive(owner):
+                return Failure(kind="infrastructure", message="a Rollyard server died during one of its model calls")
         return None
 
     async def reap(self, job_id: str) -> str:

@@ -34,6 +34,7 @@ class Call:
     caller: str | None = None
     entry: int | None = None
     failed: bool = False
+    faulted: bool = False
     trainable: int = 0
     doubted: bool = False
 

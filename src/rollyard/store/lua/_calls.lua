@@ -1,8 +1,8 @@
 -- Put in front of the scripts whose names end in `_call`. Each model call of a live attempt has a note, named by its
 -- request's digest and its own id:
---   owner, started, held   the replica that sends it on; when, and the attempt's held time then
+--   owner, started, held   the replica that sends it on; when, or when it failed; and the attempt's held time then
 --   caller                 the request that is waiting for the reply or got it; absent once that one has left
---   entry, failed          where its steps are stored, and whether they hold an error
+--   entry, failed, faulted where its steps are stored; whether they hold an error; whether the model was at fault
 --   trainable, doubted     how many of its steps are trainable as stored; whether a retry may have been its own
 
 local function load_call(number, name)

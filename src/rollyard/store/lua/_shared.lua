@@ -79,7 +79,7 @@ end
 local function revoke(number, rollout)
   local try = rollout.tries[#rollout.tries]
   redis.call('ZREM', K.notes, 'lease|' .. string.match(try.fence, '%x+$') .. '|' .. number)
-  try.ended, try.fence, try.outage, try.pending, try.faults, try.fault, try.held_until = now_ms()
+  try.ended, try.fence, try.outage, try.pending, try.faults, try.fault, try.held_until, try.waited = now_ms()
   redis.call('ZREM', K['leases_' .. rollout.stage], number)
   redis.call('ZREMRANGEBYLEX', K.notes, '[' .. number .. '|', '(' .. number .. '}')
 end

@@ -20,10 +20,16 @@ if action == 'drop' then
 else
   if action == 'leave' then
     call.caller = nil
+    if not call.entry then
+      local now = now_ms()
+      -- A runner stops an agent before it reports the timeout, so the wait is kept for the judge.
+      try.waited = math.max(try.waited or 0, now - call.started - (try.held or 0) + (call.held or 0))
+      if detail == '' and (try.held_until or 0) > now then detail = 'the agent gave up on a call during a weight update' end
+    end
     if detail ~= '' then set_fault(number, try, name, detail) end
   elseif action == 'claim' then
     call.caller = detail
-    if call.entry and not call.failed then set_fault(number, try, name, '') end
+    if call.entry and not call.faulted then set_fault(number, try, name, '') end
   else
     call.doubted = true
   end

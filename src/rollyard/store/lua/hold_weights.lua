@@ -3,7 +3,7 @@
 -- keys: replicas drained weights
 local model, id, term, now = ARGV[1], ARGV[2], tonumber(ARGV[3]), now_ms()
 local weights = cjson.decode(redis.call('HGET', K.weights, model) or '{}')
-if weights.ended == id then return 'ended' end
+if string.find(weights.ended or '', id, 1, true) then return 'ended' end
 if weights.update ~= id then
   if weights.update and weights.expires > now then return 'busy' end
   weights.update, weights.loading = id, nil

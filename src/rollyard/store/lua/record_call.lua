@@ -8,7 +8,8 @@ if not call then return 0 end
 if call.entry then return 1 end
 
 call.entry, call.failed, call.trainable = append(number, rollout, entry), failed == '1' or nil, tonumber(trainable)
-call.owner, call.started, call.held = nil, nil, nil
+call.owner, call.held, call.faulted = nil, nil, fault ~= '' or nil
+if call.failed then call.started = now_ms() end
 try.pending = try.pending - 1
 if not call.failed then try.calls, try.tokens = (try.calls or 0) + 1, (try.tokens or 0) + tokens end
 if hashes ~= '' then redis.call('ZADD', K.notes, 0, number .. '|known|' .. hashes) end
