@@ -81,10 +81,8 @@ def test_the_shell_reports_mistakes_bounds_its_output_and_hides_the_keys(monkeyp
 
 
 def test_a_daemon_that_patched_code_starts_is_ended_before_the_result_is_written(tmp_path):
-    daemon = (
-        f"import subprocess\nopen({str(tmp_path / 'pid')!r}, 'w').write(str(subprocess.Popen(['/bin/sleep', '60'], "
-    )
-    (tmp_path / "cache.py").write_text(daemon + "start_new_session=True).pid))")
+    daemon = "subprocess.Popen(['/bin/sleep', '60'], start_new_session=True)"
+    (tmp_path / "cache.py").write_text(f"import subprocess\nprint({daemon}.pid, file=open('pid', 'w'), flush=True)")
     (tmp_path / "patch.diff").touch()
     (tmp_path / "input").write_text(json.dumps({"task": {"tests": TESTS["cache"]}}))
     files = {"ROLLYARD_INPUT_FILE": "input", "ROLLYARD_RESULT_FILE": "result", "ROLLYARD_ARTIFACTS": "."}

@@ -71,6 +71,8 @@ async def _serve(settings: Settings) -> None:
     background.add_done_callback(lambda _: setattr(server, "should_exit", True))
     # What the imports made lives for ever, so the collector need not walk it again.
     gc.freeze()
+    # Calls in flight hold many objects and leave few cycles: at the default, collecting took a fifth of the CPU.
+    gc.set_threshold(50_000, 10, 10)
     try:
         await server.serve([listener])
         if background.done():

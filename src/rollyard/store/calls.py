@@ -1,5 +1,6 @@
 """The ledger of a live attempt's model calls: which are pending, and whether the agent got each reply."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -21,6 +22,10 @@ _RECORD = Script("record_call")
 _CHANGE = Script("change_call")
 _EXTEND = Script("extend_attempt")
 _LIST = Script("list_calls")
+
+# A burst of replies that is stored all at once also leaves at once, and comes back as the next burst. In turns, it
+# spreads out.
+_RECORDED_AT_ONCE = 16
 
 
 @dataclass
@@ -56,6 +61,7 @@ class Calls:
         self._link = link
         self._reader = reader
         self._replicas = replicas
+        self._recording = asyncio.Semaphore(_RECORDED_AT_ONCE)
 
     async def admit(self, attempt: AttemptId, use: ModelUse, digest: str, caller: str) -> Admission:
         name, caps = f"{digest}|{caller}", {b"maxCalls": use.max_calls or 0, b"maxTokens": use.max_tokens or 0}
@@ -75,12 +81,13 @@ class Calls:
         self, admission: Admission, steps: list[JsonObject], fault: str | None, usage: dict[str, int]
     ) -> bool:
         """False if a retry took this replica for dead and has replaced the call."""
-        entry, hashes = deltas.encode(steps, admission.known)
         trainable = sum(step["trainable"] for step in steps)
         usage = usage | {"model_calls": len(steps), "untrainable_calls": len(steps) - trainable}
         counters = [part for pair in usage.items() if pair[1] for part in pair]
         outcome = (int(steps[0]["status"] != 200), fault or "", trainable, usage.get("completion_tokens", 0))
-        return bool(await self._run(_RECORD, admission.attempt, admission.name, entry, hashes, *outcome, *counters))
+        async with self._recording:
+            stored = deltas.encode(steps, admission.known)
+            return bool(await self._run(_RECORD, admission.attempt, admission.name, *stored, *outcome, *counters))
 
     async def change(
         self,
