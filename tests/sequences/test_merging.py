@@ -76,6 +76,7 @@ def test_an_export_accounts_for_every_rollout():
     lines = [json.loads(line) for line in file.getvalue().splitlines()]
     assert [line["reward"] for line in lines] == [0.5, 0.5, None]
     assert lines[0] == {"rollout_id": "r", "task_id": "t", "group_id": "g", "sample": 2, "sequence_index": 0} | {
+        "split": "train",
         "reward": 0.5,
         "policy_versions": [{"start": 1, "end": 2, "version": 3}, {"start": 3, "end": 4, "version": 4}],
         "token_ids": [1, 2, 3, 4],
