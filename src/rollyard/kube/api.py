@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 GROUP, VERSION, PLURAL = "rollyard.dev", "v1alpha1", "rolloutjobs"
 _TIMEOUT_SECONDS = 20
-_CODES = {status: code for code, status in HTTP_STATUS.items()} | {422: ErrorCode.INVALID}
+_CODES = {status: code for code, status in HTTP_STATUS.items()} | dict.fromkeys((400, 422), ErrorCode.INVALID)
 
 
 class KubeError(RollyardError):
