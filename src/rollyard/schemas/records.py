@@ -97,6 +97,13 @@ class Rollout(Reply):
     metrics: dict[str, float]
     artifacts: dict[str, int] = {}
     """The size of each file kept from the last attempt of either stage. `get_artifact` has their content."""
+    policy_version: int | None = None
+    """The oldest version that answered one of the last agent attempt's model calls."""
+    sequence: int | None = None
+    """Its place in the order in which the job's rollouts finished, from 1."""
+    finished_at: datetime | None = None
+    excluded: str | None = None
+    """Why it must not be trained on, if `exclude_rollout` was called for it."""
     steps: list[Step]
     """The last agent attempt's steps; empty when they were not asked for."""
 

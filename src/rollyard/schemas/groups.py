@@ -1,0 +1,72 @@
+"""Complete groups, as trainers take them."""
+
+import uuid
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rollyard.schemas.base import Reply, Request
+from rollyard.schemas.records import Rollout
+from rollyard.schemas.runner import MAX_WAIT_SECONDS
+from rollyard.schemas.spec import Text
+
+MAX_BATCH_GROUPS = 4096
+OnFailure = Literal["drop_group", "drop_rollouts", "keep"]
+BatchId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+
+
+class RolloutGroup(Reply):
+    """The finished samples of a task that were asked for together."""
+
+    group_id: str
+    task_id: str
+    split: str
+    rollouts: list[Rollout]
+
+
+class GroupBatch(Reply):
+    """Groups that one reader holds until it acknowledges them."""
+
+    id: str
+    job_id: str
+    consumer: str
+    groups: list[RolloutGroup]
+    """Fewer than were asked for only at the end of a finished job, and after that none."""
+    receipts: list[int]
+    """What `acknowledge` sends back, one for each group."""
+
+
+class Take(Request):
+    id: BatchId = Field(default_factory=lambda: uuid.uuid4().hex)
+    """Picked at random by the caller. A repeat gets the groups that the first request got."""
+    groups: int = Field(ge=1, le=MAX_BATCH_GROUPS)
+    wait_seconds: float = Field(0, ge=0, le=MAX_WAIT_SECONDS)
+    split: Text = "train"
+    max_staleness: int | None = Field(None, ge=0)
+    """Drop a group whose oldest call is more than this many versions behind the model."""
+    drop_equal_rewards: bool = False
+    on_failure: OnFailure = "drop_group"
+    max_unconsumed: int | None = Field(None, ge=1, le=10**9)
+    """Start no group of the split while this many have been started and not acknowledged or dropped."""
+    straggler_seconds: float | None = Field(None, ge=0, le=10**9)
+    """While waiting, cancel the rest of a group this long after half of it has succeeded."""
+
+
+class TakenGroup(Reply):
+    receipt: int
+    rollout_ids: list[str]
+
+
+class Taken(Reply):
+    groups: list[TakenGroup]
+    """All that were asked for, or none; fewer only at the end of a finished job."""
+    exhausted: bool
+    """The job has finished, and every group has been acknowledged or dropped."""
+    missing: str | None
+    """If there are no groups yet, what is being waited for."""
+    renew_seconds: float
+    """How often to renew the batch, to keep it."""
+
+
+class Receipts(Request):
+    receipts: list[int] = Field(max_length=MAX_BATCH_GROUPS)
