@@ -1,0 +1,113 @@
+"""A rollout as one row of an Arrow table. Importing pyarrow is slow, so nothing else in `schemas` imports this.
+
+Free-form JSON is kept as text, so any rollouts fit the one schema and integers of any size survive.
+"""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+import pyarrow as pa
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from rollyard.schemas import jsontext
+from rollyard.schemas.base import JsonObject
+from rollyard.schemas.records import EnvStep, Event, ModelCall, Rollout
+
+_STEP = pa.struct(
+    {
+        "kind": pa.string(),
+        "dialect": pa.string(),
+        "request": pa.string(),
+        "response": pa.string(),
+        "status": pa.int64(),
+        "choice": pa.int64(),
+        "prompt_token_ids": pa.list_(pa.int64()),
+        "completion_token_ids": pa.list_(pa.int64()),
+        "logprobs": pa.list_(pa.float64()),
+        "policy_version": pa.int64(),
+        "trainable": pa.bool_(),
+        "untrainable_reason": pa.string(),
+        "engine": pa.string(),
+        "sampling": pa.string(),
+        "seconds": pa.float64(),
+        "observation": pa.string(),
+        "action": pa.string(),
+        "reward": pa.float64(),
+        "next_observation": pa.string(),
+        "terminated": pa.bool_(),
+        "truncated": pa.bool_(),
+        "info": pa.string(),
+        "name": pa.string(),
+        "data": pa.string(),
+    }
+)
+"""The fields of every kind of step. Those of the other kinds are null."""
+
+SCHEMA = pa.schema(
+    {
+        "id": pa.string(),
+        "job": pa.string(),
+        "job_id": pa.string(),
+        "task_id": pa.string(),
+        "group_id": pa.string(),
+        "sample": pa.int64(),
+        "split": pa.string(),
+        "state": pa.string(),
+        "attempt": pa.int64(),
+        "stop_reason": pa.string(),
+        "error": pa.struct({"kind": pa.string(), "message": pa.string()}),
+        "input": pa.string(),
+        "output": pa.string(),
+        "reward": pa.float64(),
+        "metrics": pa.string(),
+        "artifacts": pa.string(),
+        "policy_version": pa.int64(),
+        "sequence": pa.int64(),
+        "finished_at": pa.timestamp("us", "UTC"),
+        "excluded": pa.string(),
+        "steps": pa.list_(_STEP),
+    }
+)
+
+_JSON_TEXT = frozenset(
+    {"input", "output", "metrics", "artifacts"}
+    | {"request", "response", "sampling", "observation", "action", "next_observation", "info", "data"}
+)
+
+
+def _defaults(model: type[BaseModel]) -> JsonObject:
+    return {name: None if field.is_required() else field.default for name, field in model.model_fields.items()}
+
+
+_ROLLOUT_FIELDS = _defaults(Rollout)
+_STEP_FIELDS = {fields["kind"]: fields for fields in map(_defaults, (ModelCall, EnvStep, Event))}
+
+
+def to_row(record: JsonObject) -> JsonObject:
+    """A record in the API's shape, as a row of `SCHEMA`. A missing field takes its default.
+
+    `finished_at` may be text or a datetime.
+    """
+    row = _encoded(record, _ROLLOUT_FIELDS)
+    row["steps"] = [_encoded(step, _STEP_FIELDS[step["kind"]]) for step in row["steps"] or ()]
+    if isinstance(row["finished_at"], str):
+        row["finished_at"] = datetime.fromisoformat(row["finished_at"])
+    return row
+
+
+def to_record(row: JsonObject) -> JsonObject:
+    """The inverse of `to_row`, with `finished_at` as text. A row read without its `steps` column has none."""
+    record = _decoded(row, (name for name in _ROLLOUT_FIELDS if name != "steps"))
+    record["finished_at"] = to_jsonable_python(record["finished_at"])
+    record["steps"] = [_decoded(step, _STEP_FIELDS[step["kind"]]) for step in row.get("steps", ())]
+    return record
+
+
+def _encoded(source: JsonObject, defaults: JsonObject) -> JsonObject:
+    values = ((name, source.get(name, default)) for name, default in defaults.items())
+    return {name: jsontext.dumps(value).decode() if name in _JSON_TEXT else value for name, value in values}
+
+
+def _decoded(source: JsonObject, names: Iterable[str]) -> JsonObject:
+    return {name: jsontext.loads(source[name]) if name in _JSON_TEXT else source[name] for name in names}
