@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rollyard.client.asynchronous import AsyncRolloutStore
     from rollyard.client.blocking import RolloutStore
     from rollyard.schemas.errors import ErrorCode, RollyardError
+    from rollyard.schemas.groups import GroupBatch, RolloutGroup
     from rollyard.schemas.jobs import Group, Job, Task
     from rollyard.schemas.records import AttemptRecord, EnvStep, Event, ModelCall, Result, Rollout
     from rollyard.schemas.registry import Model
@@ -26,12 +27,14 @@ __all__ = [
     "ErrorCode",
     "Event",
     "Group",
+    "GroupBatch",
     "Job",
     "JobSpec",
     "Model",
     "ModelCall",
     "Result",
     "Rollout",
+    "RolloutGroup",
     "RolloutStore",
     "RollyardError",
     "Session",
@@ -50,6 +53,7 @@ _HOMES = {
     "client.asynchronous": ["AsyncRolloutStore"],
     "client.blocking": ["RolloutStore"],
     "schemas.errors": ["ErrorCode", "RollyardError"],
+    "schemas.groups": ["GroupBatch", "RolloutGroup"],
     "schemas.jobs": ["Group", "Job", "Task"],
     "schemas.records": ["AttemptRecord", "EnvStep", "Event", "ModelCall", "Result", "Rollout"],
     "schemas.registry": ["Model"],

@@ -157,7 +157,7 @@ async def test_priority_suspend_and_long_polls(admin):
     await admin.update_job(job.id, suspend=False)
     lease = await waiting
     assert (json.loads(lease.input), lease.split) == ({"q": "high"}, "test")
-    with pytest.raises(RollyardError, match="1 rollouts queued and 1 running after 0 s, and is not closed"):
+    with pytest.raises(RollyardError, match=r"after 0 s, .* 1 rollouts queued and 1 running, and is not closed"):
         await admin.wait_for_job(job.id, timeout=0)
 
 

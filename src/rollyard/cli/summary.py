@@ -68,6 +68,11 @@ def _job_rows(job: Job, failures: list[dict[str, Any]]) -> Iterator[tuple[str, s
         tokens = f"{usage.prompt_tokens:,} prompt, {usage.completion_tokens:,} completion"
         yield "Tokens", f"{tokens}, in {usage.model_calls:,} model calls{untrainable}"
     yield "Time", duration_text(((job.finished_at or datetime.now(UTC)) - job.created_at).total_seconds())
+    for name, consumer in job.consumers.items():
+        groups = f"{consumer.acknowledged:,} groups acknowledged, {consumer.held:,} held, {consumer.ready:,} ready"
+        parts = [groups, *(f"{count:,} dropped ({reason})" for reason, count in consumer.dropped.items())]
+        parts += (f"{count:,} rollouts left out ({reason})" for reason, count in consumer.left_out.items())
+        yield f"Consumer {name}", ", ".join(parts) + "; its cap holds collection back" * consumer.at_cap
     for position, failure in enumerate(failures[:_CAUSES_SHOWN]):
         yield "Failures" * (not position), f"{failure['count']:,} x {failure['kind']}: {_cut(failure['cause'])}"
         log = f": {_cut(failure['last_log_line'])}" * bool(failure["last_log_line"])

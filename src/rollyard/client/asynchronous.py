@@ -1,22 +1,25 @@
 """The client. `RolloutStore` is derived from it."""
 
 import os
-import time
 import uuid
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from pydantic import TypeAdapter, ValidationError
 
+from rollyard.client import lookups
+from rollyard.client.batches import Batches
+from rollyard.client.deadline import Deadline
 from rollyard.client.transport import Transport, path
 from rollyard.client.weights import updating
-from rollyard.schemas.errors import ErrorCode, RollyardError, explain
+from rollyard.schemas.errors import RollyardError, explain
+from rollyard.schemas.groups import GroupBatch, OnFailure, Take
 from rollyard.schemas.jobs import Group, Job, JobChange, NewJob, Task, TaskBatch
+from rollyard.schemas.queries import Exclusion, Filters, RolloutIds, Snapshot
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
 from rollyard.schemas.registry import Model, PolicyVersion, UpdateEnd
-from rollyard.schemas.runner import MAX_WAIT_SECONDS
 from rollyard.schemas.spec import JobSpec
 
 DEFAULT_PATIENCE = 600.0
@@ -38,6 +41,7 @@ class AsyncRolloutStore:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
+        self._batches = Batches(transport)
 
     @classmethod
     def connect(cls, url: str, *, key: str | None = None, patience: float = DEFAULT_PATIENCE) -> Self:
@@ -67,6 +71,7 @@ class AsyncRolloutStore:
 
     async def close(self) -> None:
         """Let go of the server. An embedded one stops when its last user has."""
+        await self._batches.release_all()
         await self._transport.close()
 
     async def create_job(self, name: str, spec: JobSpec | Mapping[str, Any], *, job_id: str | None = None) -> Job:
@@ -103,20 +108,21 @@ class AsyncRolloutStore:
 
     async def wait_for_job(self, job: str, *, timeout: float | None = None) -> Job:
         """The job, once it has finished in whatever phase."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        deadline = Deadline(timeout)
         while True:
-            wait = min(MAX_WAIT_SECONDS, max(0, deadline - time.monotonic()))
-            reply = await self._transport.request("GET", path("jobs", job), query={"wait_seconds": wait})
-            found = Job.model_validate_json(reply)
+            query = {"wait_seconds": deadline.wait_seconds}
+            found = Job.model_validate_json(await self._transport.request("GET", path("jobs", job), query=query))
             if found.finished:
                 return found
-            if time.monotonic() >= deadline:
-                left = f"{found.counts.queued} rollouts queued and {found.counts.running} running"
-                raise RollyardError(
-                    f"job {found.name} still has {left} after {timeout} s" + ", and is not closed" * (not found.closed),
-                    ErrorCode.TIMEOUT,
-                )
+            if deadline.passed:
+                raise deadline.error(_backlog(found))
             job = found.job_id
+
+    def running_here(self, job: str, workdir: str | os.PathLike[str] = ".") -> AbstractAsyncContextManager[None]:
+        """Run the job's attempts on this machine during the block, in `workdir`, as `rollyard run` does."""
+        from rollyard.local.runner import running_here
+
+        return running_here(self, job, Path(workdir))
 
     async def add_tasks(
         self,
@@ -143,17 +149,123 @@ class AsyncRolloutStore:
                 job = groups[0].rollout_ids[0].partition(".")[0]
         return groups
 
-    async def iter_rollouts(self, job: str, *, steps: bool = True) -> AsyncIterator[Rollout]:
-        """Every rollout as it stands, in task then sample order."""
+    async def list_rollouts(
+        self, job: str, *, cursor: str | None = None, limit: int = 100, steps: bool = True, **filters: Unpack[Filters]
+    ) -> RolloutPage:
+        """Up to `limit` of `iter_rollouts`' rollouts. Pass the page's `cursor` for the next, until it is None."""
         route = path("jobs", (await self.get_job(job)).job_id, "rollouts")
-        query: dict[str, Any] = {"steps": steps, "limit": 100 if steps else 500}
-        while True:
-            page = RolloutPage.model_validate_json(await self._transport.request("GET", route, query=query))
+        return await self._page(route, {"cursor": cursor, "limit": limit, "steps": steps, **filters})
+
+    async def iter_rollouts(
+        self, job: str, *, steps: bool = True, **filters: Unpack[Filters]
+    ) -> AsyncIterator[Rollout]:
+        """Rollouts as they stand, in task then sample order.
+
+        The filters are `task_id`, `state`, `split`, `min_policy_version`, `max_policy_version`, `min_reward`,
+        `max_reward` and `snapshot`. Bounds are inclusive, and leave out rollouts that have no such value.
+        """
+        route = path("jobs", (await self.get_job(job)).job_id, "rollouts")
+        query: dict[str, Any] = {"steps": steps, "limit": 100 if steps else 500, "cursor": "0", **filters}
+        while query["cursor"]:
+            page = await self._page(route, query)
             for rollout in page.rollouts:
                 yield rollout
-            if page.cursor is None:
-                return
             query["cursor"] = page.cursor
+
+    async def _page(self, route: str, query: dict[str, Any]) -> RolloutPage:
+        """Empty only if it is the last."""
+        while True:
+            page = RolloutPage.model_validate_json(await self._transport.request("GET", route, query=query))
+            if page.rollouts or page.cursor is None:
+                return page
+            query = query | {"cursor": page.cursor}
+
+    async def iter_results(
+        self, job: str, *, after: int = 0, timeout: float | None = None, steps: bool = True
+    ) -> AsyncIterator[Rollout]:
+        """Rollouts as they finish, until the job has. `after` is a `sequence` to go on from; `timeout` is for each."""
+        job_id, deadline = (await self.get_job(job)).job_id, Deadline(timeout)
+        cursor: str | None = str(after)
+        while cursor:
+            query = {"cursor": cursor, "steps": steps, "wait_seconds": deadline.wait_seconds}
+            reply = await self._transport.request("GET", path("jobs", job_id, "results"), query=query)
+            page = RolloutPage.model_validate_json(reply)
+            for rollout in page.rollouts:
+                yield rollout
+                deadline = Deadline(timeout)
+            if (cursor := page.cursor) and not page.rollouts and deadline.passed:
+                raise deadline.error(_backlog(await self.get_job(job_id)))
+
+    async def wait_for_rollouts(
+        self, rollout_ids: Iterable[str], *, timeout: float | None = None, steps: bool = True
+    ) -> list[Rollout]:
+        """The rollouts, in the order given, once each has succeeded, failed or been cancelled."""
+        return await lookups.finished(self._transport, rollout_ids, timeout, steps)
+
+    async def cancel_rollouts(self, rollout_ids: Iterable[str]) -> None:
+        """Cancel those that have not finished."""
+        for job_id, ids in lookups.by_job(rollout_ids):
+            await self._transport.request("POST", path("jobs", job_id, "cancellations"), RolloutIds(ids=ids))
+
+    async def exclude_rollout(self, rollout_id: str, reason: str) -> None:
+        """Keep a rollout out of later batches and of the formats for training, for good. It stays readable."""
+        with _checked():
+            await self._transport.request("PUT", path("rollouts", rollout_id, "exclusion"), Exclusion(reason=reason))
+
+    async def snapshot(self, job: str) -> str:
+        """A value for the filter `snapshot`: the rollouts that have finished so far, which will always read as now."""
+        return Snapshot.model_validate_json(
+            await self._transport.request("GET", path("jobs", job, "snapshot"))
+        ).snapshot
+
+    async def take_groups(
+        self,
+        job: str,
+        consumer: str,
+        groups: int,
+        *,
+        timeout: float | None = None,
+        split: str = "train",
+        max_staleness: int | None = None,
+        drop_equal_rewards: bool = False,
+        on_failure: OnFailure = "drop_group",
+        max_unconsumed: int | None = None,
+        straggler_seconds: float | None = None,
+        steps: bool = True,
+    ) -> GroupBatch:
+        """Wait for a batch of complete groups that `consumer` has not had, and hold it until `acknowledge`.
+
+        If this client closes or dies first, the groups are given out again. Readers under one name share the groups,
+        and each name gets them all. A finished job's last batch may be short, and the next is empty.
+        docs/training.md describes the options.
+        """
+        with _checked():
+            asked = Take(
+                groups=groups,
+                split=split,
+                max_staleness=max_staleness,
+                drop_equal_rewards=drop_equal_rewards,
+                on_failure=on_failure,
+                max_unconsumed=max_unconsumed,
+                straggler_seconds=straggler_seconds,
+            )
+        job_id, deadline = (await self.get_job(job)).job_id, Deadline(timeout)
+        batch = await self._batches.take(job_id, consumer, asked, deadline, steps)
+        if isinstance(batch, str):
+            raise deadline.error(f"{batch}; {_backlog(await self.get_job(job_id))}")
+        return batch
+
+    async def acknowledge(self, batch: GroupBatch) -> None:
+        """Say that the batch has been trained on, so that its consumer never gets those groups again."""
+        await self._batches.acknowledge(batch)
+
+    async def release(self, batch: GroupBatch) -> None:
+        """Give the batch's groups back, to be taken again."""
+        await self._batches.release(batch)
+
+    async def remove_consumer(self, job: str, consumer: str) -> None:
+        """Forget what a consumer has acknowledged, and lift its `max_unconsumed`."""
+        await self._transport.request("DELETE", path("jobs", job, "consumers", consumer))
 
     async def get_rollout(self, rollout_id: str) -> Rollout:
         return Rollout.model_validate_json(await self._transport.request("GET", path("rollouts", rollout_id)))
@@ -182,15 +294,22 @@ class AsyncRolloutStore:
         return PolicyVersion.model_validate_json(reply).version
 
     def updating_weights(
-        self, model: str, *, version: int, timeout: float | None = None
+        self, model: str, *, version: int, rolled_back: bool = False, timeout: float | None = None
     ) -> AbstractAsyncContextManager[None]:
         """Load new weights inside this block. Calls to the model are held, and those in flight have ended.
 
         Leaving commits `version`. After an exception, or the trainer's death, calls go on but are untrainable until a
-        version is committed. `timeout` bounds the wait to enter.
+        version is committed. `timeout` bounds the wait to enter. A lower version than the model's needs
+        `rolled_back`, and consumers then drop the groups of the versions above it.
         """
         with _checked():
-            return updating(self._transport, model, UpdateEnd(version=version), timeout)
+            return updating(self._transport, model, UpdateEnd(version=version, rolled_back=rolled_back), timeout)
+
+
+def _backlog(job: Job) -> str:
+    left = f"job {job.name} still has {job.counts.queued} rollouts queued and {job.counts.running} running"
+    remarks = [", and is suspended" * job.spec.suspend, ", and is not closed" * (not job.closed)]
+    return left + "".join(remarks) + f" ({job.message})" * bool(job.message)
 
 
 @contextmanager

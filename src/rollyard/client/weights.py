@@ -1,17 +1,15 @@
 """The trainer's side of a weight update."""
 
 import asyncio
-import math
-import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from rollyard.client.deadline import Deadline
 from rollyard.client.transport import Transport, path
-from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.registry import UpdateEnd, UpdateHold, UpdateState
 
-_POLL_SECONDS = 10
 _ABANDON_SECONDS = 5
 
 
@@ -20,7 +18,8 @@ async def updating(transport: Transport, model: str, end: UpdateEnd, timeout: fl
     route = path("registry", model, "updates", uuid.uuid4().hex)
 
     async def hold(wait: float = 0) -> UpdateState:
-        return UpdateState.model_validate_json(await transport.request("PUT", route, UpdateHold(wait_seconds=wait)))
+        asked = UpdateHold(wait_seconds=wait, **end.model_dump())
+        return UpdateState.model_validate_json(await transport.request("PUT", route, asked))
 
     async def keep_holding(pause: float) -> None:
         while True:
@@ -29,12 +28,11 @@ async def updating(transport: Transport, model: str, end: UpdateEnd, timeout: fl
             with suppress(RollyardError):
                 await hold()
 
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    deadline = Deadline(timeout)
     try:
-        while not (state := await hold(min(_POLL_SECONDS, max(0, deadline - time.monotonic())))).ready:
-            if time.monotonic() >= deadline:
-                message = f"model {model} still has calls in flight, or another update, after {timeout} s"
-                raise RollyardError(message, ErrorCode.TIMEOUT)
+        while not (state := await hold(deadline.wait_seconds)).ready:
+            if deadline.passed:
+                raise deadline.error(f"model {model} still has calls in flight, or another update")
         holding = asyncio.create_task(keep_holding(state.renew_seconds))
         try:
             yield

@@ -94,7 +94,7 @@ class Pipeline:
             }
             for index, tokens in enumerate(outcome.choices)
         ]
-        if not await self._store.calls.record(admission, steps, outcome.fault, outcome.usage):
+        if not await self._store.calls.record(admission, steps, outcome.fault, outcome.usage, weights):
             raise RollyardError("a retry has taken this call's place", ErrorCode.UNAVAILABLE)
         return outcome
 

@@ -76,6 +76,30 @@ async def local_runner(store: AsyncRolloutStore, job: Job, workdir: Path) -> Asy
         yield runner
 
 
+@asynccontextmanager
+async def running_here(store: AsyncRolloutStore, name: str, workdir: Path) -> AsyncIterator[None]:
+    """`local_runner` for a caller that is busy elsewhere: if attempts cannot run, the job fails and says why."""
+    job = await store.get_job(name)
+    if not workdir.is_dir():
+        raise RollyardError(f"there is no folder {workdir}")
+    check_runnable(job.spec, workdir.absolute())
+
+    async def watch() -> None:
+        try:
+            while True:
+                await asyncio.sleep(0.5)
+                runner.check()
+        except RollyardError as error:
+            await RunnerClient(store, job.job_id).fail_job(str(error))
+
+    async with local_runner(store, job, workdir.absolute()) as runner:
+        watching = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watching.cancel()
+
+
 def check_runnable(spec: JobSpec, workdir: Path) -> None:
     """Refuse a job whose every attempt would fail on this machine."""
     if spec.tasks.image_field:

@@ -1,17 +1,18 @@
 """Complete groups, as trainers take them."""
 
 import uuid
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from rollyard.schemas.base import Reply, Request
+from rollyard.schemas.base import ModelName, Reply, Request
 from rollyard.schemas.records import Rollout
 from rollyard.schemas.runner import MAX_WAIT_SECONDS
 from rollyard.schemas.spec import Text
 
 MAX_BATCH_GROUPS = 4096
 OnFailure = Literal["drop_group", "drop_rollouts", "keep"]
+ConsumerName = ModelName
 BatchId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 
 
@@ -39,6 +40,8 @@ class GroupBatch(Reply):
 class Take(Request):
     id: BatchId = Field(default_factory=lambda: uuid.uuid4().hex)
     """Picked at random by the caller. A repeat gets the groups that the first request got."""
+    holding: list[BatchId] = []
+    """The caller's other batches, which it need not wait for at the end of the job."""
     groups: int = Field(ge=1, le=MAX_BATCH_GROUPS)
     wait_seconds: float = Field(0, ge=0, le=MAX_WAIT_SECONDS)
     split: Text = "train"
@@ -50,6 +53,12 @@ class Take(Request):
     """Start no group of the split while this many have been started and not acknowledged or dropped."""
     straggler_seconds: float | None = Field(None, ge=0, le=10**9)
     """While waiting, cancel the rest of a group this long after half of it has succeeded."""
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        if self.max_unconsumed and self.max_unconsumed < self.groups:
+            raise ValueError(f"max_unconsumed={self.max_unconsumed} would never let {self.groups} groups be ready")
+        return self
 
 
 class TakenGroup(Reply):

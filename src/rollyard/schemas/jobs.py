@@ -54,6 +54,22 @@ class StageLoad(Reply):
     running: int
 
 
+class Consumer(Reply):
+    """The complete groups of a split, by what one consumer has done with them."""
+
+    split: str
+    ready: int
+    held: int
+    """Taken, and not yet acknowledged."""
+    acknowledged: int
+    dropped: dict[str, int]
+    """By reason: failures, excluded, rolled_back, stale or equal_rewards."""
+    left_out: dict[str, int]
+    """Rollouts missing from the acknowledged groups, by reason: failed, excluded or straggler."""
+    at_cap: bool
+    """Its `max_unconsumed` keeps further groups from starting."""
+
+
 class Job(Reply):
     job_id: str
     name: str
@@ -70,6 +86,7 @@ class Job(Reply):
     """How many rollouts have a reward."""
     mean_reward: float | None
     usage: Usage
+    consumers: dict[str, Consumer] = {}
     last_error: Failure | None
     """Of the latest attempt that failed, whether or not it was then retried."""
     created_at: datetime

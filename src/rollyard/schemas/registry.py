@@ -35,7 +35,16 @@ class Model(Manifest):
     """In place of apiKey: the variable in the server's environment that holds the key."""
 
 
-class UpdateHold(Request):
+class UpdateEnd(Request):
+    version: int | None = Field(None, ge=0, le=10**12, strict=True)
+    """The version that is now loaded; null abandons the update."""
+    rolled_back: bool = False
+    """Allows a lower version than the model's. Consumers then drop the groups of the versions above it."""
+
+
+class UpdateHold(UpdateEnd):
+    """With the version that is to come, so that one that would be refused is never loaded."""
+
     wait_seconds: float = Field(0, ge=0, le=30)
 
 
@@ -44,11 +53,6 @@ class UpdateState(Reply):
     """No call is in flight and new ones are held, so the weights can be loaded."""
     renew_seconds: float
     """How often to repeat the request, to keep the hold."""
-
-
-class UpdateEnd(Request):
-    version: int | None = Field(None, ge=0, le=10**12, strict=True)
-    """The version that is now loaded; null abandons the update."""
 
 
 class PolicyVersion(Reply):

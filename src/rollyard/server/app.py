@@ -11,10 +11,19 @@ from starlette.types import Receive, Scope, Send
 from rollyard.gateway.app import Gateway
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError, explain
 from rollyard.server.replies import json_reply
-from rollyard.server.routes import attempt, jobs, registry, rollouts, runners
+from rollyard.server.routes import attempt, consumers, jobs, registry, rollouts, runners
 from rollyard.server.services import Services
 
-_ROUTERS = (runners.runner, attempt.own, jobs.admin, jobs.uploader, rollouts.admin, runners.admin, registry.admin)
+_ROUTERS = (
+    runners.runner,
+    attempt.own,
+    jobs.admin,
+    jobs.uploader,
+    rollouts.admin,
+    runners.admin,
+    consumers.admin,
+    registry.admin,
+)
 
 
 class _Application(FastAPI):

@@ -16,6 +16,7 @@ from rollyard.store.link import Argument, Link, Script
 from rollyard.store.reader import Reader
 from rollyard.store.recorder import run_for_attempt
 from rollyard.store.replicas import Replicas
+from rollyard.store.weights import View
 
 _ADMIT = Script("admit_call")
 _RECORD = Script("record_call")
@@ -78,13 +79,14 @@ class Calls:
         await self._run(_EXTEND, attempt, seconds * 1000)
 
     async def record(
-        self, admission: Admission, steps: list[JsonObject], fault: str | None, usage: dict[str, int]
+        self, admission: Admission, steps: list[JsonObject], fault: str | None, usage: dict[str, int], weights: View
     ) -> bool:
         """False if a retry took this replica for dead and has replaced the call."""
         trainable = sum(step["trainable"] for step in steps)
         usage = usage | {"model_calls": len(steps), "untrainable_calls": len(steps) - trainable}
         counters = [part for pair in usage.items() if pair[1] for part in pair]
-        outcome = (int(steps[0]["status"] != 200), fault or "", trainable, usage.get("completion_tokens", 0))
+        failed, tokens = int(steps[0]["status"] != 200), usage.get("completion_tokens", 0)
+        outcome = failed, fault or "", trainable, tokens, weights.loads, weights.version
         async with self._recording:
             stored = deltas.encode(steps, admission.known)
             return bool(await self._run(_RECORD, admission.attempt, admission.name, *stored, *outcome, *counters))

@@ -14,6 +14,7 @@ from rollyard.schemas.jobs import Counts, Job, JobChange, NewJob, Phase, StageLo
 from rollyard.schemas.records import Failure
 from rollyard.schemas.spec import JobSpec
 from rollyard.store import keys
+from rollyard.store.ledger import Ledger
 from rollyard.store.link import Link, RedisFullError, Script
 from rollyard.store.registry import Registry
 
@@ -21,6 +22,8 @@ _CREATE = Script("create_job", when_full=False)
 _CHANGE = Script("change_job")
 _STOP = Script("stop_job")
 _SWEEP = Script("sweep")
+_CANCEL = Script("cancel_rollouts")
+_EXCLUDE = Script("exclude_rollout")
 _READ = Script("read_job")
 _PROBE_ROOM = Script("probe_room", when_full=False)
 
@@ -107,14 +110,24 @@ class Jobs:
         return [job for job in await asyncio.gather(*map(self._indexed, entries)) if job]
 
     async def status(self, job: StoredJob) -> Job:
-        pairs, sizes = await self._link.run(_READ, job.id)
+        pairs, sizes, consumers = await self._link.run(_READ, job.id)
         if not pairs:
             raise missing_job(job.id)
         fields = {name.decode(): value.decode() for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
         status = _status(job, fields, sizes)
+        for name, ledger in sorted(zip(consumers[::2], map(Ledger.parse, consumers[1::2]), strict=True)):
+            split = keys.split_key(ledger.split)
+            counts = (int(fields.get(f"{counter}.{split}", 0)) for counter in ("started", "complete"))
+            status.consumers[name.decode()] = ledger.status(*counts)
         if not status.finished:
             status.message = status.message or await self._obstacle(job)
         return status
+
+    async def counters(self, job_id: str, *names: str) -> list[int]:
+        exists, *values = await self._link.call("HMGET", keys.key(job_id, "job"), "name", *names)
+        if not exists:
+            raise missing_job(job_id)
+        return [int(value or 0) for value in values]
 
     async def _obstacle(self, job: StoredJob) -> str | None:
         if (use := job.spec.model) and not await self._registry.get(use.name):
@@ -139,6 +152,13 @@ class Jobs:
     async def sweep(self, job_id: str) -> None:
         while await self._link.run(_SWEEP, job_id, _SWEEP_SIZE) == _SWEEP_SIZE:
             pass
+
+    async def cancel_rollouts(self, job: StoredJob, numbers: list[int], *, stragglers: bool = False) -> None:
+        for start in range(0, len(numbers), _SWEEP_SIZE):
+            await self._link.run(_CANCEL, job.id, int(stragglers), *numbers[start : start + _SWEEP_SIZE])
+
+    async def exclude_rollout(self, job: StoredJob, number: int, reason: str) -> None:
+        await self._link.run(_EXCLUDE, job.id, number, reason)
 
     async def delete(self, job: StoredJob) -> None:
         await self._link.call("UNLINK", *(keys.key(job.id, name) for name in keys.JOB_KEYS))

@@ -4,6 +4,7 @@ A job is a fixed set of keys under one hash tag, however many rollouts it has. S
 and deleting a job is one UNLINK.
 """
 
+import hashlib
 import re
 from typing import NamedTuple, Self
 
@@ -25,6 +26,12 @@ JOB_KEYS = (
     "data",  # hash: rows, results and steps, which scripts never read
     "notes",  # sorted set, by prefix: what is known of live attempts, and goes when they end
     "finished",  # stream: rollout numbers, under their sequence numbers
+    "complete",  # stream: the labels of groups whose rollouts have all finished, under their receipts
+    "progress",  # hash: how many rollouts of each incomplete group have finished, and succeeded
+    "stragglers",  # sorted set: labels of incomplete groups, by when half of each had succeeded
+    "consumers",  # hash: name -> its split, how many groups that may have started, and its ledger
+    "exclusions",  # hash: rollout number -> which exclusion it was, and the reason
+    "waiting",  # sorted set, by split, priority and age: groups that have not started
     "queue_agent",  # sorted sets of rollout numbers: by priority and age,
     "queue_verifier",
     "delayed_agent",  # by the end of their backoff,
@@ -40,6 +47,26 @@ _ATTEMPT_ID = re.compile(rf"{_ROLLOUT_ID.pattern}\.((?:agent|verifier)\.[0-9a-f]
 
 def key(tag: str, name: str) -> str:
     return f"{PREFIX}:{{{tag}}}:{name}"
+
+
+def split_key(split: str) -> str:
+    """Stands for a split in scripts, which could not tell where its name ends."""
+    return hashlib.blake2b(split.encode(), digest_size=6).hexdigest()
+
+
+class GroupLabel(NamedTuple):
+    split_key: str
+    first: int
+    size: int
+
+    @classmethod
+    def parse(cls, text: bytes) -> Self:
+        split, first, size = text.split(b"|")
+        return cls(split.decode(), int(first), int(size))
+
+    @property
+    def numbers(self) -> range:
+        return range(self.first, self.first + self.size)
 
 
 def rollout_id(job_id: str, number: int) -> str:

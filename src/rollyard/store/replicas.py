@@ -22,6 +22,9 @@ class Replicas:
         self.own_id = secrets.token_hex(6)
         self.joined_ms = 0
         """When this replica started, by Redis's clock."""
+        self.steady_since_ms = 0
+        """Since when it has been in touch with Redis without a gap."""
+        self._synced_ms = 0
         self._link = link
         self._news = wakes.subscribe(keys.REGISTRY_TAG, "weights")
         self.gate = Gate(on_drained=self._news.set)
@@ -32,6 +35,9 @@ class Replicas:
             _SYNC, keys.REGISTRY_TAG, self.own_id, term_seconds * 1000, " ".join(drained)
         )
         self.joined_ms = self.joined_ms or now
+        if now - self._synced_ms > 3000 * _SYNC_SECONDS:
+            self.steady_since_ms = now
+        self._synced_ms = now
         self.gate.refresh(weights, now, good_until=sent_at + 0.8 * term_seconds)
         if self.gate.drained_updates() != drained:
             self._news.set()

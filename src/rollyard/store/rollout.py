@@ -42,6 +42,21 @@ class StoredRollout:
         labels: JsonObject = jsontext.loads(self.data[f"labels.{self.state['group']}"])
         return {"task_id": str(self.state["position"]), **labels}
 
+    @property
+    def reward(self) -> float | None:
+        return float(self.state["reward"]) if "reward" in self.state else None
+
+    @property
+    def weights(self) -> list[tuple[int, int]]:
+        """The count of loads and the version of all the weights that answered the last agent try."""
+        agent = self.tries_of("agent")
+        seen = self.tries[agent[-1] - 1].get("weights", {}) if agent else {}
+        return [(int(loads), version) for loads, version in seen.items()]
+
+    @property
+    def policy_version(self) -> int | None:
+        return min((version for _, version in self.weights), default=None)
+
     def tries_of(self, stage: Stage) -> list[int]:
         return [index for index, attempt in enumerate(self.tries, 1) if attempt["stage"] == stage]
 
@@ -69,10 +84,13 @@ class StoredRollout:
             for name, size in sorted(self.tries[index - 1].get("artifacts", {}).items())
         }
 
+    def label_fields(self) -> list[str]:
+        return [f"labels.{self.state['group']}"]
+
     def summary_fields(self) -> list[str]:
         """Everything but steps."""
         endings = [f"{self.number}.{index}" for index, attempt in enumerate(self.tries, 1) if "ended" in attempt]
-        return [f"labels.{self.state['group']}", f"row.{self.state['group']}", *endings]
+        return [*self.label_fields(), f"row.{self.state['group']}", *endings]
 
     def step_fields(self, index: int) -> list[str]:
         return [f"{self.number}.{index}.{n}" for n in range(1, self.tries[index - 1].get("entries", 0) + 1)]

@@ -9,8 +9,10 @@ from rollyard.schemas.registry import Model
 from rollyard.store import keys
 from rollyard.store.attempts import Attempts
 from rollyard.store.calls import Calls
+from rollyard.store.consumers import Consumers
 from rollyard.store.jobs import Jobs
 from rollyard.store.link import Link
+from rollyard.store.queries import Queries
 from rollyard.store.reader import Reader
 from rollyard.store.recorder import Recorder
 from rollyard.store.registry import Registry
@@ -32,6 +34,8 @@ class Store:
         self.updates = Updates(self.link, self.wakes, lease_seconds)
         self.calls = Calls(self.link, self.reader, self.replicas)
         self.attempts = Attempts(self.link, self.reader, self.calls, self.replicas, lease_seconds)
+        self.queries = Queries(self.jobs, self.reader, self.wakes)
+        self.consumers = Consumers(self.link, self.jobs, self.reader, self.updates, self.replicas, lease_seconds)
         self.recorder = Recorder(self.link)
         self._sweeps: dict[str, asyncio.Task[None]] = {}
 

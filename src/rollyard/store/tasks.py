@@ -15,6 +15,7 @@ from rollyard.store.jobs import StoredJob, missing_job
 from rollyard.store.link import Link, Script
 
 _ADD = Script("add_tasks", when_full=False)
+_MAX_SPLITS = 1000
 _CHUNK_ROLLOUTS = 250
 _CHUNK_BYTES = 1 << 20
 
@@ -32,7 +33,10 @@ async def add_tasks(link: Link, job: StoredJob, batch: TaskBatch) -> list[Group]
     groups = []
     for chunk in _chunks([_prepare(job, batch, task, samples) for task in batch.tasks], samples):
         arguments = [part for task in chunk for part in (task.group_id, task.digest, task.labels, task.row)]
-        verdict, *entries = await link.run(_ADD, job.id, samples, batch.priority, *arguments)
+        options = samples, batch.priority, keys.split_key(batch.split), _MAX_SPLITS
+        verdict, *entries = await link.run(_ADD, job.id, *options, *arguments)
+        if verdict == b"splits":
+            raise RollyardError(f"job {job.name} has reached the limit of {_MAX_SPLITS:,} splits", ErrorCode.TOO_LARGE)
         if verdict == b"missing":
             raise missing_job(job.id)
         if verdict == b"closed":

@@ -5,6 +5,7 @@ time than the replica stays listed as alive, and a trainer waits until every lis
 """
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import orjson
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.registry import UpdateEnd, UpdateHold
 from rollyard.store import keys
 from rollyard.store.link import Link, Script
 from rollyard.store.wakes import Wakes
@@ -28,6 +30,11 @@ class View(NamedTuple):
     """An update was begun and never committed."""
     loads: int = 0
     held_by: str | None = None
+    rollbacks: tuple[tuple[int, int], ...] = ()
+    """The count of loads at each rollback, and the version that it returned to."""
+
+    def has_abandoned(self, loads: int, version: int) -> bool:
+        return any(loads < later and version > kept for later, kept in self.rollbacks)
 
 
 class Gate:
@@ -88,30 +95,35 @@ class Updates:
         self._wakes = wakes
         self._term_ms = int(lease_seconds * 1000)
 
-    async def hold(self, model: str, update_id: str, wait_seconds: float) -> bool:
+    async def hold(self, model: str, update_id: str, asked: UpdateHold) -> bool:
         """Begin or renew an update. True once its weights can be loaded."""
-        async for _ in self._wakes.chances(keys.REGISTRY_TAG, "drained", wait_seconds):
-            state = await self._link.run(_HOLD, keys.REGISTRY_TAG, model, update_id, self._term_ms)
+        least = "" if asked.rolled_back or asked.version is None else asked.version
+        async for _ in self._wakes.chances(keys.REGISTRY_TAG, "drained", asked.wait_seconds):
+            state = await self._link.run(_HOLD, keys.REGISTRY_TAG, model, update_id, self._term_ms, least)
+            if isinstance(state, int):
+                advice = "pass rolled_back=True if you have gone back to a checkpoint, or are starting afresh"
+                raise RollyardError(f"model {model} is at version {state}, above {least}: {advice}", ErrorCode.CONFLICT)
             if state == b"ended":
                 raise RollyardError("this weight update has ended", ErrorCode.CONFLICT)
             if state == b"loading":
                 return True
         return False
 
-    async def release(self, model: str, update_id: str, version: int | None) -> None:
-        if not await self._link.run(_RELEASE, keys.REGISTRY_TAG, model, update_id, "" if version is None else version):
-            message = f"version {version} was not committed: this update does not hold model {model}"
-            raise RollyardError(message, ErrorCode.CONFLICT)
+    async def release(self, model: str, update_id: str, end: UpdateEnd) -> None:
+        version = "" if end.version is None else end.version
+        if not await self._link.run(_RELEASE, keys.REGISTRY_TAG, model, update_id, version, int(end.rolled_back)):
+            cause = f"this update does not hold model {model}, or the model is at a higher version"
+            raise RollyardError(f"version {version} was not committed: {cause}", ErrorCode.CONFLICT)
 
-    async def version(self, model: str) -> int:
-        state = await self._link.call("HGET", keys.key(keys.REGISTRY_TAG, "weights"), model)
-        return _view(state or b"{}", 0).version
+    async def current(self, model: str) -> View:
+        return _view(await self._link.call("HGET", keys.key(keys.REGISTRY_TAG, "weights"), model) or b"{}", math.inf)
 
 
 _INITIAL = View()
 
 
-def _view(state: bytes, now_ms: int) -> View:
+def _view(state: bytes, now_ms: float) -> View:
     fields = orjson.loads(state)
     held_by = fields["update"] if fields.get("expires", 0) > now_ms else None
-    return View(fields.get("version", 0), fields.get("unknown", False), fields.get("loads", 0), held_by)
+    rollbacks = tuple(map(tuple, fields.get("rollbacks", ())))
+    return View(fields.get("version", 0), fields.get("unknown", False), fields.get("loads", 0), held_by, rollbacks)

@@ -35,20 +35,20 @@ async def remove_model(name: str, shared: Shared) -> None:
 async def get_policy_version(name: str, shared: Shared) -> PolicyVersion:
     """The last version that was committed, or 0."""
     await _registered(name, shared)
-    return PolicyVersion(version=await shared.store.updates.version(name))
+    return PolicyVersion(version=(await shared.store.updates.current(name)).version)
 
 
 @admin.put("/registry/{name}/updates/{update_id}")
 async def hold_for_update(name: str, update_id: UpdateId, hold: UpdateHold, shared: Shared) -> UpdateState:
     """Begin or renew a weight update, and wait for the model's calls in flight to end."""
     await _registered(name, shared)
-    ready = await shared.store.updates.hold(name, update_id, hold.wait_seconds)
+    ready = await shared.store.updates.hold(name, update_id, hold)
     return UpdateState(ready=ready, renew_seconds=shared.store.attempts.beat_seconds)
 
 
 @admin.post("/registry/{name}/updates/{update_id}/end", status_code=204)
 async def end_update(name: str, update_id: UpdateId, end: UpdateEnd, shared: Shared) -> None:
-    await shared.store.updates.release(name, update_id, end.version)
+    await shared.store.updates.release(name, update_id, end)
 
 
 async def _registered(name: str, shared: Shared) -> None:

@@ -1,47 +1,98 @@
-"""Reading rollouts."""
+"""Reading rollouts, and setting some aside."""
 
 from typing import Annotated
 
 from fastapi import Query, Response
 
 from rollyard.schemas import jsontext
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.queries import Exclusion, LookedUp, Lookup, ResultQuery, RolloutIds, RolloutQuery, Snapshot
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
 from rollyard.server.access import ADMIN, NamedJob, Shared, router
 from rollyard.server.replies import FileReply, json_reply
+from rollyard.server.services import Services
+from rollyard.store.jobs import StoredJob
 from rollyard.store.keys import parse_rollout_id
+from rollyard.store.queries import Page
 
 admin = router("rollouts", ADMIN)
 
 
 @admin.get("/jobs/{job}/rollouts", response_model=RolloutPage)
-async def list_rollouts(
-    found: NamedJob,
-    shared: Shared,
-    cursor: Annotated[str, Query(pattern=r"^[0-9]{1,12}$")] = "0",
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-    steps: bool = True,
-) -> Response:
-    """A page of rollouts, in task then sample order. Large rollouts make a page shorter than `limit`."""
-    records, following = await shared.store.reader.page(found, int(cursor), limit, steps=steps)
-    next_cursor = jsontext.dumps(None if following is None else str(following))
-    return json_reply(b'{"rollouts":[%b],"cursor":%b}' % (b",".join(records), next_cursor))
+async def list_rollouts(found: NamedJob, shared: Shared, query: Annotated[RolloutQuery, Query()]) -> Response:
+    """A page of rollouts, in task then sample order. Large rollouts or a filter can make it short, or empty."""
+    return _page(await shared.store.queries.page(found, query))
+
+
+@admin.get("/jobs/{job}/results", response_model=RolloutPage)
+async def list_results(found: NamedJob, shared: Shared, query: Annotated[ResultQuery, Query()]) -> Response:
+    """A page of finished rollouts, in the order in which they finished. Waits up to `wait_seconds` for the first."""
+    return _page(await shared.store.queries.results(found, query))
+
+
+@admin.get("/jobs/{job}/snapshot")
+async def get_snapshot(found: NamedJob, shared: Shared) -> Snapshot:
+    """A name for the rollouts that have finished so far, as they now read."""
+    return Snapshot(snapshot=await shared.store.queries.snapshot(found))
+
+
+@admin.post("/jobs/{job}/lookups", response_model=LookedUp)
+async def look_up_rollouts(found: NamedJob, asked: Lookup, shared: Shared) -> Response:
+    """Wait for the given rollouts to finish."""
+    rollouts = await shared.store.queries.when_finished(found, _numbers(found, asked), asked.wait_seconds)
+    unfinished = {
+        id_: r.state["state"] for id_, r in zip(asked.ids, rollouts, strict=True) if "sequence" not in r.state
+    }
+    records = [] if unfinished else await shared.store.reader.as_json(found, rollouts, steps=asked.steps)
+    return json_reply(b'{"rollouts":[%b],"unfinished":%b}' % (b",".join(records), jsontext.dumps(unfinished)))
+
+
+@admin.post("/jobs/{job}/cancellations", status_code=204)
+async def cancel_rollouts(found: NamedJob, asked: RolloutIds, shared: Shared) -> None:
+    """Cancel those of the given rollouts that have not finished."""
+    await shared.store.reader.exactly(found, numbers := _numbers(found, asked))
+    await shared.store.jobs.cancel_rollouts(found, numbers)
 
 
 @admin.get("/rollouts/{rollout_id}", response_model=Rollout)
 async def get_rollout(rollout_id: str, shared: Shared) -> Response:
-    job_id, number = parse_rollout_id(rollout_id)
-    return json_reply(await shared.store.reader.rollout(await shared.store.jobs.find(job_id), number))
+    job, number = await _find(rollout_id, shared)
+    [record] = await shared.store.reader.as_json(job, await shared.store.reader.exactly(job, [number]), steps=True)
+    return json_reply(record)
+
+
+@admin.put("/rollouts/{rollout_id}/exclusion", status_code=204)
+async def exclude_rollout(rollout_id: str, exclusion: Exclusion, shared: Shared) -> None:
+    """Keep a rollout from consumers and from the formats for training. The first reason stands."""
+    job, number = await _find(rollout_id, shared)
+    await shared.store.reader.exactly(job, [number])
+    await shared.store.jobs.exclude_rollout(job, number, exclusion.reason)
 
 
 @admin.get("/rollouts/{rollout_id}/attempts", response_model=list[AttemptRecord])
 async def list_attempts(rollout_id: str, shared: Shared) -> Response:
     """Every attempt at the rollout's stages, oldest first."""
-    job_id, number = parse_rollout_id(rollout_id)
-    return json_reply(await shared.store.reader.attempts(await shared.store.jobs.find(job_id), number))
+    return json_reply(await shared.store.reader.attempts(*await _find(rollout_id, shared)))
 
 
 @admin.get("/rollouts/{rollout_id}/artifacts/{name:path}", response_class=FileReply)
 async def get_artifact(rollout_id: str, name: str, shared: Shared) -> FileReply:
+    return FileReply(await shared.store.reader.artifact(*await _find(rollout_id, shared), name, "agent", "verifier"))
+
+
+async def _find(rollout_id: str, shared: Services) -> tuple[StoredJob, int]:
     job_id, number = parse_rollout_id(rollout_id)
-    job = await shared.store.jobs.find(job_id)
-    return FileReply(await shared.store.reader.artifact(job, number, name, "agent", "verifier"))
+    return await shared.store.jobs.find(job_id), number
+
+
+def _numbers(job: StoredJob, asked: RolloutIds) -> list[int]:
+    parsed = [parse_rollout_id(text) for text in asked.ids]
+    if any(job_id != job.id for job_id, _ in parsed):
+        raise RollyardError(f"some of these rollouts are not job {job.name}'s")
+    return [number for _, number in parsed]
+
+
+def _page(page: Page) -> Response:
+    records, following = page
+    cursor = jsontext.dumps(None if following is None else str(following))
+    return json_reply(b'{"rollouts":[%b],"cursor":%b}' % (b",".join(records), cursor))

@@ -1,11 +1,11 @@
 -- Adds a group of rollouts for each task: all of them or, on a refusal, none.
 -- Each task is its group id, digest, labels and row. Returns the first rollout number and position of each group.
--- keys: job group_ids rollouts data queue_agent
-local samples, priority = tonumber(ARGV[1]), tonumber(ARGV[2])
+-- keys: job group_ids rollouts data waiting
+local samples, priority, split, max_splits = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3], tonumber(ARGV[4])
 if redis.call('EXISTS', K.job) == 0 then return {'missing'} end
 
 local digests = {}
-for i = 3, #ARGV, 4 do
+for i = 5, #ARGV, 4 do
   local group_id, digest = ARGV[i], ARGV[i + 1]
   local known = redis.call('HGET', K.group_ids, group_id)
   local earlier = known and string.match(known, '%S+$') or digests[group_id]
@@ -14,8 +14,14 @@ for i = 3, #ARGV, 4 do
   digests[group_id] = digest
 end
 
+if redis.call('HEXISTS', K.job, 'started.' .. split) == 0 then
+  if setting('splits') >= max_splits then return {'splits'} end
+  redis.call('HINCRBY', K.job, 'splits', 1)
+  redis.call('HSET', K.job, 'started.' .. split, 0)
+end
+
 local placed = {'ok'}
-for i = 3, #ARGV, 4 do
+for i = 5, #ARGV, 4 do
   local entry = redis.call('HGET', K.group_ids, ARGV[i])
   if not entry then
     local first = redis.call('HINCRBY', K.job, 'total', samples) - samples
@@ -25,11 +31,11 @@ for i = 3, #ARGV, 4 do
     redis.call('HSET', K.data, 'labels.' .. first, ARGV[i + 2], 'row.' .. first, ARGV[i + 3])
     local rollout = {
       state = 'queued', stage = 'agent', group = first, position = position, priority = priority, added = now_ms(),
+      split = split, size = samples,
     }
-    for number = first, first + samples - 1 do
-      save(number, rollout)
-      enqueue(number, rollout)
-    end
+    for number = first, first + samples - 1 do save(number, rollout) end
+    redis.call('ZADD', K.waiting, 0, ticket(rollout))
+    redis.call('HINCRBY', K.job, 'waiting', samples)
   end
   table.insert(placed, entry)
 end

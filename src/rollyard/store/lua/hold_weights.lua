@@ -1,10 +1,12 @@
 -- Begins or renews a weight update, which holds the model's calls for another `term`.
--- Returns draining, loading (no call is in flight on any live replica), busy (another update holds it) or ended.
+-- Returns draining, loading (no call is in flight on any live replica), busy (another update holds it), ended,
+-- or the current version if that is above `least`.
 -- keys: replicas drained weights
-local model, id, term, now = ARGV[1], ARGV[2], tonumber(ARGV[3]), now_ms()
+local model, id, term, least, now = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4]), now_ms()
 local weights = cjson.decode(redis.call('HGET', K.weights, model) or '{}')
 if string.find(weights.ended or '', id, 1, true) then return 'ended' end
 if weights.update ~= id then
+  if least and least < (weights.version or 0) then return weights.version end
   if weights.update and weights.expires > now then return 'busy' end
   weights.update, weights.loading = id, nil
   wake('weights')

@@ -21,12 +21,34 @@ for _, stage in ipairs({'agent', 'verifier'}) do
   end
 end
 
+-- Starts the groups that the next `wanted` rollouts belong to, as far as their splits' consumers allow.
+local function start_groups(wanted)
+  local heads, head = {}, redis.call('ZRANGE', K.waiting, 0, 0)[1]
+  while head do
+    local split = read_ticket(head)
+    local allowed = tonumber(redis.call('HGET', K.job, 'allowed.' .. split))
+    local count = allowed and math.max(0, math.min(wanted, allowed - setting('started.' .. split))) or wanted
+    for _, group in ipairs(redis.call('ZRANGEBYLEX', K.waiting, '[' .. head, '(' .. split .. '}', 'LIMIT', 0, count)) do
+      local _, priority, first = read_ticket(group)
+      table.insert(heads, {place(first, priority), group})
+    end
+    head = redis.call('ZRANGEBYLEX', K.waiting, '(' .. split .. '}', '+', 'LIMIT', 0, 1)[1]
+  end
+  table.sort(heads, function(a, b) return a[1] < b[1] end)
+  for _, group in ipairs(heads) do
+    if redis.call('ZCOUNT', K.queue_agent, '-inf', group[1]) >= wanted then break end
+    start_group(group[2])
+  end
+end
+
 for i = 4, #ARGV do
   local stage = ARGV[i]
   local room = setting('parallelism') - running()
   -- Places are kept for waiting verifiers, or no reward would come until the last agent had started.
   if stage == 'agent' then room = room - redis.call('ZCARD', K.queue_verifier) end
-  local popped = redis.call('ZPOPMIN', K['queue_' .. stage], math.max(0, math.min(limit, room)))
+  local wanted = math.max(0, math.min(limit, room))
+  if stage == 'agent' and wanted > 0 then start_groups(wanted) end
+  local popped = redis.call('ZPOPMIN', K['queue_' .. stage], wanted)
   for j = 1, #popped, 2 do
     local number, rollout = popped[j], load(popped[j])
     rollout.state = 'running'

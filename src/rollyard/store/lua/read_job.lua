@@ -5,4 +5,5 @@ for _, stage in ipairs({'agent', 'verifier'}) do
   table.insert(sizes, redis.call('ZCARD', K['queue_' .. stage]) + redis.call('ZCARD', K['delayed_' .. stage]))
   table.insert(sizes, redis.call('ZCARD', K['leases_' .. stage]))
 end
-return {redis.call('HGETALL', K.job), sizes}
+sizes[1] = sizes[1] + setting('waiting')
+return {redis.call('HGETALL', K.job), sizes, redis.call('HGETALL', K.consumers)}

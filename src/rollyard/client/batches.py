@@ -1,0 +1,74 @@
+"""The batches that one client holds. Each is renewed until it is acknowledged or released, or the client dies."""
+
+import asyncio
+from contextlib import suppress
+
+from rollyard.client import lookups
+from rollyard.client.deadline import Deadline
+from rollyard.client.transport import Transport, path
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.groups import GroupBatch, Receipts, RolloutGroup, Take, Taken
+
+_RELEASE_SECONDS = 3
+
+
+class Batches:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._held: dict[str, tuple[str, asyncio.Task[None]]] = {}
+
+    async def take(self, job_id: str, consumer: str, asked: Take, deadline: Deadline, steps: bool) -> GroupBatch | str:
+        """A batch, or what was missing when the time was up."""
+        route = path("jobs", job_id, "consumers", consumer, "batches")
+        try:
+            while True:
+                asked = asked.model_copy(update={"wait_seconds": deadline.wait_seconds, "holding": list(self._held)})
+                taken = Taken.model_validate_json(await self._transport.request("POST", route, asked))
+                if taken.groups or taken.exhausted:
+                    break
+                if deadline.passed:
+                    return taken.missing or ""
+            if taken.groups:
+                own = f"{route}/{asked.id}"
+                self._held[asked.id] = own, asyncio.create_task(self._keep(own, taken.renew_seconds))
+            groups = await self._read(taken, steps)
+        except BaseException:
+            await self._release(asked.id, f"{route}/{asked.id}")
+            raise
+        receipts = [group.receipt for group in taken.groups]
+        return GroupBatch(id=asked.id, job_id=job_id, consumer=consumer, groups=groups, receipts=receipts)
+
+    async def acknowledge(self, batch: GroupBatch) -> None:
+        route = path("jobs", batch.job_id, "consumers", batch.consumer, "acknowledgements")
+        await self._transport.request("POST", route, Receipts(receipts=batch.receipts))
+        self._forget(batch.id)
+
+    async def release(self, batch: GroupBatch) -> None:
+        await self._release(batch.id, path("jobs", batch.job_id, "consumers", batch.consumer, "batches", batch.id))
+
+    async def release_all(self) -> None:
+        await asyncio.gather(*(self._release(batch_id, route) for batch_id, (route, _) in self._held.items()))
+
+    async def _read(self, taken: Taken, steps: bool) -> list[RolloutGroup]:
+        ids = [rollout_id for group in taken.groups for rollout_id in group.rollout_ids]
+        found = iter(await lookups.finished(self._transport, ids, None, steps))
+        groups = [[next(found) for _ in group.rollout_ids] for group in taken.groups]
+        return [
+            RolloutGroup(group_id=g[0].group_id, task_id=g[0].task_id, split=g[0].split, rollouts=g) for g in groups
+        ]
+
+    async def _keep(self, route: str, pause: float) -> None:
+        while True:
+            await asyncio.sleep(pause)
+            with suppress(RollyardError):
+                await self._transport.request("PUT", route)
+
+    async def _release(self, batch_id: str, route: str) -> None:
+        self._forget(batch_id)
+        # Only to free the groups sooner than the batch's lapse would.
+        with suppress(RollyardError, TimeoutError):
+            await asyncio.wait_for(self._transport.request("DELETE", route), _RELEASE_SECONDS)
+
+    def _forget(self, batch_id: str) -> None:
+        if held := self._held.pop(batch_id, None):
+            held[1].cancel()

@@ -1,0 +1,48 @@
+"""Requests about given rollouts, which may be many and of several jobs."""
+
+from collections.abc import Iterable, Iterator
+
+from rollyard.client.deadline import Deadline
+from rollyard.client.transport import Transport, path
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.queries import MAX_PAGE, LookedUp, Lookup
+from rollyard.schemas.records import Rollout, State
+
+_NAMED = 10
+
+
+def by_job(rollout_ids: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each job's id with some of its rollouts' ids, few enough for one request."""
+    if isinstance(rollout_ids, str):
+        raise RollyardError("pass a list of rollout ids, not one id")
+    jobs: dict[str, list[str]] = {}
+    for rollout_id in dict.fromkeys(rollout_ids):
+        if not isinstance(rollout_id, str):
+            raise RollyardError(f"pass rollout ids, such as a group's `rollout_ids`, not a {type(rollout_id).__name__}")
+        jobs.setdefault(rollout_id.partition(".")[0], []).append(rollout_id)
+    for job_id, ids in jobs.items():
+        for start in range(0, len(ids), MAX_PAGE):
+            yield job_id, ids[start : start + MAX_PAGE]
+
+
+async def finished(
+    transport: Transport, rollout_ids: Iterable[str], timeout: float | None, steps: bool
+) -> list[Rollout]:
+    wanted, deadline = rollout_ids if isinstance(rollout_ids, str) else list(rollout_ids), Deadline(timeout)
+    found: dict[str, Rollout] = {}
+    unfinished: dict[str, State] = {}
+    for job_id, ids in by_job(wanted):
+        while ids := [rollout_id for rollout_id in ids if rollout_id not in found]:
+            asked = Lookup(ids=ids, steps=steps, wait_seconds=deadline.wait_seconds)
+            reply = LookedUp.model_validate_json(
+                await transport.request("POST", path("jobs", job_id, "lookups"), asked)
+            )
+            found |= {rollout.id: rollout for rollout in reply.rollouts}
+            if reply.unfinished and deadline.passed:
+                unfinished |= reply.unfinished
+                break
+    if unfinished:
+        named = [f"{rollout_id} is {state}" for rollout_id, state in unfinished.items()]
+        listing = ", ".join(named[:_NAMED]) + ", ..." * (len(named) > _NAMED)
+        raise deadline.error(f"{len(named)} of {len(wanted)} rollouts have not finished: {listing}")
+    return [found[rollout_id] for rollout_id in wanted]

@@ -1,0 +1,45 @@
+"""What trainers call: take, renew, acknowledge."""
+
+from fastapi import Request
+
+from rollyard.schemas.groups import BatchId, ConsumerName, Receipts, Take, Taken
+from rollyard.server.access import ADMIN, NamedJob, Shared, router
+
+admin = router("consumers", ADMIN)
+
+
+@admin.post("/jobs/{job}/consumers/{name}/batches")
+async def take_groups(found: NamedJob, name: ConsumerName, asked: Take, shared: Shared, request: Request) -> Taken:
+    """Hold a batch of complete groups, waiting up to `wait_seconds` for it. A new name starts from the first group."""
+    taken = None
+    async for _ in shared.store.wakes.chances(found.id, "work", asked.wait_seconds):
+        # A batch given to a reader that has gone would be out of reach until it lapsed.
+        if taken and await request.is_disconnected():
+            break
+        taken = await shared.store.consumers.take(found, name, asked)
+        if taken.groups or taken.exhausted:
+            break
+    assert taken
+    return taken
+
+
+@admin.put("/jobs/{job}/consumers/{name}/batches/{batch_id}", status_code=204)
+async def renew_batch(found: NamedJob, name: ConsumerName, batch_id: BatchId, shared: Shared) -> None:
+    await shared.store.consumers.renew(found, name, batch_id)
+
+
+@admin.delete("/jobs/{job}/consumers/{name}/batches/{batch_id}", status_code=204)
+async def release_batch(found: NamedJob, name: ConsumerName, batch_id: BatchId, shared: Shared) -> None:
+    """Give its groups back, to be taken again."""
+    await shared.store.consumers.release(found, name, batch_id)
+
+
+@admin.post("/jobs/{job}/consumers/{name}/acknowledgements", status_code=204)
+async def acknowledge(found: NamedJob, name: ConsumerName, given: Receipts, shared: Shared) -> None:
+    await shared.store.consumers.acknowledge(found, name, given.receipts)
+
+
+@admin.delete("/jobs/{job}/consumers/{name}", status_code=204)
+async def remove_consumer(found: NamedJob, name: ConsumerName, shared: Shared) -> None:
+    """Forget what it has acknowledged, and lift its cap."""
+    await shared.store.consumers.remove(found, name)

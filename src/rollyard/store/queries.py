@@ -1,0 +1,91 @@
+"""Finding a job's rollouts: by filter, in finishing order, or by number."""
+
+import math
+import re
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.queries import ResultQuery, RolloutQuery
+from rollyard.store import keys
+from rollyard.store.jobs import Jobs, StoredJob
+from rollyard.store.reader import Reader
+from rollyard.store.rollout import StoredRollout
+from rollyard.store.wakes import Wakes
+
+Page = tuple[list[bytes], int | None]
+"""Records as JSON, and the next cursor."""
+
+_SCAN_AT_ONCE = 500
+_SCAN_PER_PAGE = 20_000
+
+
+class Queries:
+    def __init__(self, jobs: Jobs, reader: Reader, wakes: Wakes) -> None:
+        self._jobs = jobs
+        self._reader = reader
+        self._wakes = wakes
+
+    async def snapshot(self, job: StoredJob) -> str:
+        """A finished rollout changes only by being excluded, so two counts pin it all and nothing is stored."""
+        finished, excluded = await self._jobs.counters(job.id, "finished", "excluded")
+        return f"{job.id}-{finished}-{excluded}"
+
+    async def page(self, job: StoredJob, query: RolloutQuery) -> Page:
+        total, *now = await self._jobs.counters(job.id, "total", "finished", "excluded")
+        finished, exclusions = _read_snapshot(job, query.snapshot, now) if query.snapshot else (None, math.inf)
+        scanned, stop = int(query.cursor), min(total, int(query.cursor) + _SCAN_PER_PAGE)
+        matches: list[StoredRollout] = []
+        while scanned < stop and len(matches) < query.limit:
+            start, scanned = scanned, min(stop, scanned + _SCAN_AT_ONCE)
+            found = [r for r in await self._reader.states(job.id, range(start, scanned)) if _fits(r, query, finished)]
+            if query.task_id:
+                await self._reader.fill(job.id, found, StoredRollout.label_fields)
+                found = [rollout for rollout in found if rollout.labels["task_id"] == query.task_id]
+            matches += found
+        records = await self._reader.as_json(job, matches[: query.limit], steps=query.steps, exclusions=exclusions)
+        if len(records) < len(matches):
+            return records, matches[len(records)].number
+        return records, scanned if scanned < total else None
+
+    async def results(self, job: StoredJob, query: ResultQuery) -> Page:
+        after = int(query.cursor)
+        async for _ in self._wakes.chances(job.id, "work", query.wait_seconds):
+            finished, over = await self._jobs.counters(job.id, "finished", "finished_at")
+            if over or finished > after:
+                break
+        rollouts = await self._reader.states(job.id, await self._reader.finished(job.id, after, query.limit))
+        records = await self._reader.as_json(job, rollouts, steps=query.steps)
+        return records, None if over and after + len(records) >= finished else after + len(records)
+
+    async def when_finished(self, job: StoredJob, numbers: list[int], wait_seconds: float) -> list[StoredRollout]:
+        """The rollouts, once all have finished or the time is up."""
+        found: dict[int, StoredRollout] = {}
+        unfinished = numbers
+        async for _ in self._wakes.chances(job.id, "work", wait_seconds):
+            found |= {rollout.number: rollout for rollout in await self._reader.exactly(job, unfinished)}
+            if not (unfinished := [number for number in unfinished if "sequence" not in found[number].state]):
+                break
+        return [found[number] for number in numbers]
+
+
+def _read_snapshot(job: StoredJob, text: str, now: list[int]) -> tuple[int, int]:
+    match = re.fullmatch(rf"{job.id}-([0-9]{{1,12}})-([0-9]{{1,12}})", text)
+    if not match or int(match[1]) > now[0] or int(match[2]) > now[1]:
+        raise RollyardError(f"{text!r} is not a snapshot of job {job.name} ({job.id})", ErrorCode.NOT_FOUND)
+    return int(match[1]), int(match[2])
+
+
+def _fits(rollout: StoredRollout, query: RolloutQuery, finished: int | None) -> bool:
+    state = rollout.state
+    return (
+        (finished is None or state.get("sequence", math.inf) <= finished)
+        and query.state in (None, state["state"])
+        and (query.split is None or keys.split_key(query.split) == state["split"])
+        and _between(rollout.reward, query.min_reward, query.max_reward)
+        and _between(rollout.policy_version, query.min_policy_version, query.max_policy_version)
+    )
+
+
+def _between(value: float | None, least: float | None, most: float | None) -> bool:
+    if value is None:
+        return least is None and most is None
+    return (least is None or value >= least) and (most is None or value <= most)

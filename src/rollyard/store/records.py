@@ -1,0 +1,58 @@
+"""Stored rollouts in the shape of `schemas.records`. Plain dicts: building models would cost more than reading."""
+
+from rollyard.schemas import jsontext
+from rollyard.schemas.base import JsonObject
+from rollyard.store import keys
+from rollyard.store.jobs import StoredJob, moment
+from rollyard.store.rollout import StoredRollout
+
+
+def record(
+    job: StoredJob, rollout: StoredRollout, stop_message: str, excluded: str | None, *, steps: bool
+) -> JsonObject:
+    state, agent_tries = rollout.state["state"], rollout.tries_of("agent")
+    agent = rollout.ending(agent_tries[-1]) if agent_tries else {}
+    last = agent if rollout.state["stage"] == "agent" else rollout.ending(len(rollout.tries))
+    error = None
+    if state == "failed":
+        error = {"kind": "infrastructure", "message": stop_message} if "swept" in rollout.state else last["error"]
+    result = agent.get("result", {})
+    verdict = last.get("result", {}) if state == "succeeded" else {}
+    return {
+        "id": keys.rollout_id(job.id, rollout.number),
+        "job": job.name,
+        "job_id": job.id,
+        "task_id": rollout.labels["task_id"],
+        "group_id": rollout.labels["group_id"],
+        "sample": rollout.sample,
+        "split": rollout.labels["split"],
+        "state": state,
+        "attempt": len(agent_tries),
+        "stop_reason": agent.get("stop_reason"),
+        "error": error,
+        "input": jsontext.loads(rollout.row),
+        "output": result.get("output"),
+        "reward": rollout.reward,
+        "metrics": result.get("metrics", {}) | verdict.get("metrics", {}),
+        "artifacts": {name: size for name, (_, size) in rollout.artifacts("agent", "verifier").items()},
+        "policy_version": rollout.policy_version,
+        "sequence": rollout.state.get("sequence"),
+        "finished_at": moment(rollout.state["finished"]) if "finished" in rollout.state else None,
+        "excluded": excluded,
+        "steps": rollout.steps(agent_tries[-1]) if steps and agent_tries else [],
+    }
+
+
+def attempt_record(rollout: StoredRollout, index: int) -> JsonObject:
+    attempt, ending = rollout.tries[index - 1], rollout.ending(index)
+    return {
+        "stage": attempt["stage"],
+        "attempt": rollout.tries_of(attempt["stage"]).index(index) + 1,
+        "started_at": moment(attempt["started"]),
+        "ended_at": moment(attempt["ended"]) if "ended" in attempt else None,
+        "exit_code": ending.get("exit_code"),
+        "error": ending.get("error"),
+        "result": ending.get("result"),
+        "log": ending.get("log", ""),
+        "steps": rollout.steps(index),
+    }
