@@ -53,11 +53,14 @@ async def test_readers_share_the_work_and_one_that_leaves_gives_its_groups_back(
     async with AsyncRolloutStore.connect(shared_server.url, key=ADMIN_KEY) as other:
         theirs, *ours = await asyncio.gather(*(store.take_groups(job.id, "t", 3) for store in (other, *[admin] * 3)))
         assert sorted(group for batch in (theirs, *ours) for group in rewards(batch)) == [[n] for n in range(12)]
-        with pytest.raises(RollyardError, match="12 are held"):
+        assert (await other.take_groups(job.id, "t", 3)).groups == []
+        await admin.release(ours[0])
+        assert rewards(again := await admin.take_groups(job.id, "t", 3)) == rewards(ours[0])
+        for batch in (again, *ours[1:]):
+            await admin.acknowledge(batch)
+        with pytest.raises(RollyardError, match="3 are held"):
             await admin.take_groups(job.id, "t", 3, timeout=0.1)
     assert rewards(await admin.take_groups(job.id, "t", 3)) == rewards(theirs)
-    await admin.release(ours[0])
-    assert rewards(await admin.take_groups(job.id, "t", 3)) == rewards(ours[0])
 
 
 @pytest.mark.parametrize(
@@ -92,6 +95,8 @@ async def test_a_cap_holds_its_own_split_back_until_an_acknowledgement(admin):
         await job.finish(lease)
     batch = await admin.take_groups(job.id, "t", 1, max_unconsumed=2)
     assert (await job.lease(), (await consumer(job)).at_cap, (await job.status()).counts.queued) == ([], True, 6)
+    with pytest.raises(RollyardError, match="consumer t is at its max_unconsumed"):
+        await admin.wait_for_rollouts([f"{job.id}.4"], timeout=0)
     await admin.acknowledge(batch)
     assert len(await job.lease()) == 2
     with pytest.raises(RollyardError, match="use another name"):
@@ -112,6 +117,8 @@ async def test_stragglers_are_cancelled_once_half_their_group_has_succeeded(admi
     await admin.acknowledge(batch)
     assert (rewards(batch), (await consumer(job)).left_out) == ([[0, 1]], {"straggler": 2})
     assert set(await job.runner.heartbeat([lease.id for lease in leases])) == {lease.id for lease in leases[5:]}
+    with pytest.raises(RollyardError, match=r"1 were dropped \(failures"):
+        await admin.take_groups(job.id, "wants-whole-groups", 1, timeout=0)
 
 
 async def test_stale_and_rolled_back_groups_are_dropped(admin):

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from rollyard.client import lookups
 from rollyard.client.batches import Batches
-from rollyard.client.deadline import Deadline
+from rollyard.client.deadline import Deadline, backlog
 from rollyard.client.transport import Transport, path
 from rollyard.client.weights import updating
 from rollyard.schemas.errors import RollyardError, explain
@@ -115,7 +115,7 @@ class AsyncRolloutStore:
             if found.finished:
                 return found
             if deadline.passed:
-                raise deadline.error(_backlog(found))
+                raise deadline.error(backlog(found))
             job = found.job_id
 
     def running_here(self, job: str, workdir: str | os.PathLike[str] = ".") -> AbstractAsyncContextManager[None]:
@@ -194,7 +194,7 @@ class AsyncRolloutStore:
                 yield rollout
                 deadline = Deadline(timeout)
             if (cursor := page.cursor) and not page.rollouts and deadline.passed:
-                raise deadline.error(_backlog(await self.get_job(job_id)))
+                raise deadline.error(backlog(await self.get_job(job_id)))
 
     async def wait_for_rollouts(
         self, rollout_ids: Iterable[str], *, timeout: float | None = None, steps: bool = True
@@ -252,7 +252,7 @@ class AsyncRolloutStore:
         job_id, deadline = (await self.get_job(job)).job_id, Deadline(timeout)
         batch = await self._batches.take(job_id, consumer, asked, deadline, steps)
         if isinstance(batch, str):
-            raise deadline.error(f"{batch}; {_backlog(await self.get_job(job_id))}")
+            raise deadline.error(f"{batch}; {backlog(await self.get_job(job_id))}")
         return batch
 
     async def acknowledge(self, batch: GroupBatch) -> None:
@@ -304,12 +304,6 @@ class AsyncRolloutStore:
         """
         with _checked():
             return updating(self._transport, model, UpdateEnd(version=version, rolled_back=rolled_back), timeout)
-
-
-def _backlog(job: Job) -> str:
-    left = f"job {job.name} still has {job.counts.queued} rollouts queued and {job.counts.running} running"
-    remarks = [", and is suspended" * job.spec.suspend, ", and is not closed" * (not job.closed)]
-    return left + "".join(remarks) + f" ({job.message})" * bool(job.message)
 
 
 @contextmanager

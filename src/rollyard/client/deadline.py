@@ -1,9 +1,10 @@
-"""One timeout over several long polls."""
+"""One timeout over several long polls, and what to say when it has passed."""
 
 import math
 import time
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import Job
 from rollyard.schemas.runner import MAX_WAIT_SECONDS
 
 
@@ -23,3 +24,10 @@ class Deadline:
 
     def error(self, missing: str) -> RollyardError:
         return RollyardError(f"after {self._timeout} s, {missing}", ErrorCode.TIMEOUT)
+
+
+def backlog(job: Job) -> str:
+    parts = [f"job {job.name} still has {job.counts.queued} rollouts queued and {job.counts.running} running"]
+    parts += ["and is suspended"] * job.spec.suspend + ["and is not closed"] * (not job.closed)
+    parts += (f"and consumer {name} is at its max_unconsumed" for name, each in job.consumers.items() if each.at_cap)
+    return ", ".join(parts) + f" ({job.message})" * bool(job.message)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from rollyard.client.deadline import Deadline
+from rollyard.client.deadline import Deadline, backlog
 from rollyard.client.transport import Transport, path
 from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.jobs import Job
 from rollyard.schemas.queries import MAX_PAGE, LookedUp, Lookup
 from rollyard.schemas.records import Rollout, State
 
@@ -44,5 +45,6 @@ async def finished(
     if unfinished:
         named = [f"{rollout_id} is {state}" for rollout_id, state in unfinished.items()]
         listing = ", ".join(named[:_NAMED]) + ", ..." * (len(named) > _NAMED)
-        raise deadline.error(f"{len(named)} of {len(wanted)} rollouts have not finished: {listing}")
+        job = Job.model_validate_json(await transport.request("GET", path("jobs", named[0].partition(".")[0])))
+        raise deadline.error(f"{len(named)} of {len(wanted)} rollouts have not finished: {listing}; {backlog(job)}")
     return [found[rollout_id] for rollout_id in wanted]

@@ -41,7 +41,7 @@ class Take(Request):
     id: BatchId = Field(default_factory=lambda: uuid.uuid4().hex)
     """Picked at random by the caller. A repeat gets the groups that the first request got."""
     holding: list[BatchId] = []
-    """The caller's other batches, which it need not wait for at the end of the job."""
+    """The caller's other batches. At the end of a job, only a caller with none waits for other readers' to lapse."""
     groups: int = Field(ge=1, le=MAX_BATCH_GROUPS)
     wait_seconds: float = Field(0, ge=0, le=MAX_WAIT_SECONDS)
     split: Text = "train"
@@ -70,7 +70,7 @@ class Taken(Reply):
     groups: list[TakenGroup]
     """All that were asked for, or none; fewer only at the end of a finished job."""
     exhausted: bool
-    """The job has finished, and every group has been acknowledged or dropped."""
+    """The job has finished, and no group is left for this caller."""
     missing: str | None
     """If there are no groups yet, what is being waited for."""
     renew_seconds: float

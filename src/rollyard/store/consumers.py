@@ -43,7 +43,7 @@ class Consumers:
         self._replicas = replicas
         self._term_ms = int(lease_seconds * 1000)
 
-    async def take(self, job: StoredJob, name: str, asked: Take) -> Taken:
+    async def take(self, job: StoredJob, name: str, asked: Take, *, set_cap: bool) -> Taken:
         """All the groups that were asked for or none, so that readers cannot starve each other with parts."""
         while True:
             seen = await self._read(job, name, asked.split)
@@ -51,7 +51,8 @@ class Consumers:
             if ledger.split != asked.split:
                 message = f"consumer {name} reads the split {ledger.split!r}; use another name for {asked.split!r}"
                 raise RollyardError(message, ErrorCode.CONFLICT)
-            ledger.cap = asked.max_unconsumed
+            if set_cap:
+                ledger.cap = asked.max_unconsumed
             self._reclaim(ledger, seen.now_ms, asked.id)
             if asked.id not in ledger.batches and _can_fill(ledger, seen, asked):
                 await self._choose(job, ledger, seen, asked)
@@ -139,10 +140,11 @@ class Consumers:
         facts.append(f"{seen.started - seen.complete} have started and are not complete")
         facts += [f"{status.held} are held and not acknowledged"] * bool(status.held)
         facts += [f"{count} were dropped ({reason})" for reason, count in status.dropped.items()]
-        facts += [f"max_unconsumed={ledger.cap} keeps more from starting"] * status.at_cap
+        # Readers that each hold a batch would wait for each other for ever.
+        awaits_others = ledger.batches and ledger.batches.keys().isdisjoint(asked.holding)
         return Taken(
             groups=groups,
-            exhausted=seen.over and not status.ready and ledger.batches.keys() <= set(asked.holding),
+            exhausted=seen.over and not status.ready and not awaits_others,
             missing=None if groups else "; ".join(facts),
             renew_seconds=self._term_ms / 6000,
         )

@@ -11,7 +11,7 @@ def sift(rollouts: list[StoredRollout], excluded: dict[int, str], asked: Take, w
     for rollout in rollouts:
         if rollout.number in excluded:
             left_out[rollout.number] = "excluded"
-        elif "straggler" in rollout.state:
+        elif "straggler" in rollout.state and asked.straggler_seconds is not None:
             left_out[rollout.number] = "straggler"
         elif rollout.state["state"] != "succeeded" and asked.on_failure != "keep":
             if asked.on_failure == "drop_group":

@@ -42,7 +42,8 @@ async def add_tasks(link: Link, job: StoredJob, batch: TaskBatch) -> list[Group]
         if verdict == b"closed":
             raise RollyardError(f"job {job.name} is closed, so it takes no more tasks", ErrorCode.CONFLICT)
         if verdict == b"conflict":
-            message = f"group_id {entries[0].decode()!r} was already added with other content; use a new one"
+            advice = "use a new one. Tasks before it may have been added"
+            message = f"group_id {entries[0].decode()!r} was already added with other content; {advice}"
             raise RollyardError(message, ErrorCode.CONFLICT)
         for task, entry in zip(chunk, entries, strict=True):
             first, position = map(int, entry.split()[:2])

@@ -16,7 +16,8 @@ async def take_groups(found: NamedJob, name: ConsumerName, asked: Take, shared: 
         # A batch given to a reader that has gone would be out of reach until it lapsed.
         if taken and await request.is_disconnected():
             break
-        taken = await shared.store.consumers.take(found, name, asked)
+        # Only once, or two readers with different caps would keep waking each other.
+        taken = await shared.store.consumers.take(found, name, asked, set_cap=not taken)
         if taken.groups or taken.exhausted:
             break
     assert taken
