@@ -71,6 +71,7 @@ def test_an_export_accounts_for_every_rollout():
         rollout_of(calls[:1], reward=None),
         rollout_of([], steps=[Event(name="no calls")]),
         *(rollout_of(calls, state=state, reward=None) for state in ["failed", "failed", "running"]),
+        rollout_of(calls, excluded="it read the answers"),
     ]
     written = write_sequences(rollouts, file := io.BytesIO())
     lines = [json.loads(line) for line in file.getvalue().splitlines()]
@@ -86,8 +87,8 @@ def test_an_export_accounts_for_every_rollout():
     assert written.records == 3
     assert written.figures == {"rollouts": 2, "calls": 4, "breaks": 1, "break_rate": 0.5} | {
         "rollouts_without_reward": 1,
-        "rollouts_left_out": {"nothing_trainable": 1, "failed": 2, "running": 1},
+        "rollouts_left_out": {"nothing_trainable": 1, "failed": 2, "running": 1, "excluded": 1},
         "calls_left_out": 1,
     }
-    assert "Rollouts left out: nothing trainable 1, failed 2, running 1." in written.remarks
+    assert "Rollouts left out: nothing trainable 1, failed 2, running 1, excluded 1." in written.remarks
     assert write_sequences([], file).figures["break_rate"] is None

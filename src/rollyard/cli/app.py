@@ -135,14 +135,36 @@ def show(
 def export(
     server: "Server",
     job: JobName,
-    out: Annotated[Path, Option(help="The file to write; - is standard output.")] = Path("-"),
-    format_name: Annotated[str, Option("--format", help="jsonl, or sequences to train on.")] = "jsonl",
+    out: Annotated[Path, Option(help="The file to write, or for lance and tunix a new folder; - is stdout.")] = Path(
+        "-"
+    ),
+    format_name: Annotated[
+        str, Option("--format", help="jsonl or parquet; to train on: sequences, sft, rllib, lance, atif or tunix.")
+    ] = "jsonl",
+    task: Annotated[str | None, Option(metavar="ID", help="Only this task's rollouts.")] = None,
+    state: Annotated[str | None, Option(help="Only queued, running, succeeded, failed or cancelled ones.")] = None,
+    split: Annotated[str | None, Option(help="Only this split, such as train. Default: all.")] = None,
+    min_reward: Annotated[float | None, Option(help="Only those with at least this reward.")] = None,
+    max_reward: Annotated[float | None, Option(help="Only those with at most this reward.")] = None,
+    min_policy_version: Annotated[int | None, Option(help="Only those whose oldest call is of this or later.")] = None,
+    max_policy_version: Annotated[int | None, Option(help="Only those whose oldest call is of this or before.")] = None,
+    snapshot: Annotated[str | None, Option(help="Read the job as it was when store.snapshot() gave this.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write a job's rollouts, in task then sample order."""
     from rollyard.cli import jobs
 
-    jobs.export_job(server, job, out, format_name, as_json)
+    filters = jobs.checked_filters(
+        task_id=task,
+        state=state,
+        split=split,
+        min_reward=min_reward,
+        max_reward=max_reward,
+        min_policy_version=min_policy_version,
+        max_policy_version=max_policy_version,
+        snapshot=snapshot,
+    )
+    jobs.export_job(server, job, out, format_name, filters, as_json)
 
 
 @app.command()

@@ -4,11 +4,16 @@ import json
 import re
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import cast
+
+from pydantic import ValidationError
 
 from rollyard import exports
 from rollyard.cli.output import note, report, say_json, say_table
 from rollyard.cli.server import Server
 from rollyard.cli.summary import duration_text, reward_text, say_job, say_rollout
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.queries import Filters, RolloutQuery
 
 _ROLLOUT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.\d+")
 
@@ -36,14 +41,31 @@ def show(server: Server, name: str, as_json: bool) -> None:
             say_rollout(store.get_rollout(name), store.list_attempts(name))
 
 
-def export_job(server: Server, name: str, out: Path, format_name: str, as_json: bool) -> None:
+def checked_filters(**flags: object) -> Filters:
+    given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        query = RolloutQuery.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        flag = str(problem["loc"][0]).removesuffix("_id").replace("_", "-")
+        raise RollyardError(f"--{flag}: {problem['msg']}") from None
+    for name, low, high in (
+        ("reward", query.min_reward, query.max_reward),
+        ("policy-version", query.min_policy_version, query.max_policy_version),
+    ):
+        if low is not None and high is not None and low > high:
+            raise RollyardError(f"--min-{name} {low} is above --max-{name} {high}, so nothing could match")
+    return cast(Filters, given)
+
+
+def export_job(server: Server, name: str, out: Path, format_name: str, filters: Filters, as_json: bool) -> None:
     write = exports.writer_for(format_name)
-    exports.check_writable(out)
+    exports.check_writable(out, write)
     with server.store() as store:
         job = store.get_job(name)
-        if not job.finished:
+        if not job.finished and "snapshot" not in filters:
             note(f"warning: job {job.name} has not finished; its rollouts are written as they stand")
-        written = exports.export(store.iter_rollouts(job.job_id), out, write)
+        written = exports.export(store.iter_rollouts(job.job_id, **filters), out, write)
     summary = {"job_id": job.job_id, "out": str(out), "records": written.records} | written.figures
     if out != exports.STDOUT:
         report(as_json, summary, "\n".join([f"Wrote {written.records:,} records to {out}.", *written.remarks]))

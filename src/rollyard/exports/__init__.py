@@ -8,16 +8,31 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from rollyard.exports.atif import write_atif, write_tunix
+from rollyard.exports.folders import FolderWriter
 from rollyard.exports.jsonl import write_jsonl
+from rollyard.exports.lance import write_lance
+from rollyard.exports.parquet import write_parquet
+from rollyard.exports.rllib import write_rllib
 from rollyard.exports.sequences import write_sequences
+from rollyard.exports.sft import write_sft
 from rollyard.exports.written import Written
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import Rollout
 
-Writer = Callable[[Iterable[Rollout], IO[bytes]], Written]
+Writer = Callable[[Iterable[Rollout], IO[bytes]], Written] | FolderWriter
 """Writes rollouts as they come."""
 
-FORMATS: dict[str, Writer] = {"jsonl": write_jsonl, "sequences": write_sequences}
+FORMATS: dict[str, Writer] = {
+    "jsonl": write_jsonl,
+    "parquet": write_parquet,
+    "sequences": write_sequences,
+    "sft": write_sft,
+    "rllib": write_rllib,
+    "lance": FolderWriter(write_lance),
+    "atif": write_atif,
+    "tunix": FolderWriter(write_tunix),
+}
 STDOUT = Path("-")
 
 
@@ -29,6 +44,9 @@ def writer_for(format_name: str) -> Writer:
 
 def export(rollouts: Iterable[Rollout], path: Path, write: Writer) -> Written:
     """A file at `path` is replaced only once the new one is whole and on disk."""
+    if isinstance(write, FolderWriter):
+        with _writing(path):
+            return write.export(rollouts, path)
     if path == STDOUT:
         return write(rollouts, sys.stdout.buffer)
     with _writing(path):
@@ -44,10 +62,18 @@ def export(rollouts: Iterable[Rollout], path: Path, write: Writer) -> Written:
     return written
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, write: Writer = write_jsonl) -> None:
     """Fails now if `export` would fail later, and leaves nothing behind."""
+    if path == STDOUT:
+        if isinstance(write, FolderWriter):
+            raise RollyardError("this format is a folder; name a new one with --out")
+        if write in (write_parquet, write_rllib) and sys.stdout.isatty():
+            raise RollyardError("this format is binary; name a file with --out")
+        return
     with _writing(path):
-        if path != STDOUT and not _is_stream(path):
+        if isinstance(write, FolderWriter):
+            write.check(path)
+        elif not _is_stream(path):
             with _draft(path):
                 pass
 
@@ -59,7 +85,7 @@ def _is_stream(path: Path) -> bool:
 @contextmanager
 def _draft(path: Path) -> Iterator[Path]:
     if path.is_dir():
-        raise RollyardError(f"cannot write {path}: it is a folder; name a file, such as {path / 'rollouts.jsonl'}")
+        raise RollyardError(f"cannot write {path}: it is a folder; name a file inside it")
     draft = path.resolve().with_name(f".rollyard-{uuid.uuid4().hex}.partial")
     if not draft.parent.is_dir():
         raise RollyardError(f"cannot write {path}: there is no folder {draft.parent}")

@@ -1,0 +1,112 @@
+"""A rollout's model calls, in any dialect, as conversations in chat format. Pure."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rollyard.dialects import DIALECTS
+from rollyard.dialects.wire import pick
+from rollyard.schemas import jsontext
+from rollyard.schemas.base import JsonObject
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.records import ModelCall, Rollout
+
+
+class Message(NamedTuple):
+    chat: JsonObject
+    call: ModelCall | None = None
+    """The call that sampled it. A sampled message has one in exactly one conversation, and is context in the rest."""
+
+
+@dataclass
+class Conversation:
+    tools: list[JsonObject]
+    template_options: JsonObject
+    messages: list[Message] = field(default_factory=list)
+
+    def leads_to(self, later: "Conversation") -> bool:
+        return (
+            (self.tools, self.template_options) == (later.tools, later.template_options)
+            and len(self.messages) < len(later.messages)
+            and all(_said(ours) == _said(theirs) for ours, theirs in zip(self.messages, later.messages, strict=False))
+        )
+
+
+def to_conversations(rollout: Rollout) -> tuple[list[Conversation], list[str]]:
+    """The calls, merged wherever a prompt begins with a whole earlier conversation; and why any was left out."""
+    conversations: list[Conversation] = []
+    problems = []
+    for step in rollout.steps:
+        if not isinstance(step, ModelCall):
+            continue
+        try:
+            later = _conversation(step)
+        except RollyardError as error:
+            problems.append(str(error))
+        except (LookupError, TypeError, ValueError, AttributeError):
+            problems.append(f"the call cannot be read as {step.dialect}")
+        else:
+            open_ones = (conversation for conversation in conversations if conversation.leads_to(later))
+            if earlier := max(open_ones, key=lambda conversation: len(conversation.messages), default=None):
+                earlier.messages += later.messages[len(earlier.messages) :]
+            else:
+                conversations.append(later)
+    return conversations, problems
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else jsontext.dumps(value).decode()
+
+
+def _conversation(call: ModelCall) -> Conversation:
+    if call.status != 200:
+        raise RollyardError(f"the call failed with status {call.status}")
+    if "choices" in call.response and call.response["choices"][call.choice].get("finish_reason") in ("abort", "error"):
+        raise RollyardError("the engine gave up on the call")
+    dialect = DIALECTS[call.dialect]
+    request = dialect.to_upstream(call.request) | call.sampling
+    reply = _plain({**dialect.reply_message(call.response, call.choice), "role": "assistant"})
+    given = _completion_prompt(request, call.choice) if call.dialect == "completions" else request["messages"]
+    prompt = [_plain(message) for message in given]
+    if request.get("continue_final_message") and prompt[-1]["role"] == "assistant":
+        start = prompt.pop()
+        reply = start | reply | {"content": start["content"] + reply["content"]}
+    messages = [*map(Message, prompt), Message(reply, call)]
+    return Conversation(list(request.get("tools") or ()), request.get("chat_template_kwargs") or {}, messages)
+
+
+def _completion_prompt(request: JsonObject, choice: int) -> list[JsonObject]:
+    """Empty for a prompt of token ids, which has no text."""
+    prompt = request["prompt"]
+    if isinstance(prompt, list) and isinstance(prompt[0], str):
+        prompt = prompt[choice // (request.get("n") or 1)]
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else []
+
+
+def _plain(message: JsonObject) -> JsonObject:
+    """One spelling of a message, whichever SDK or engine wrote it."""
+    content = message.get("content") or message.get("refusal") or ""
+    if isinstance(content, list) and len(content) == 1 and content[0]["type"] == "text":
+        content = content[0]["text"]
+    plain = {"role": message["role"], "content": content} | pick(message, ("name", "tool_call_id"))
+    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+        plain["reasoning_content"] = reasoning
+    if calls := message.get("tool_calls"):
+        plain["tool_calls"] = [
+            {"id": call.get("id") or "", "type": "function", "function": _function(call["function"])} for call in calls
+        ]
+    return plain
+
+
+def _function(function: JsonObject) -> JsonObject:
+    """Chat templates want the arguments as an object. What a model wrote that is not one stays text."""
+    arguments = function.get("arguments") or {}
+    with suppress(ValueError):
+        if isinstance(arguments, str) and isinstance(parsed := jsontext.loads_untrusted(arguments), dict):
+            arguments = parsed
+    return {"name": function["name"], "arguments": arguments}
+
+
+def _said(message: Message) -> JsonObject:
+    """Most agents send a reply back without its reasoning."""
+    return message.chat | {"reasoning_content": None}

@@ -1,0 +1,92 @@
+"""A lance-context store: one message a row. It has a flag for what not to train on, so every rollout is written."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from rollyard.dialects.wire import without
+from rollyard.exports.batches import batches
+from rollyard.exports.conversations import Message, as_text, to_conversations
+from rollyard.exports.tally import Tally, unfit
+from rollyard.exports.written import Written
+from rollyard.schemas import jsontext
+from rollyard.schemas.base import JsonObject
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.records import ModelCall, Rollout
+
+_GRADE = {"job", "task_id", "sample", "split", "state", "stop_reason", "error", "output", "metrics"}
+
+
+def write_lance(rollouts: Iterable[Rollout], folder: Path) -> Written:
+    try:
+        from lance_context import RolloutStore
+    except ImportError as error:
+        raise RollyardError(
+            f"the lance format needs the `lance` extra ({error}); run `pip install '.[lance]'` in Rollyard's checkout"
+        ) from None
+
+    tally, count = Tally("flagged as not for training"), 0
+    rows = (row for rollout in rollouts for row in _rows(rollout, tally))
+    try:
+        store = RolloutStore.open(str(folder))
+        # The library holds several copies of a batch at once.
+        for batch in batches(rows, lambda row: 4 * len(jsontext.dumps(row))):
+            store.add(batch)
+            store.flush()
+            count += len(batch)
+    except RuntimeError as error:
+        raise RollyardError(f"lance-context could not write the store: {error}") from None
+    return tally.written(count)
+
+
+def _rows(rollout: Rollout, tally: Tally) -> Iterator[JsonObject]:
+    conversations, problems = to_conversations(rollout)
+    rows = [
+        _message_row(message, index, conversation.tools if position == 0 else [])
+        for index, conversation in enumerate(conversations)
+        for position, message in enumerate(conversation.messages)
+    ]
+    rows += (
+        {"role": step.kind} | _content(step.model_dump()) for step in rollout.steps if not isinstance(step, ModelCall)
+    )
+    rows.append({"role": "grade"} | _content(rollout.model_dump(include=_GRADE)))
+
+    shared = {"rollout_id": rollout.id, "problem_id": rollout.group_id, "reward": rollout.reward}
+    flag: JsonObject = {}
+    if cause := unfit(rollout):
+        tally.leave_out(cause)
+        flag = {"include_in_training": False, "exclude_reason": rollout.excluded or cause}
+    else:
+        for problem in problems + [row["exclude_reason"] for row in rows if "exclude_reason" in row]:
+            tally.leave_out_call(rollout, problem)
+        if any("output_tokens" in row for row in rows):
+            tally.keep(rollout)
+        else:
+            tally.leave_out("nothing_trainable")
+    for order, row in enumerate(rows):
+        place = {"id": f"{rollout.id}/{order}", "sequence_order": order}
+        yield shared | place | {"include_in_training": "output_tokens" in row} | row | flag
+
+
+def _message_row(message: Message, conversation_index: int, tools: list[JsonObject]) -> JsonObject:
+    chat, call = message
+    metadata = without(chat, "role", "content") | {"conversation_index": conversation_index}
+    row = {"role": chat["role"], "metadata": metadata | ({"tools": tools} if tools else {})} | _content(chat["content"])
+    if call is None:
+        return row
+    if call.policy_version is not None:
+        row["policy_version"] = str(call.policy_version)
+    if not call.trainable:
+        return row | {"exclude_reason": call.untrainable_reason}
+    prompt, completion = call.prompt_token_ids or [], call.completion_token_ids or []
+    return row | {
+        "input_tokens": prompt,
+        "num_input_tokens": len(prompt),
+        "output_tokens": completion,
+        "num_output_tokens": len(completion),
+        "output_logprobs": call.logprobs,
+        "loss_mask": [1] * len(completion),
+    }
+
+
+def _content(value: object) -> JsonObject:
+    return {"content": as_text(value), "content_type": "text/plain" if isinstance(value, str) else "application/json"}

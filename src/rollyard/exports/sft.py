@@ -1,0 +1,46 @@
+"""One conversation a line, in chat format, for supervised fine-tuning."""
+
+from collections.abc import Iterable
+from typing import IO
+
+from rollyard.exports.conversations import Conversation, to_conversations
+from rollyard.exports.tally import Tally
+from rollyard.exports.written import Written
+from rollyard.schemas import jsontext
+from rollyard.schemas.base import JsonObject
+from rollyard.schemas.records import Rollout
+
+
+def write_sft(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
+    """Text needs no token ids, so a call that is untrainable for want of them is written."""
+    tally, lines = Tally(), 0
+    for rollout in tally.fit(rollouts):
+        conversations, problems = to_conversations(rollout)
+        whole = [conversation for conversation in conversations if not conversation.messages[0].call]
+        for problem in problems + ["the call has no prompt as text"] * (len(conversations) - len(whole)):
+            tally.leave_out_call(rollout, problem)
+        if not whole:
+            tally.leave_out("nothing_trainable")
+            continue
+        file.writelines(jsontext.dumps(_line(rollout, *numbered)) + b"\n" for numbered in enumerate(whole))
+        tally.keep(rollout)
+        lines += len(whole)
+    return tally.written(lines)
+
+
+def _line(rollout: Rollout, index: int, conversation: Conversation) -> JsonObject:
+    return {
+        "messages": [
+            chat | {"weight": int(call is not None)} if chat["role"] == "assistant" else chat
+            for chat, call in conversation.messages
+        ],
+        "tools": conversation.tools,
+        "chat_template_kwargs": conversation.template_options,
+        "rollout_id": rollout.id,
+        "task_id": rollout.task_id,
+        "group_id": rollout.group_id,
+        "sample": rollout.sample,
+        "split": rollout.split,
+        "conversation_index": index,
+        "reward": rollout.reward,
+    }
