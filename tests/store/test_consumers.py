@@ -55,7 +55,8 @@ async def test_readers_share_the_work_and_one_that_leaves_gives_its_groups_back(
         assert sorted(group for batch in (theirs, *ours) for group in rewards(batch)) == [[n] for n in range(12)]
         assert (await other.take_groups(job.id, "t", 3)).groups == []
         await admin.release(ours[0])
-        assert rewards(again := await admin.take_groups(job.id, "t", 3)) == rewards(ours[0])
+        again = await admin.take_groups(job.id, "t", 3)
+        assert rewards(again) == rewards(ours[0])
         for batch in (again, *ours[1:]):
             await admin.acknowledge(batch)
         with pytest.raises(RollyardError, match="3 are held"):
