@@ -88,7 +88,7 @@ def _pad_in_space(rows: list[Row], name: str, space: Any) -> NDArray[Any]:
     if shape is None:
         shape = rows[0].columns[name].shape[1:] if rows else ()
     if dtype is None:
-        dtype = np.result_type(*{row.columns[name].dtype for row in rows} or {np.float64})
+        dtype = np.result_type(*{row.columns[name].dtype for row in rows} or {np.dtype(float)})
     for row in rows:
         values = row.columns[name]
         where = f"rollout {row.rollout_id}: each {name}"
