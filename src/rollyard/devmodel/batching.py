@@ -31,6 +31,10 @@ class _Row:
     def ids(self) -> list[int]:
         return self.prompt + self.completion.ids
 
+    def deliver(self) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.result.set_result(self.completion)
+
 
 class Batcher:
     """Reads the model's weights as they stand at each step, so a trainer can update them between requests."""
@@ -66,6 +70,8 @@ class Batcher:
                 if failure:
                     with contextlib.suppress(InvalidStateError):
                         row.result.set_exception(failure)
+                elif row.completion.finish_reason:
+                    row.deliver()
                 elif not row.result.done():
                     self._waiting.put(row)
 
@@ -105,9 +111,12 @@ class Batcher:
             )
             for row, logprobs in zip(rows, output.logits[:, -1].float().log_softmax(-1).cpu(), strict=True):
                 row.completion.add(_sample(logprobs, row), row.sampling, self._tokenizer, self._end_ids)
+            if all(row.completion.finish_reason or row.result.done() for row in rows):
+                # The last replies wait until the model's mode is restored: a trainer goes on as soon as it has them.
+                return
+            for row in rows:
                 if row.completion.finish_reason:
-                    with contextlib.suppress(InvalidStateError):
-                        row.result.set_result(row.completion)
+                    row.deliver()
             going = [index for index, row in enumerate(rows) if not row.result.done()]
             if not going:
                 return
