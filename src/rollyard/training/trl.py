@@ -1,0 +1,201 @@
+"""A job's rollouts, as TRL's `GRPOTrainer` takes them."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+from rollyard.client.blocking import RolloutStore
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.records import Rollout
+from rollyard.sequences import to_sequences
+
+__all__ = ["GRPORollouts"]
+
+_log = logging.getLogger(__name__)
+_MAX_EMPTY_BATCHES = 5
+# The settings of GRPOConfig that engines know by the same name, with the value that turns each off.
+_OPTIONAL_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
+
+
+class _Row(NamedTuple):
+    """One rollout, under the keys that TRL reads or passes on to reward functions."""
+
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    logprobs: list[float]
+    env_mask: list[int]
+    rollout_id: str
+    rollout_reward: float | None
+    rollout_sequences: int
+
+
+class GRPORollouts:
+    """Pass this as a `GRPOTrainer`'s `rollout_func`, and its `reward` among the `reward_funcs`.
+
+    `job` is an open job with a model, whose policy version is kept at the trainer's step. `load_weights(trainer)` is
+    called in every process whenever that step has changed, while the model's calls are held; leave it out if the
+    endpoint follows the weights by itself. `timeout` bounds the wait for one batch, in seconds.
+    """
+
+    def __init__(
+        self,
+        store: RolloutStore,
+        job: str,
+        *,
+        load_weights: Callable[[Any], object] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        _require_trl()
+        if not isinstance(store, RolloutStore):
+            raise RollyardError(f"GRPORollouts takes a RolloutStore, not {type(store).__name__}")
+        found = store.get_job(job)
+        if found.closed or found.finished:
+            raise RollyardError(f"job {found.name} takes no more tasks; create one with `tasks.keepOpen: true`")
+        if found.spec.model is None:
+            raise RollyardError(f"job {found.name} has no model to train; set its `model.name`")
+        self._store, self._job, self._model = store, found.job_id, found.spec.model.name
+        self._load_weights, self._timeout = load_weights, timeout
+        self._trainer: Any = None
+        self._version: int | None = None
+        self._left_out: list[bool] = []
+        self._empty_batches = 0
+
+    def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
+        """One row for each prompt, in order. Every process of the trainer must make this call together."""
+        from accelerate.utils import broadcast_object_list, gather_object
+
+        self._attach(trainer)
+        self._publish_weights(trainer)
+        # TRL slices a group across processes, so one of them collects for all.
+        everyones = gather_object(prompts)
+        rows = self._collect(everyones, trainer) if trainer.accelerator.is_main_process else []
+        [rows] = broadcast_object_list([rows])
+        self._left_out = [row.rollout_reward is None for row in rows]
+        start = trainer.accelerator.process_index * len(prompts)
+        return {key: [getattr(row, key) for row in rows[start : start + len(prompts)]] for key in _Row._fields}
+
+    @staticmethod
+    def reward(
+        rollout_reward: list[float | None],
+        rollout_sequences: list[int],
+        log_metric: Callable[[str, float], None],
+        **_: Any,
+    ) -> list[float | None]:
+        """The reward function: each rollout's own reward, or None for one that is left out."""
+        for reward, sequences in zip(rollout_reward, rollout_sequences, strict=True):
+            log_metric("rollouts/left_out", float(reward is None))
+            log_metric("rollouts/split", float(sequences > 1))
+        return rollout_reward
+
+    def _attach(self, trainer: Any) -> None:
+        """TRL leaves a row out only if every reward function gives None. Otherwise it adds our None up as 0."""
+        if trainer is self._trainer:
+            return
+        if trainer.tools:
+            raise RollyardError("GRPOTrainer ignores the loss mask when it has tools; give them to the agent instead")
+        calculate = trainer._calculate_rewards
+
+        def calculate_and_leave_out(*args: Any, **kwargs: Any) -> Any:
+            rewards = calculate(*args, **kwargs)
+            rewards[self._left_out] = float("nan")
+            return rewards
+
+        trainer._calculate_rewards = calculate_and_leave_out
+        self._trainer, self._version = trainer, None
+
+    def _publish_weights(self, trainer: Any) -> None:
+        step = trainer.state.global_step
+        if step == self._version:
+            return
+        hold: AbstractContextManager[None] = nullcontext()
+        if trainer.accelerator.is_main_process:
+            # Only a checkpoint starts above step 0. A new run that is behind has more likely taken another's model.
+            resumed = 0 < step < self._store.get_policy_version(self._model)
+            hold = self._store.updating_weights(self._model, version=step, rolled_back=resumed)
+        with hold:
+            if self._load_weights:
+                trainer.accelerator.wait_for_everyone()
+                self._load_weights(trainer)
+                trainer.accelerator.wait_for_everyone()
+        self._version = step
+
+    def _collect(self, prompts: list[Any], trainer: Any) -> list[_Row]:
+        training = trainer.model.training
+        samples = trainer.num_generations if training else trainer.num_generations_eval
+        distinct = prompts[::samples]
+        if prompts != [prompt for prompt in distinct for _ in range(samples)]:
+            raise RollyardError(f"each prompt must come {samples} times in a row, as GRPOTrainer's sampler gives them")
+        groups = self._store.add_tasks(
+            self._job,
+            [prompt if isinstance(prompt, Mapping) else {"prompt": prompt} for prompt in distinct],
+            samples=samples,
+            sampling=_sampling(trainer.args),
+            split="train" if training else "validation",
+        )
+        ids = [rollout_id for group in groups for rollout_id in group.rollout_ids]
+        try:
+            rollouts = self._store.wait_for_rollouts(ids, timeout=self._timeout)
+        except BaseException:
+            # Nobody will read them, and they would hold up the next batch.
+            with suppress(RollyardError):
+                self._store.cancel_rollouts(ids)
+            raise
+        rows = [_row(rollout, trainer.eos_token_ids[0]) for rollout in rollouts]
+        self._empty_batches = self._empty_batches + 1 if all(row.rollout_reward is None for row in rows) else 0
+        if self._empty_batches >= _MAX_EMPTY_BATCHES:
+            raise RollyardError(
+                f"{self._empty_batches} batches in a row had no rollout to train on; "
+                f"rollout {rollouts[0].id} {_why_left_out(rollouts[0])}"
+            )
+        return rows
+
+
+def _require_trl() -> None:
+    advice = "Run `pip install '.[trl]'` in Rollyard's checkout."
+    try:
+        import trl
+    except ImportError as error:
+        raise RollyardError(f"Training with TRL needs the `trl` extra ({error}). {advice}") from error
+    if tuple(int(part) for part in trl.__version__.split(".")[:2]) < (1, 20):
+        raise RollyardError(f"Training with TRL needs its version 1.20, not {trl.__version__}. {advice}")
+
+
+def _sampling(config: Any) -> dict[str, Any]:
+    """The loss assumes the trainer's temperature, so it always overrides the job's and the agent's."""
+    chosen = {name: value for name, off in _OPTIONAL_SAMPLING.items() if (value := getattr(config, name)) != off}
+    return {"temperature": config.temperature} | {name: value for name, value in chosen.items() if value is not None}
+
+
+def _why_left_out(rollout: Rollout) -> str | None:
+    if rollout.excluded is not None:
+        return f"was excluded: {rollout.excluded}"
+    if rollout.state != "succeeded":
+        cause = rollout.error and rollout.error.message.partition("\n")[0]
+        return f"failed: {cause}" if rollout.state == "failed" else f"was {rollout.state}"
+    if rollout.reward is None:
+        return "has no reward"
+    calls = [step for step in rollout.steps if step.kind == "model_call"]
+    if not any(call.trainable and call.completion_token_ids for call in calls):
+        return f"has no trainable tokens: {calls[-1].untrainable_reason if calls else 'it made no model call'}"
+    return None
+
+
+def _row(rollout: Rollout, filler: int) -> _Row:
+    if reason := _why_left_out(rollout):
+        _log.warning("Rollout %s is left out of training. It %s", rollout.id, reason)
+        # TRL wants a row for every prompt, and a token in every row.
+        return _Row([filler], [filler], [0.0], [0], rollout.id, None, 0)
+    sequences = to_sequences(rollout)
+    # A row holds one sequence. Joining them would train tokens after a context that they were not sampled after.
+    kept = max(sequences, key=lambda sequence: sum(sequence.loss_mask))
+    start = kept.loss_mask.index(1)
+    return _Row(
+        prompt_ids=kept.token_ids[:start],
+        completion_ids=kept.token_ids[start:],
+        logprobs=kept.logprobs[start:],
+        env_mask=kept.loss_mask[start:],
+        rollout_id=rollout.id,
+        rollout_reward=rollout.reward,
+        rollout_sequences=len(sequences),
+    )
