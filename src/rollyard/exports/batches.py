@@ -6,7 +6,7 @@ from typing import TypeVar
 T = TypeVar("T")
 BATCH_BYTES = 16 << 20
 # What an item takes in memory, however little it holds.
-_OVERHEAD_BYTES = 2048
+_OVERHEAD_BYTES = 8192
 
 
 def batches(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:

@@ -17,8 +17,7 @@ def write_parquet(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
     rows = (pa.RecordBatch.from_pylist([to_row(rollout.model_dump())], SCHEMA) for rollout in rollouts)
     count = 0
     with pq.ParquetWriter(file, SCHEMA, compression="zstd") as writer:
-        # A row's fifty small buffers take far more than their content.
-        for batch in batches(rows, lambda row: row.nbytes + 8192):
+        for batch in batches(rows, lambda row: row.nbytes):
             writer.write_table(pa.Table.from_batches(batch).combine_chunks())
             count += len(batch)
     return Written(count)

@@ -81,7 +81,7 @@ def _defaults(model: type[BaseModel]) -> JsonObject:
 
 
 _ROLLOUT_FIELDS = _defaults(Rollout)
-_STEP_FIELDS = {fields["kind"]: fields for fields in map(_defaults, (ModelCall, EnvStep, Event))}
+_STEP_FIELDS = {"model_call": _defaults(ModelCall), "env_step": _defaults(EnvStep), "event": _defaults(Event)}
 
 
 def to_row(record: JsonObject) -> JsonObject:
