@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# What reads our exports back. RLlib's own extra would hold gymnasium back, so its imports are named.
+JUDGES := trl==1.20.0 datasets==5.2.0 lance-context==0.6.7 atif==1.8.0 ray==2.61.0 dm_tree lz4 ormsgpack scipy tensorboardX
 
 .PHONY: demo test test-heavy e2e bench bench-gateway lint
 
@@ -15,7 +17,7 @@ BIN := .venv/bin
 
 .venv/heavy: .venv/dev
 	scripts/install_torch.sh
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[model]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[model,trl,lance]' $(JUDGES)
 	$(BIN)/python -m pip install --quiet --no-deps gguf==0.19.0
 	@# Two of its modules judge our sequences, and need none of its many dependencies.
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/openenv openenv==0.10.0
