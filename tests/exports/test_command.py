@@ -127,6 +127,7 @@ def test_lance_context_reads_the_store(shell):
         assert row["output_logprobs"] == pytest.approx(call["logprobs"])
         assert row["loss_mask"] == [1] * len(call["logprobs"])
         assert (row["reward"], row["policy_version"], row["problem_id"]) == (1, "0", shell.rollouts[0]["group_id"])
+    assert {row["metadata"]["split"] for row in chat} == {"train"}
     assert {row.get("reward") for row in unrewarded + crashed} == {None}
     assert [json.loads(row["content"])["action"] for row in episode[:-1]] == [0, 1, 2]
     flags = {(row["include_in_training"], row["exclude_reason"]) for row in crashed + excluded}

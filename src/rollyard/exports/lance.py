@@ -64,6 +64,7 @@ def _rows(rollout: Rollout, tally: Tally) -> Iterator[JsonObject]:
             tally.leave_out("nothing_trainable")
     for order, row in enumerate(rows):
         place = {"id": f"{rollout.id}/{order}", "sequence_order": order}
+        row["metadata"] = row.get("metadata", {}) | {"split": rollout.split}
         yield shared | place | {"include_in_training": "output_tokens" in row} | row | flag
 
 
