@@ -151,7 +151,7 @@ def test_failures_stay_out_of_the_baseline_of_a_group_that_two_processes_share(s
     assert first["log"]["rollouts/left_out"] == pytest.approx(2 / 6)
     assert first["log"]["rollouts/split"] == pytest.approx(1 / 6)
     assert 0 < first["log"]["grad_norm"] < math.inf
-    assert first["loads"] == second["loads"] == [0, 1]
+    assert first["loads"] == second["loads"] == [0, 1, 2]
     stored = list(store.iter_rollouts(job))
     assert [(r.sample, r.policy_version) for r in stored] == [(sample, step) for step in (0, 1) for sample in range(6)]
     assert first["rows"]["rollout_id"] + second["rows"]["rollout_id"] == [rollout.id for rollout in stored[6:]]
@@ -209,7 +209,7 @@ def test_the_example_moves_the_weights_and_the_policy_version(tmp_path):
     ]
     subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     with RolloutStore.open(tmp_path / "rollouts") as store:
-        assert store.get_policy_version("policy") == 1
+        assert store.get_policy_version("policy") == 2
         rollouts = list(store.iter_rollouts("repeat"))
     assert [[call.policy_version for call in r.steps] for r in rollouts] == [[0, 0]] * 8 + [[1, 1]] * 8
     log = json.loads((tmp_path / "trainer_state.json").read_text())["log_history"]

@@ -102,11 +102,12 @@ class GRPORollouts:
             return rewards
 
         trainer._calculate_rewards = calculate_and_leave_out
+        trainer.add_callback(_when_training_ends(lambda: self._publish_weights(trainer, changed=True)))
         self._trainer, self._version = trainer, None
 
-    def _publish_weights(self, trainer: Any) -> None:
+    def _publish_weights(self, trainer: Any, *, changed: bool = False) -> None:
         step = trainer.state.global_step
-        if step == self._version:
+        if step == self._version and not changed:
             return
         hold: AbstractContextManager[None] = nullcontext()
         if trainer.accelerator.is_main_process:
@@ -149,6 +150,15 @@ class GRPORollouts:
                 f"rollout {rollouts[0].id} {_why_left_out(rollouts[0])}"
             )
         return rows
+
+
+def _when_training_ends(call: Callable[[], None]) -> Any:
+    """By then the trainer holds its last weights, or has gone back to its best without changing its step."""
+    from transformers import TrainerCallback
+
+    callback = TrainerCallback()
+    callback.on_train_end = lambda *_, **__: call()
+    return callback
 
 
 def _require_trl() -> None:
