@@ -24,10 +24,14 @@ class Settings(BaseSettings):
     fd: int | None = None
     """An inherited listening socket, in place of host and port."""
     admin_key: str | None = Field(None, repr=False)
+    read_key: str | None = Field(None, repr=False)
     redis_url: str = Field(repr=False, pattern=r"^(redis|rediss|unix)://")
     redis_password: str | None = Field(None, repr=False)
     models: list[Model] = []
     lease_seconds: float = Field(30, ge=0.5)
+    archive_url: str | None = Field(None, repr=False, pattern=r"^(/|file:///|s3://)")
+    archive_after_seconds: float = Field(600, ge=0)
+    retention_seconds: float | None = Field(None, ge=0)
 
     @model_validator(mode="after")
     def _private_without_key(self) -> Self:
