@@ -1,0 +1,96 @@
+"""The agent and verifier of a chaos job, under any isolation. It needs only `rollyard`.
+
+It notes what the server has acknowledged to it, a JSON line each: in the file $CHAOS_JOURNAL, or else in its log.
+`checker.tasks` describes a row.
+"""
+
+import http.client
+import json
+import os
+import time
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import rollyard
+
+# The retries of OpenAI's SDK, which takes a second of CPU to import.
+RETRY_PAUSES = (0.5, 1, None)
+JOURNAL = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT) if (path := os.environ.get("CHAOS_JOURNAL")) else 1
+
+
+class Episode:
+    def __init__(self, attempt, stage):
+        self.attempt = attempt
+        self.run = int.from_bytes(os.urandom(6))
+        self.identity = {"rollout": attempt.rollout_id, "stage": stage, "attempt": attempt.attempt, "run": self.run}
+        self.started = time.time()
+
+    def note(self, sent, **what):
+        line = json.dumps({"chaos": self.identity, "started": self.started, "sent": sent, **what})
+        os.write(JOURNAL, f"{line}\n".encode())
+
+    def step(self, index):
+        sent, steps = time.time(), self.attempt._wiring.steps
+        # Not `rollyard.Event`, since importing pydantic would be most of a process's cost.
+        self.attempt.record(Step(kind="event", name="chaos", data={"by": self.identity, "index": index}))
+        steps.flush()
+        if steps.problem:
+            raise RuntimeError(steps.problem)
+        self.note(sent, step=index)
+
+    def call(self, index):
+        sent, wiring = time.time(), self.attempt._wiring
+        message = {"role": "user", "content": json.dumps({"by": self.identity, "index": index})}
+        body = json.dumps({"model": wiring.model, "messages": [message], "max_tokens": 4})
+        for retry, pause in enumerate(RETRY_PAUSES):
+            try:
+                reply = post(wiring.model_url, wiring.model_key, body, retry)
+                return self.note(sent, call=reply["id"])
+            except (OSError, http.client.HTTPException):
+                if pause is None:
+                    raise
+                time.sleep(pause)
+
+
+class Step(SimpleNamespace):
+    def __iter__(self):
+        return iter(vars(self).items())
+
+
+def post(base_url, key, body, retry):
+    address = urlsplit(base_url)
+    connection = http.client.HTTPConnection(address.netloc, timeout=600)
+    try:
+        headers = {"authorization": f"Bearer {key}", "x-stainless-retry-count": retry}
+        connection.request("POST", f"{address.path}/chat/completions", body, headers)
+        response = connection.getresponse()
+        content = response.read()
+    finally:
+        connection.close()
+    if response.status != 200:
+        raise (ConnectionError if response.status >= 500 else RuntimeError)(f"{response.status}: {content!r}")
+    return json.loads(content)
+
+
+def act(attempt):
+    task, episode = attempt.input, Episode(attempt, "agent")
+    for index in range(task["steps"]):
+        episode.step(index)
+        if index == 0:
+            time.sleep(task["seconds"])
+        if index < task["calls"]:
+            episode.call(index)
+    if task["crash"]:
+        raise RuntimeError("this task crashes its agent")
+    return {"output": {"n": task["n"], "sample": attempt.sample, "run": episode.run}}
+
+
+def verify(attempt):
+    task, output = attempt.input["task"], attempt.input["output"]
+    if task["steps"] > 1:
+        Episode(attempt, "verifier").step(0)
+    return {"reward": output["n"] + output["sample"] / 64, "metrics": {"scored_run": output["run"]}}
+
+
+if __name__ == "__main__":
+    rollyard.run_agent(lambda attempt: (verify if "task" in attempt.input else act)(attempt))
