@@ -38,3 +38,9 @@ class Settings(BaseSettings):
         if not self.admin_key and not is_loopback(self.host):
             raise ValueError(f"set ROLLYARD_ADMIN_KEY to listen on {self.host}: without a key only loopback is allowed")
         return self
+
+    @model_validator(mode="after")
+    def _read_key_restricts(self) -> Self:
+        if self.read_key and self.admin_key in (None, "", self.read_key):
+            raise ValueError("ROLLYARD_READ_KEY needs ROLLYARD_ADMIN_KEY to be set, and to differ from it")
+        return self
