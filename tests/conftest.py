@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from rollyard import AsyncRolloutStore
-from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
+from tests.support.servers import ADMIN_KEY, ServerProcess, chosen_redis
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -25,7 +25,7 @@ def pytest_runtest_makereport():
 
 @pytest.fixture(scope="session")
 def shared_redis(tmp_path_factory):
-    with RedisProcess(tmp_path_factory.mktemp("redis")) as process:
+    with chosen_redis(tmp_path_factory.mktemp("redis")) as process:
         yield process
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from rollyard import AsyncRolloutStore, Model
 from tests.support.jobs import VERIFIER, Driver
-from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
+from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess, chosen_redis
 
 LEASE_SECONDS = 3
 
@@ -16,7 +16,7 @@ def own(tmp_path_factory):
     folder = tmp_path_factory.mktemp("outages")
     models = '[{"name": "seeded", "endpoints": ["http://127.0.0.1:1"]}]'
     with (
-        RedisProcess(folder) as redis,
+        chosen_redis(folder) as redis,
         ServerProcess(redis.url, folder / "log", lease_seconds=LEASE_SECONDS, models=models) as server,
     ):
         yield redis, server

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import suppress
+from itertools import combinations
 
 import redis
 
@@ -55,6 +56,56 @@ class RedisProcess(Restartable):
     def _loaded(self):
         with suppress(redis.RedisError):
             return self.client.dbsize() >= 0
+
+
+class RedisClusterProcesses(Restartable):
+    """Three nodes that share the slots equally, with no replicas. `url` is the first one's."""
+
+    def __init__(self, folder, *flags):
+        self.nodes, self._bus_ports, self.client = [], [free_port() for _ in range(3)], None
+        for port in self._bus_ports:
+            (own := folder / f"node-{port}").mkdir()
+            cluster = ["--cluster-enabled", "yes", "--cluster-port", str(port), "--cluster-require-full-coverage", "no"]
+            self.nodes.append(RedisProcess(own, *cluster, *flags))
+        self.url = self.nodes[0].url
+
+    def start(self):
+        try:
+            for node in self.nodes:
+                node.start()
+            if not self.client:
+                self._join()
+            eventually(lambda: all(map(self._serves, self.nodes)))
+        except BaseException:
+            self.kill()
+            raise
+        self.client = self.client or _EveryNode.from_url(self.url)
+
+    def kill(self):
+        for node in self.nodes:
+            node.kill()
+
+    def _join(self):
+        for i, node in enumerate(self.nodes):
+            node.client.execute_command("CLUSTER ADDSLOTSRANGE", 16384 * i // 3, 16384 * (i + 1) // 3 - 1)
+            node.client.execute_command("CLUSTER SET-CONFIG-EPOCH", i + 1)
+        for (node, _), (other, bus_port) in combinations(zip(self.nodes, self._bus_ports, strict=True), 2):
+            node.client.execute_command("CLUSTER MEET", "127.0.0.1", other.port, bus_port)
+
+    @staticmethod
+    def _serves(node):
+        info = node.client.execute_command("CLUSTER INFO")
+        return (info["cluster_state"], info["cluster_slots_ok"]) == ("ok", "16384")
+
+
+class _EveryNode(redis.RedisCluster):
+    def keys(self, pattern="*"):
+        return super().keys(pattern, target_nodes=self.PRIMARIES)
+
+
+def chosen_redis(folder, *flags):
+    """One node, or a Redis Cluster if $ROLLYARD_TEST_REDIS_CLUSTER is set."""
+    return (RedisClusterProcesses if os.environ.get("ROLLYARD_TEST_REDIS_CLUSTER") else RedisProcess)(folder, *flags)
 
 
 class ServerProcess(Restartable):

@@ -5,11 +5,15 @@ import hashlib
 import re
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any, ParamSpec, TypeVar
 
 from redis import exceptions
-from redis.asyncio import Redis
+from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.client import PubSub
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.store import keys
@@ -17,6 +21,7 @@ from rollyard.store import keys
 P = ParamSpec("P")
 T = TypeVar("T")
 Argument = str | bytes | int | float
+_Call = tuple[tuple[Argument, ...], asyncio.Future[Any]]
 
 _PIPELINE_LENGTH = 512
 _PATIENCE_SECONDS = 3600
@@ -26,6 +31,7 @@ _PASSING = (
     exceptions.TimeoutError,
     exceptions.ReadOnlyError,
     exceptions.ClusterError,
+    exceptions.RedisClusterException,
     exceptions.TryAgainError,
 )
 
@@ -57,25 +63,45 @@ class Script:
 
 
 class Link:
+    """To one Redis, or to the Redis Cluster that the URL's node is part of."""
+
     def __init__(self, url: str, password: str | None) -> None:
+        self._url = url
         # RESP2 gives replies one shape on every server and client version.
-        self.redis: Redis = Redis.from_url(
-            url, password=password, protocol=2, socket_timeout=30, socket_connect_timeout=5
-        )
-        self._waiting: list[tuple[tuple[Argument, ...], asyncio.Future[Any]]] = []
-        self._sender: asyncio.Task[None] | None = None
+        self._options: dict[str, Any] = {
+            "password": password,
+            "protocol": 2,
+            "socket_timeout": 30,
+            "socket_connect_timeout": 5,
+        }
+        self._redis: Redis | RedisCluster | None = None
+        self._connecting = asyncio.Lock()
+        # Each node has its own queue and pipelines, so that one which is away holds up and fails only its own calls.
+        self._waiting: dict[str, list[_Call]] = {}
+        self._senders: dict[str, asyncio.Task[None]] = {}
 
     async def close(self) -> None:
-        if self._sender:
-            self._sender.cancel()
-        await self.redis.aclose()
+        for sender in self._senders.values():
+            sender.cancel()
+        if self._redis:
+            await self._redis.aclose()
 
     async def call(self, *command: Argument) -> Any:
+        redis = self._redis or await self._connect()
+        node = "" if isinstance(redis, Redis) else _node_for(redis, command)
         reply = asyncio.get_running_loop().create_future()
-        self._waiting.append((command, reply))
-        if self._sender is None:
-            self._sender = asyncio.create_task(self._send_waiting())
+        if node not in self._senders:
+            self._waiting[node] = []
+            self._senders[node] = asyncio.create_task(self._send_waiting(redis, node))
+        self._waiting[node].append((command, reply))
         return await reply
+
+    async def subscription(self) -> PubSub:
+        redis = self._redis or await self._connect()
+        if isinstance(redis, Redis):
+            return redis.pubsub(ignore_subscribe_messages=True)
+        # Every node hears every message. A random one, so that the next try passes over a node that is away.
+        return redis.pubsub(redis.get_random_node(), ignore_subscribe_messages=True)
 
     async def run(self, script: Script, tag: str, *arguments: Argument) -> Any:
         names = [keys.key(tag, name) for name in script.key_names]
@@ -93,11 +119,20 @@ class Link:
             found.update((field, value) for field, value in zip(part, values, strict=True) if value is not None)
         return found
 
-    async def _send_waiting(self) -> None:
+    async def _connect(self) -> Redis | RedisCluster:
+        async with self._connecting:
+            try:
+                self._redis = self._redis or await _client(self._url, self._options)
+            except Exception as error:
+                raise _translated(error) from None
+            return self._redis
+
+    async def _send_waiting(self, redis: Redis | RedisCluster, node: str) -> None:
+        waiting = self._waiting[node]
         try:
-            while self._waiting:
-                batch, self._waiting = self._waiting[:_PIPELINE_LENGTH], self._waiting[_PIPELINE_LENGTH:]
-                pipeline = self.redis.pipeline(transaction=False)
+            while batch := waiting[:_PIPELINE_LENGTH]:
+                del waiting[:_PIPELINE_LENGTH]
+                pipeline = redis.pipeline(transaction=False)
                 for command, _ in batch:
                     pipeline.execute_command(*command)
                 try:
@@ -112,7 +147,32 @@ class Link:
                     else:
                         reply.set_result(result)
         finally:
-            self._sender = None
+            del self._senders[node], self._waiting[node]
+
+
+async def _client(url: str, options: dict[str, Any]) -> Redis | RedisCluster:
+    async with Redis.from_url(url, **options) as probe:
+        if not (await probe.info("cluster")).get("cluster_enabled"):
+            single: Redis = Redis.from_url(url, **options)
+            return single
+    return await RedisCluster.from_url(
+        url,
+        **options,
+        # Callers decide what to send again, as with one node. Redirections are still followed.
+        retry=Retry(NoBackoff(), 0),
+        require_full_coverage=False,
+        # The URL's name may be all that still holds once every node has a new address.
+        dynamic_startup_nodes=False,
+    )
+
+
+def _node_for(cluster: RedisCluster, command: tuple[Argument, ...]) -> str:
+    """Picks only the queue: the client routes each command itself."""
+    position = 3 if command[0] in ("EVAL", "EVALSHA") else 1
+    with suppress(IndexError, exceptions.SlotNotCoveredError):
+        if node := cluster.get_node_from_key(str(command[position])):
+            return node.name
+    return ""
 
 
 def _translated(error: Exception) -> Exception:

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from redis.exceptions import RedisError
+from redis.exceptions import RedisClusterException, RedisError
 
+from rollyard.schemas.errors import RollyardError
 from rollyard.store import keys
 from rollyard.store.link import Link
 
@@ -30,8 +31,8 @@ class Wakes:
 
     async def listen(self) -> None:
         while True:
-            with suppress(RedisError, OSError):
-                async with self._link.redis.pubsub(ignore_subscribe_messages=True) as subscription:
+            with suppress(RedisError, RedisClusterException, RollyardError, OSError):
+                async with await self._link.subscription() as subscription:
                     await subscription.subscribe(keys.WAKE_CHANNEL)
                     while True:
                         if message := await subscription.get_message(timeout=10):
