@@ -3,6 +3,8 @@ image:
   pullPolicy: Never
 stubModel:
   enabled: true
+archive:
+  volume: {enabled: true, size: 5Gi}
 redis:
   storage:
     size: 2Gi

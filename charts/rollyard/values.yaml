@@ -6,8 +6,8 @@ image:
 # Names of Secrets for pulling images.
 imagePullSecrets: []
 
-# A Secret with the entries `admin-key` and, for the chart's own Redis, `redis-password`. Without one, the chart
-# generates both and keeps them across upgrades. Argo CD and `helm template` cannot keep them, and need this.
+# A Secret with the entries `admin-key`, `redis-password` for the chart's own Redis, and optionally `read-key`. Without
+# one, the chart generates them and keeps them across upgrades. Argo CD and `helm template` cannot, and need this.
 existingSecret: ""
 
 # The models that jobs can name.
@@ -17,6 +17,26 @@ models: []
 #    engine: vllm
 #    servedName: Qwen/Qwen3-8B
 #    apiKeySecret: {name: vllm, key: api-key}
+
+# Where finished rollouts move, out of Redis's memory: a bucket or a volume. With neither, they stay in Redis.
+archive:
+  # s3://bucket/prefix
+  url: ""
+  # The name of a Secret of AWS_* variables, for the server.
+  credentialsSecret: ""
+  volume:
+    # Make a claim, which is kept on uninstall.
+    enabled: false
+    size: 20Gi
+    className: ""
+    # Use this claim, and make none.
+    existingClaim: ""
+    # Of either claim. ReadWriteOnce keeps the server's pods on one node; ReadWriteMany lets them spread.
+    accessMode: ReadWriteOnce
+  # How long a complete group stays in Redis.
+  afterSeconds: 600
+# Delete a job and its rollouts, archived ones too, this long after it ends. By default they are kept.
+retentionSeconds: null
 
 server:
   replicas: 1
@@ -54,6 +74,8 @@ redis:
     repository: docker.io/library/redis
     tag: "8.2"
     pullPolicy: IfNotPresent
+  # Let only the server's pods connect. It needs a network plugin that enforces NetworkPolicies.
+  networkPolicy: true
   # Redis's maxmemory, as a share of its memory limit. Rewriting the append-only file needs the rest.
   maxMemoryPercent: 50
   # Kubernetes does not let these change after the first install.

@@ -11,6 +11,11 @@ import pytest
 import yaml
 
 from rollyard.schemas.registry import Engine, Model
+from rollyard.schemas.runner import Lease
+from rollyard.schemas.spec import JobSpec
+from rollyard.server.settings import Settings
+from rollyard_operator import manifests
+from rollyard_operator.settings import Settings as OperatorSettings
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts/rollyard"
@@ -118,6 +123,95 @@ def test_external_redis_replaces_the_charts_own():
     assert "ROLLYARD_REDIS_PASSWORD" not in env(render(redis={"external": {"url": "redis://cache"}}), "server")
 
 
+def test_three_keys_are_made_and_only_the_read_key_may_be_missing():
+    items = render()
+    (secret,) = of_kind(items, "Secret")
+    refs = {ref["key"]: ref for ref in env(items, "server").values() if isinstance(ref, dict)}
+    assert refs.keys() == secret["data"].keys() == {"admin-key", "read-key", "redis-password"}
+    assert len(set(secret["data"].values())) == 3
+    assert [ref for ref in refs.values() if ref.get("optional")] == [env(items, "server")["ROLLYARD_READ_KEY"]]
+
+
+def storage_settings(items, monkeypatch):
+    with monkeypatch.context() as patch:
+        for name, value in env(items, "server").items():
+            patch.setenv(name, value if isinstance(value, str) else value["key"])
+        settings = Settings()
+    return settings.archive_url, settings.archive_after_seconds, settings.retention_seconds
+
+
+def test_the_archive_and_retention_are_off_until_set(monkeypatch):
+    items = render()
+    assert storage_settings(items, monkeypatch) == (None, 600, None)
+    assert not of_kind(items, "PersistentVolumeClaim")
+    assert storage_settings(render(retentionSeconds=0), monkeypatch) == (None, 600, 0)
+
+    archive = {"url": "s3://bucket/$(HOME)", "credentialsSecret": "aws", "afterSeconds": 0}
+    items = render(archive=archive, retentionSeconds=31_536_001)
+    assert storage_settings(items, monkeypatch) == (archive["url"], 0, 31_536_001)
+    given = {name: pod["containers"][0].get("envFrom") for name, pod in pods(items).items()}
+    assert given == dict.fromkeys(given) | {"server": [{"secretRef": {"name": "aws"}}]}
+    assert "affinity" not in pods(items)["server"]
+
+
+@pytest.mark.parametrize("volume", [{"enabled": True}, {"existingClaim": "mine", "accessMode": "ReadWriteMany"}])
+def test_an_archive_volume_is_kept_and_every_server_pod_can_mount_it(volume, monkeypatch):
+    required, own = "requiredDuringSchedulingIgnoredDuringExecution", {"topologyKey": "zone"}
+    items = render(archive={"volume": volume}, server={"affinity": {"podAffinity": {required: [own]}}})
+    pod, claims = pods(items)["server"], of_kind(items, "PersistentVolumeClaim")
+    mounts = {mount["mountPath"]: mount["name"] for mount in pod["containers"][0]["volumeMounts"]}
+    (mounted,) = [each for each in pod["volumes"] if each["name"] == mounts[storage_settings(items, monkeypatch)[0]]]
+    name, terms = mounted["persistentVolumeClaim"]["claimName"], pod["affinity"]["podAffinity"][required]
+    if "existingClaim" in volume:
+        assert (name, claims, terms) == ("mine", [], [own])
+        return
+    (claim,) = claims
+    assert (claim["metadata"]["name"], claim["metadata"]["annotations"]) == (name, {"helm.sh/resource-policy": "keep"})
+    assert (terms[0], terms[1]["topologyKey"]) == (own, "kubernetes.io/hostname")
+    assert selected(terms[1]["labelSelector"], pod_labels(items)) == {"server"}
+
+
+def pod_labels(items):
+    owners = of_kind(items, "Deployment", "StatefulSet", "Pod")
+    return {component(item): item["spec"].get("template", item)["metadata"]["labels"] for item in owners}
+
+
+def selected(selector, labels):
+    assert selector.keys() == {"matchLabels"}
+    return {name for name, own in labels.items() if selector["matchLabels"].items() <= own.items()}
+
+
+def job_pods(labels):
+    """Each kind of pod that the operator makes, for a job whose templates ask for these labels."""
+    program = {"command": ["x"]}
+    asked = {"podTemplate": {"metadata": {"labels": labels}}}
+    job = {"image": "env", "config": program, "tasks": {"file": "t.jsonl"}, "verifier": program | asked}
+    spec, owner = JobSpec.model_validate(job | asked), manifests.Owner("job", "rl", "uid")
+    settings = OperatorSettings(url="http://server", admin_key="key", platform_image="platform")
+    made = {"tasks": manifests.tasks_pod(owner, spec, "key", 1, settings)}
+    for stage in spec.stages:
+        lease = Lease(
+            id="a", rollout_id="r", task_id="0", sample=0, split="train", stage=stage, attempt=1, image="env",
+            command=["x"], env={}, input="{}", timeout_seconds=60, token="t", model=None, model_key=None,
+        )  # fmt: skip
+        made[stage] = manifests.attempt_pod(owner, spec, lease, settings)
+        made[f"warm {stage}"] = manifests.warm_pod(owner, spec, stage, "1", "key", settings)
+    return made
+
+
+def test_only_the_server_may_reach_redis_whatever_labels_a_job_asks_for():
+    items = render(stubModel={"enabled": True})
+    labels = pod_labels(items) | {"another release's": pod_labels(render("other"))["server"]}
+    labels |= {kind: pod["metadata"]["labels"] for kind, pod in job_pods(labels["server"]).items()}
+    (policy,) = (item["spec"] for item in of_kind(items, "NetworkPolicy"))
+    (rule,) = policy["ingress"]
+    (peer,) = rule["from"]
+    assert (selected(policy["podSelector"], labels), policy["policyTypes"]) == ({"redis"}, ["Ingress"])
+    assert (peer.keys(), selected(peer["podSelector"], labels)) == ({"podSelector"}, {"server"})
+    assert rule["ports"] == [{"protocol": "TCP", "port": 6379}]
+    assert not of_kind(render(redis={"networkPolicy": False}), "NetworkPolicy")
+
+
 @pytest.mark.parametrize(("limit", "expected"), [("2Gi", 2**30), ("1.5Gi", 3 * 2**28), ("500M", 250_000_000)])
 def test_maxmemory_follows_the_limit(limit, expected):
     items = render(redis={"resources": {"limits": {"memory": limit}}})
@@ -154,6 +248,11 @@ def test_any_release_name_gives_valid_and_distinct_names():
     ("values", "complaint"),
     [
         ({"server": {"replica": 2}}, "replica"),
+        ({"archive": {"url": "/data"}}, "url"),
+        ({"archive": {"url": "s3://id:secret@bucket"}}, "url"),
+        ({"archive": {"url": "s3://bucket", "volume": {"enabled": True}}}, "both set"),
+        ({"archive": {"credentialsSecret": "aws"}}, "without archive.url"),
+        ({"retentionSeconds": "7d"}, "retentionSeconds"),
         ({"models": [MODEL, MODEL]}, "listed twice"),
         ({"models": [MODEL | {"apiKey": "secret"}]}, "apiKey"),
         ({"models": [MODEL | {"endpoints": ["judge:8000"]}]}, "endpoints"),

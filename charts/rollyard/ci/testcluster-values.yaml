@@ -2,6 +2,8 @@
 # releases fit on its one node.
 image:
   pullPolicy: Never
+archive:
+  volume: {enabled: true}
 server:
   resources:
     requests: {cpu: 10m, memory: 64Mi}

@@ -82,6 +82,8 @@ securityContext:
   runAsUser: 10001
   runAsGroup: 10001
   fsGroup: 10001
+  # Or every start would walk all of a volume's files.
+  fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
 {{- with (first .).Values.imagePullSecrets }}
 imagePullSecrets:
@@ -144,4 +146,25 @@ securityContext:
 {{- end }}
 {{- $units := dict "M" 1e6 "G" 1e9 "T" 1e12 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
 {{- mulf (regexFind "^[0-9.]+" $limit) (get $units (regexFind "[A-Za-z]+$" $limit)) .Values.redis.maxMemoryPercent 0.01 | int64 }}
+{{- end }}
+
+{{/* The name of the archive's claim, if it is on a volume. */}}
+{{- define "rollyard.archiveClaim" -}}
+{{- $volume := .Values.archive.volume -}}
+{{ $volume.existingClaim | default (empty $volume.enabled | ternary "" (printf "%s-archive" (include "rollyard.name" .))) }}
+{{- end }}
+
+{{/* The server's affinity, as JSON. A ReadWriteOnce volume attaches to one node, so replicas, and the new pod of a
+rolling update, must join the pods that have it. The scheduler lets the first pod of such a group go anywhere. */}}
+{{- define "rollyard.serverAffinity" -}}
+{{- $affinity := .Values.server.affinity | default dict | deepCopy }}
+{{- if and (include "rollyard.archiveClaim" .) (eq .Values.archive.volume.accessMode "ReadWriteOnce") }}
+  {{- $labels := include "rollyard.selector" (list . "server") | fromYaml }}
+  {{- $together := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" $labels) }}
+  {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+  {{- $toPods := $affinity.podAffinity | default dict }}
+  {{- $toPods = set $toPods $required (append (get $toPods $required | default list) $together) }}
+  {{- $affinity = set $affinity "podAffinity" $toPods }}
+{{- end }}
+{{- toJson $affinity }}
 {{- end }}

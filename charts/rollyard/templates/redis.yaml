@@ -12,6 +12,26 @@ spec:
     {{- include "rollyard.selector" (list . "redis") | nindent 4 }}
   ports:
     - {name: redis, port: 6379, targetPort: 6379}
+{{- if .Values.redis.networkPolicy }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "rollyard.metadata" (list . "redis") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "rollyard.selector" (list . "redis") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        # The operator sets the component of every job's pod, so no podTemplate can match this.
+        - podSelector:
+            matchLabels:
+              {{- include "rollyard.selector" (list . "server") | nindent 14 }}
+      ports:
+        - {protocol: TCP, port: 6379}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: StatefulSet

@@ -5,7 +5,7 @@ kind: Secret
 metadata:
   {{- include "rollyard.metadata" (list . "keys") | nindent 2 }}
 data:
-  {{- range list "admin-key" "redis-password" }}
+  {{- range list "admin-key" "read-key" "redis-password" }}
   {{ . }}: {{ get $kept . | default (randAlphaNum 40 | b64enc) | quote }}
   {{- end }}
 {{- end }}

@@ -1,3 +1,5 @@
+{{- $claim := include "rollyard.archiveClaim" . }}
+{{- $placed := set (deepCopy .Values.server) "affinity" (include "rollyard.serverAffinity" . | fromJson) -}}
 apiVersion: v1
 kind: Service
 metadata:
@@ -26,7 +28,7 @@ spec:
     metadata:
       {{- include "rollyard.podMetadata" (list . "server" .Values.server) | nindent 6 }}
     spec:
-      {{- include "rollyard.pod" (list . .Values.server) | nindent 6 }}
+      {{- include "rollyard.pod" (list . $placed) | nindent 6 }}
       automountServiceAccountToken: false
       containers:
         - name: server
@@ -36,6 +38,9 @@ spec:
             - {name: ROLLYARD_HOST, value: 0.0.0.0}
             - {name: ROLLYARD_PORT, value: "8000"}
             {{- include "rollyard.secretEnv" (list "ROLLYARD_ADMIN_KEY" (include "rollyard.secretName" .) "admin-key") | nindent 12 }}
+            - name: ROLLYARD_READ_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ include "rollyard.secretName" . | quote }}, key: read-key, optional: true}
             - name: ROLLYARD_REDIS_URL
             {{- if .Values.redis.external.url }}
               value: {{ include "rollyard.literal" .Values.redis.external.url }}
@@ -56,6 +61,18 @@ spec:
             {{- with .Values.server.leaseSeconds }}
             - {name: ROLLYARD_LEASE_SECONDS, value: {{ quote . }}}
             {{- end }}
+            {{- if or $claim .Values.archive.url }}
+            - name: ROLLYARD_ARCHIVE_URL
+              value: {{ include "rollyard.literal" (.Values.archive.url | default "/archive") }}
+            - {name: ROLLYARD_ARCHIVE_AFTER_SECONDS, value: {{ toJson .Values.archive.afterSeconds | quote }}}
+            {{- end }}
+            {{- if not (kindIs "invalid" .Values.retentionSeconds) }}
+            - {name: ROLLYARD_RETENTION_SECONDS, value: {{ toJson .Values.retentionSeconds | quote }}}
+            {{- end }}
+          {{- with .Values.archive.credentialsSecret }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:
@@ -78,5 +95,11 @@ spec:
               exec: {command: [sleep, "3"]}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if $claim }}
+            - {name: archive, mountPath: /archive}
+            {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- with $claim }}
+        - {name: archive, persistentVolumeClaim: {claimName: {{ quote . }}}}
+        {{- end }}
