@@ -76,6 +76,7 @@ def _use_server(
             env["ROLLYARD_REDIS_URL"] = redis_url or held.enter_context(embedded_redis(data_dir))
             if not redis_url:
                 env.pop("ROLLYARD_REDIS_PASSWORD", None)
+                env.setdefault("ROLLYARD_ARCHIVE_URL", str(data_dir.absolute() / "archive"))
                 # The server becomes Redis's user, so that they always stop in that order.
                 files.append(held.enter_context(redis.claim()).fileno())
             if key := choose_key():

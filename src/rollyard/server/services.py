@@ -2,13 +2,15 @@
 
 from rollyard.gateway.upstream import Upstream
 from rollyard.server.settings import Settings
+from rollyard.store.archive.mover import Keeping
 from rollyard.store.store import Store
 
 
 class Services:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.store = Store(settings.redis_url, settings.redis_password, settings.lease_seconds)
+        keeping = Keeping(settings.archive_url, settings.archive_after_seconds, settings.retention_seconds)
+        self.store = Store(settings.redis_url, settings.redis_password, settings.lease_seconds, keeping)
         self.upstream = Upstream()
         self.ready = False
 

@@ -67,7 +67,10 @@ class Attempts:
 
     async def finish(self, job: StoredJob, reports: dict[AttemptId, Report]) -> list[str]:
         """Judge and end attempts. Returns the ids of those that were over already."""
-        rollouts = {r.number: r for r in await self._reader.states(job.id, (attempt.number for attempt in reports))}
+        rollouts = {
+            r.number: r
+            for r in await self._reader.states(job.id, (attempt.number for attempt in reports), archived=False)
+        }
         live = {a: rollouts[a.number] for a in reports if a.number in rollouts and rollouts[a.number].is_live(a)}
         posting = [rollout for rollout in live.values() if rollout.tries[-1].get("posted")]
         await self._reader.fill(job.id, posting, lambda rollout: [rollout.posted_result_field()])

@@ -100,14 +100,14 @@ class Jobs:
         if keys.JOB_ID.fullmatch(name_or_id) and (job := await self.by_id(name_or_id)):
             return job
         for entry in reversed(await self._named(name_or_id)):
-            if job := await self._indexed(entry):
+            if job := await self.indexed(entry):
                 return job
         raise missing_job(name_or_id)
 
     async def newest_first(self) -> list[StoredJob]:
         entries = await self._link.call("ZRANGE", keys.JOB_INDEX, 0, -1)
         entries.sort(key=lambda entry: entry.split()[1], reverse=True)
-        return [job for job in await asyncio.gather(*map(self._indexed, entries)) if job]
+        return [job for job in await asyncio.gather(*map(self.indexed, entries)) if job]
 
     async def status(self, job: StoredJob) -> Job:
         pairs, sizes, consumers = await self._link.run(_READ, job.id)
@@ -120,7 +120,7 @@ class Jobs:
             counts = (int(fields.get(f"{counter}.{split}", 0)) for counter in ("started", "complete"))
             status.consumers[name.decode()] = ledger.status(*counts)
         if not status.finished:
-            status.message = status.message or await self._obstacle(job)
+            status.message = status.message or await self._obstacle(job, fields.get("archive_error"))
         return status
 
     async def counters(self, job_id: str, *names: str) -> list[int]:
@@ -129,14 +129,24 @@ class Jobs:
             raise missing_job(job_id)
         return [int(value or 0) for value in values]
 
-    async def _obstacle(self, job: StoredJob) -> str | None:
+    async def _obstacle(self, job: StoredJob, archive_error: str | None) -> str | None:
         if (use := job.spec.model) and not await self._registry.get(use.name):
             return f"model {use.name!r} is not registered; add it with `rollyard model add` or Helm's `models`"
+        problems = [str(RedisFullError())] if await self.is_full(job.id) else []
+        problems += [f"rollouts cannot be archived: {archive_error}"] * bool(archive_error)
+        return "; ".join(problems) or None
+
+    async def is_full(self, job_id: str) -> bool:
+        """Whether the Redis that holds this job is."""
         try:
-            await self._link.run(_PROBE_ROOM, job.id)
-        except RedisFullError as full:
-            return str(full)
-        return None
+            await self._link.run(_PROBE_ROOM, job_id)
+        except RedisFullError:
+            return True
+        return False
+
+    async def is_kept(self, job_id: str) -> bool:
+        exists, deleting = await self._link.call("HMGET", keys.key(job_id, "job"), "name", "deleting")
+        return bool(exists and not deleting)
 
     async def change(self, job: StoredJob, change: JobChange) -> None:
         for name, value in change.model_dump(exclude_none=True).items():
@@ -165,13 +175,13 @@ class Jobs:
         self._cache.pop(job.id, None)
         await self._link.call("SREM", keys.ACTIVE_JOBS, job.id)
         for entry in await self._named(job.name):
-            await self._indexed(entry)
+            await self.indexed(entry)
 
     async def _named(self, name: str) -> list[bytes]:
         entries: list[bytes] = await self._link.call("ZRANGEBYLEX", keys.JOB_INDEX, f"[{name} ", f"({name}!")
         return entries
 
-    async def _indexed(self, entry: bytes) -> StoredJob | None:
+    async def indexed(self, entry: bytes) -> StoredJob | None:
         """The index is only a hint, so an entry that has outlived its job is dropped."""
         job_id = entry.split()[2].decode()
         if await self._link.call("EXISTS", keys.key(job_id, "job")):

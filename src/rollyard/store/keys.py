@@ -22,6 +22,8 @@ REGISTRY_TAG = "registry"
 JOB_KEYS = (
     "job",  # hash: the spec, settings, flags and counters
     "group_ids",  # hash: group id -> its first rollout number, position and digest
+    "archived_ids",  # hash: the same of archived groups, packed as `lua/_shared.lua` says
+    "segments",  # sorted set: descriptions of the archive's files, by their last receipt
     "rollouts",  # hash: rollout number -> state, as JSON that scripts read
     "data",  # hash: rows, results and steps, which scripts never read
     "notes",  # sorted set, by prefix: what is known of live attempts, and goes when they end
@@ -43,6 +45,13 @@ JOB_KEYS = (
 JOB_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ROLLOUT_ID = re.compile(rf"({JOB_ID.pattern})\.(0|[1-9][0-9]{{0,11}})")
 _ATTEMPT_ID = re.compile(rf"{_ROLLOUT_ID.pattern}\.((?:agent|verifier)\.[0-9a-f]+)")
+
+
+def check_format(found: bytes) -> None:
+    if int(found) > FORMAT:
+        raise RollyardError(
+            f"this data is in format {int(found)}, and this Rollyard reads up to {FORMAT}: upgrade Rollyard"
+        )
 
 
 def key(tag: str, name: str) -> str:

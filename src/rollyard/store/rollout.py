@@ -95,5 +95,17 @@ class StoredRollout:
     def step_fields(self, index: int) -> list[str]:
         return [f"{self.number}.{index}.{n}" for n in range(1, self.tries[index - 1].get("entries", 0) + 1)]
 
+    def all_fields(self) -> list[str]:
+        return [*self.label_fields(), f"row.{self.state['group']}", *self.own_fields()]
+
+    def own_fields(self) -> list[str]:
+        """Those that it does not share with its group."""
+        names = []
+        for index, attempt in enumerate(self.tries, 1):
+            artifacts = [f".artifact.{name}" for name in attempt.get("artifacts", ())]
+            suffixes = ["", *artifacts, *[".result"] * ("posted" in attempt)]
+            names += [f"{self.number}.{index}{suffix}" for suffix in suffixes] + self.step_fields(index)
+        return names
+
     def posted_result_field(self) -> str:
         return f"{self.number}.{len(self.tries)}.result"

@@ -7,6 +7,8 @@ import structlog
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.registry import Model
 from rollyard.store import keys
+from rollyard.store.archive.mover import Keeping, Mover
+from rollyard.store.archive.segments import Archive
 from rollyard.store.attempts import Attempts
 from rollyard.store.calls import Calls
 from rollyard.store.consumers import Consumers
@@ -24,12 +26,14 @@ log = structlog.get_logger()
 
 
 class Store:
-    def __init__(self, url: str, password: str | None, lease_seconds: float) -> None:
+    def __init__(self, url: str, password: str | None, lease_seconds: float, keeping: Keeping) -> None:
         self.link = Link(url, password)
         self.wakes = Wakes(self.link)
         self.registry = Registry(self.link)
         self.jobs = Jobs(self.link, self.registry)
-        self.reader = Reader(self.link)
+        archive = Archive(self.link, keeping.archive_url)
+        self.reader = Reader(self.link, archive)
+        self.mover = Mover(self.link, self.jobs, self.reader, archive, keeping, lease_seconds)
         self.replicas = Replicas(self.link, self.wakes)
         self.updates = Updates(self.link, self.wakes, lease_seconds)
         self.calls = Calls(self.link, self.reader, self.replicas)
@@ -46,15 +50,15 @@ class Store:
             raise RollyardError(f"Redis {version} is too old: Rollyard needs Redis 7.0 or Valkey 8")
         if (found := await self.link.call("GET", keys.FORMAT_KEY)) is None:
             await self.link.call("SETNX", keys.FORMAT_KEY, keys.FORMAT)
-        elif int(found) > keys.FORMAT:
-            raise RollyardError(
-                f"this data is in format {int(found)}, and this Rollyard reads up to {keys.FORMAT}: upgrade Rollyard"
-            )
+        else:
+            keys.check_format(found)
         await self.registry.seed(models)
         await self.replicas.sync()
 
     async def maintain(self) -> None:
-        await asyncio.gather(self.wakes.listen(), self.replicas.sync_forever(), self._reap_forever())
+        await asyncio.gather(
+            self.wakes.listen(), self.replicas.sync_forever(), self._reap_forever(), self.mover.run_forever()
+        )
 
     async def _reap_forever(self) -> None:
         while True:

@@ -42,12 +42,29 @@ local function notes(topic)
   return found
 end
 
+-- Counts steps against an attempt, or else returns the limit that leaves no room for them.
+local function count_steps(try, count, max_steps, max_bytes)
+  local steps = (try.steps or 0) + count
+  if steps > tonumber(max_steps) then return 'steps' end
+  if (try.bytes or 0) >= tonumber(max_bytes) then return 'bytes' end
+  try.steps = steps
+end
+
 -- Returns the entry's number.
 local function append(number, rollout, entry)
   local try = rollout.tries[#rollout.tries]
-  try.entries = (try.entries or 0) + 1
+  try.entries, try.bytes = (try.entries or 0) + 1, (try.bytes or 0) + #entry
   redis.call('HSET', K.data, number .. '.' .. #rollout.tries .. '.' .. try.entries, entry)
   return try.entries
+end
+
+-- What stays of an archived group, so that adding it again is recognised: 6 bytes of its id's hash, then its first
+-- rollout number, its position and the start of its digest. Other bits of the hash pick a field of `archived_ids`.
+local ARCHIVED_GROUP, ARCHIVED_GROUP_BYTES = '>I5I5I4', 20
+
+local function fingerprint(group_id)
+  local hash = redis.sha1hex(group_id)
+  return string.sub(hash, 1, 3), struct.pack('>I6', tonumber(string.sub(hash, 4, 15), 16))
 end
 
 local function running()
@@ -96,7 +113,7 @@ local function advance_group(rollout)
     redis.call('ZREM', K.stragglers, label)
   end
   redis.call('HINCRBY', K.job, 'complete.' .. rollout.split, 1)
-  redis.call('XADD', K.complete, redis.call('HINCRBY', K.job, 'complete', 1) .. '-0', 'g', label)
+  redis.call('XADD', K.complete, redis.call('HINCRBY', K.job, 'complete', 1) .. '-0', 'g', label, 'at', rollout.finished)
 end
 
 local function finalize(number, rollout, state)
