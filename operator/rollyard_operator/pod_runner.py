@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass
 
+from rollyard.kube.api import KubeError
 from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Job
@@ -19,6 +20,8 @@ _HEARTBEAT_SECONDS = 5
 _ADOPT_SECONDS = 30
 _POLL_SECONDS = 20
 _COLLECT_SECONDS = 900
+# Twice the period at which a kubelet sends again what the API server missed.
+_KUBELET_LAG_SECONDS = 20
 
 
 @dataclass
@@ -48,6 +51,7 @@ class PodRunner(Runner):
         self._started_stages: set[str] = set()
         self._adopted = False
         self._job_finished = False
+        self._stale_until = 0.0
         self._adopt_again = Every(_ADOPT_SECONDS)
         self._beat = Every(_HEARTBEAT_SECONDS)
         self._retry = Every(TICK_SECONDS)
@@ -129,17 +133,30 @@ class PodRunner(Runner):
 
     async def _judge(self) -> None:
         endings = self._endings()
-        if self._attempts and (self._beat.due() or any(ending.ending == "timeout" for ending in endings.values())):
+        overdue = {name for name, ending in endings.items() if ending.ending == "timeout"}
+        if self._attempts and (self._beat.due() or overdue):
             held = await self._client.heartbeat([attempt.lease.id for attempt in self._attempts.values()])
             self._attempts = {name: attempt for name, attempt in self._attempts.items() if attempt.lease.id in held}
             for attempt in self._attempts.values():
                 attempt.held_seconds = held[attempt.lease.id]
-            endings = self._endings()
+            confirmed = await self._read_again(overdue)
+            endings = {
+                name: end for name, end in self._endings().items() if end.ending != "timeout" or name in confirmed
+            }
         for name, ending in endings.items():
             attempt = self._attempts[name]
             attempt.ending = ending
             pod = attempt.last_seen
             attempt.collecting = ending.ending != "lost" and pod is not None and verdicts.has_collector(pod)
+
+    async def _read_again(self, overdue: set[str]) -> set[str]:
+        """A pod that seems to run on may have ended in time, or been deleted. Returns those whose status is current."""
+        try:
+            await asyncio.gather(*map(self._pods.refresh, overdue))
+        except KubeError:
+            self._stale_until = time.monotonic() + _KUBELET_LAG_SECONDS
+            raise
+        return overdue if time.monotonic() >= self._stale_until else set()
 
     def _endings(self) -> dict[str, Ending]:
         endings: dict[str, Ending | None] = {}
@@ -155,7 +172,9 @@ class PodRunner(Runner):
                 if attempt.lease.setup and attempt.setup_seconds is None:
                     attempt.setup_seconds = verdicts.setup_seconds(pod, limit=timeout, now=now)
                 allowed = timeout + attempt.held_seconds + (attempt.setup_seconds or 0)
-                endings[name] = verdicts.ending_of(pod, allowed_seconds=allowed, now=now)
+                # A pod that has gone did not run on until now.
+                until = now if self._pods.get(name) else 0
+                endings[name] = verdicts.ending_of(pod, allowed_seconds=allowed, now=until)
             if attempt.has_pod:
                 if not endings.get(name) and not self._pods.get(name):
                     endings[name] = Ending("lost", f"pod {name} was deleted")

@@ -59,6 +59,16 @@ class JobPods:
         for name in (found.keys() | self._pods.keys()) - self._changed_while_listing:
             self.observe(found.get(name) or self._pods[name], gone=name not in found)
 
+    async def refresh(self, name: str) -> None:
+        """Read one pod as it is now, since the watch may be behind."""
+        try:
+            self.observe(await self._cluster.get(self._route(name)))
+        except KubeError as error:
+            if error.code != ErrorCode.NOT_FOUND:
+                raise
+            if pod := self._pods.get(name):
+                self.observe(pod, gone=True)
+
     async def create(self, manifest: JsonObject) -> Problem | None:
         """Returns why it was refused, if that may pass. Raises CannotRun for a pod that is not valid."""
         name = manifest["metadata"]["name"]
