@@ -1,7 +1,7 @@
 """The agent and verifier of a chaos job, under any isolation. It needs only `rollyard`.
 
-It notes what the server has acknowledged to it, a JSON line each: in the file $CHAOS_JOURNAL, or else in its log.
-`checker.tasks` describes a row.
+It notes what the server has acknowledged to it, a JSON line each: in the file $CHAOS_JOURNAL, or else in its log
+and its output. `checker.tasks` describes a row.
 """
 
 import http.client
@@ -24,10 +24,12 @@ class Episode:
         self.run = int.from_bytes(os.urandom(6))
         self.identity = {"rollout": attempt.rollout_id, "stage": stage, "attempt": attempt.attempt, "run": self.run}
         self.started = time.time()
+        self.lines = []
 
     def note(self, sent, **what):
         line = json.dumps({"chaos": self.identity, "started": self.started, "sent": sent, **what})
         os.write(JOURNAL, f"{line}\n".encode())
+        self.lines.append(line)
 
     def step(self, index):
         sent, steps = time.time(), self.attempt._wiring.steps
@@ -45,11 +47,12 @@ class Episode:
         for retry, pause in enumerate(RETRY_PAUSES):
             try:
                 reply = post(wiring.model_url, wiring.model_key, body, retry)
-                return self.note(sent, call=reply["id"])
+                break
             except (OSError, http.client.HTTPException):
                 if pause is None:
                     raise
                 time.sleep(pause)
+        self.note(sent, call=reply["id"])
 
 
 class Step(SimpleNamespace):
@@ -82,7 +85,8 @@ def act(attempt):
             episode.call(index)
     if task["crash"]:
         raise RuntimeError("this task crashes its agent")
-    return {"output": {"n": task["n"], "sample": attempt.sample, "run": episode.run}}
+    notes = {"notes": "\n".join(episode.lines)} if JOURNAL == 1 else {}
+    return {"output": {"n": task["n"], "sample": attempt.sample, "run": episode.run, **notes}}
 
 
 def verify(attempt):

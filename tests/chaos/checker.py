@@ -54,7 +54,7 @@ class Evidence:
 
 
 async def gather(store, job, journal=None, *, groups=None, consumer=None, acknowledged=()):
-    """`store` is an `AsyncRolloutStore`, and `journal` the agents' file. Notes in attempts' logs count too."""
+    """`store` is an `AsyncRolloutStore`, and `journal` the agents' file. Notes in logs and outputs count too."""
     status = await store.get_job(job)
     rollouts = [rollout async for rollout in store.iter_rollouts(status.job_id)]
     attempts, unread = {}, iter(rollouts)
@@ -65,6 +65,7 @@ async def gather(store, job, journal=None, *, groups=None, consumer=None, acknow
 
     await asyncio.gather(*(read() for _ in range(_READERS)))
     texts = [journal.read_text() if journal else "", *(each.log for tries in attempts.values() for each in tries)]
+    texts += [rollout.output.get("notes", "") for rollout in rollouts if rollout.output]
     lines = {line for text in texts for line in text.splitlines() if line.startswith('{"chaos"') and line[-1] == "}"}
     notes = [note for note in map(json.loads, lines) if note["chaos"]["rollout"].startswith(status.job_id)]
     return Evidence(status, rollouts, attempts, notes, groups, consumer, list(acknowledged))
@@ -153,7 +154,9 @@ def _attempt_steps(name, attempt, notes):
     for reply in seen:
         if stored[reply] != 1:
             yield f"the reply {reply} that the agent saw is stored {stored[reply]} times"
-    if attempt.result and not attempt.error and notes:
+    if attempt.result and not attempt.error and attempt.stage == "agent":
+        if not notes:
+            yield "it passed, and its agent noted nothing to check it against"
         for call in calls:
             if call.trainable and call.response["id"] not in seen:
                 yield f"the reply {call.response['id']} is trainable, and the agent never saw it"

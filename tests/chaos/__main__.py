@@ -1,0 +1,38 @@
+"""Runs jobs under faults on real local processes, and checks the guarantees. Exits with 1 if one was broken."""
+
+import argparse
+import functools
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import uvloop
+
+from tests.chaos.run import run
+
+_SHOWN = 30
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--rollouts", type=int, default=50_000)
+    parser.add_argument("--faults", type=int, default=104)
+    parser.add_argument("--seed", type=int, default=1)
+    given = parser.parse_args()
+    if min(given.rollouts, given.faults) < 1:
+        parser.error("--rollouts and --faults must be at least 1")
+    folder, say = Path(tempfile.mkdtemp(prefix="rollyard-chaos-")), functools.partial(print, flush=True)
+    say(f"logs and data are in {folder}, which is kept if the run fails")
+    tally, violations = uvloop.run(run(folder, given.rollouts, given.faults, given.seed, say))
+    for name, count in tally.items():
+        say(f"{count:>9,}  {name}")
+    for rule, detail in violations[:_SHOWN]:
+        say(f"{rule}: {detail}")
+    say(f"{len(violations):>9,}  violations")
+    if violations:
+        sys.exit(1)
+    shutil.rmtree(folder)
+
+
+main()

@@ -1,0 +1,120 @@
+"""Real processes to break: workers and clients ─▶ proxy ─▶ two servers ─▶ proxy ─▶ Redis, and an archive."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from pathlib import Path
+
+from rollyard import AsyncRolloutStore
+from rollyard.client.runner import RunnerClient
+from rollyard.local.children import Program, owned
+from tests.chaos.checker import Violation
+from tests.chaos.proxy import Proxy
+from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
+from tests.support.upstream import ScriptedModel, until
+
+LEASE_SECONDS = 3
+_AGENT = Path(__file__).with_name("agent.py")
+_CLEARING_SECONDS = 60
+
+
+class Worker:
+    """Under a tether, as in `rollyard run`: what a killed worker had started ends with it, as in a pod."""
+
+    def __init__(self, command, env, folder):
+        self._program, self._log = Program(command, env, folder, [], 2), folder / "workers.log"
+        self._held = ExitStack()
+
+    def start(self):
+        self.process = self._held.enter_context(owned(self._program, self._log))
+
+    def stop(self):
+        self._held.close()
+
+    async def send(self, signal):
+        def child():
+            return subprocess.run(["pgrep", "-P", str(self.process.pid)], capture_output=True).stdout
+
+        await until(child)
+        os.kill(int(child()), signal)
+
+
+class Rig:
+    def __init__(self, folder):
+        self.folder, self.journal, self.archive = folder, folder / "journal", folder / "archive"
+        self.jobs, self.workers = [], []
+
+    @classmethod
+    @asynccontextmanager
+    async def running(cls, folder, seed, *, redis_flags=(), archiving=True):
+        rig = cls(folder)
+        rig.archive.mkdir()
+        async with AsyncExitStack() as stack:
+            rig.redis = stack.enter_context(RedisProcess(folder, *redis_flags))
+            rig.back = await stack.enter_async_context(Proxy([rig.redis.port], seed))
+            settings = {"lease_seconds": LEASE_SECONDS}
+            if archiving:
+                settings |= {"archive_url": rig.archive, "archive_after_seconds": 1}
+            url = f"redis://127.0.0.1:{rig.back.port}"
+            rig.servers = [ServerProcess(url, folder / f"server-{name}.log", **settings) for name in "ab"]
+            for server in rig.servers:
+                stack.callback(server.kill)
+            await asyncio.gather(*(asyncio.to_thread(server.start) for server in rig.servers))
+            rig.front = await stack.enter_async_context(Proxy([server.port for server in rig.servers], seed))
+            rig.url = f"http://127.0.0.1:{rig.front.port}"
+            rig.store = await stack.enter_async_context(AsyncRolloutStore.connect(rig.url, key=ADMIN_KEY))
+            rig.model = await stack.enter_async_context(ScriptedModel().serving())
+            await rig.model.register(rig.store)
+            stack.push_async_callback(
+                lambda: asyncio.gather(*(asyncio.to_thread(worker.stop) for worker in rig.workers))
+            )
+            yield rig
+
+    async def start_job(self, isolation, parallelism, samples):
+        # The folder, so that `leftovers` can tell this run's processes.
+        command, env = [sys.executable, str(_AGENT), str(self.folder)], {"CHAOS_JOURNAL": str(self.journal)}
+        program = {"command": command, "env": env, "maxAttempts": 1}
+        spec = {
+            "config": program | {"maxLostAttempts": 100},
+            "verifier": program,
+            "model": {"name": self.model.name},
+            "tasks": {"keepOpen": True},
+            "isolation": isolation,
+            "parallelism": parallelism,
+            "samplesPerTask": samples,
+        }
+        job_id = (await self.store.create_job(isolation.lower(), spec)).job_id
+        self.jobs.append(job_id)
+        env = env | {"ROLLYARD_URL": self.url, "ROLLYARD_JOB_ID": job_id, "ROLLYARD_SCRATCH": str(self.folder)}
+        if isolation == "Process":
+            command = [sys.executable, "-m", "rollyard.worker", str(self.folder)]
+        for scope in ("runner",) if isolation == "Process" else ("agent", "agent", "verifier"):
+            key = await RunnerClient(self.store, job_id).make_key(scope)
+            self.workers.append(Worker(command, env | {"ROLLYARD_WORKER_KEY": key}, self.folder))
+            self.workers[-1].start()
+        return job_id
+
+    def archive_files(self):
+        return [Path(folder, name) for folder, _, names in os.walk(self.archive) for name in names]
+
+    def leftovers(self):
+        """Whatever there is of the jobs. Workers are to end by themselves once their job has."""
+        lines = subprocess.run(["ps", "-ww", "-eo", "args="], capture_output=True, text=True).stdout.splitlines()
+        ours = (f"{_AGENT} {self.folder}", f"rollyard.worker {self.folder}")
+        found = [f"process {line}" for line in lines if line.endswith(ours)]
+        found += [f"key {key}" for job_id in self.jobs for key in self.redis.client.keys(f"*{job_id}*")]
+        return found + [f"file {path}" for path in self.archive_files()]
+
+    async def clear(self):
+        """Deletes the jobs. Returns what outlived them, and the servers' unhandled errors."""
+        for job_id in self.jobs:
+            await self.store.delete_job(job_id)
+        give_up_at = time.monotonic() + _CLEARING_SECONDS
+        while (left := self.leftovers()) and time.monotonic() < give_up_at:
+            await asyncio.sleep(0.2)
+        crashed = [server.log for server in self.servers if "Traceback" in server.log.read_text()]
+        errors = [Violation("errors", f"{log} holds a traceback") for log in crashed]
+        return [Violation("leftovers", each) for each in left] + errors

@@ -1,0 +1,121 @@
+"""Two jobs and their consumers under faults. The seed fixes the tasks and the faults, and the machine their timing."""
+
+import asyncio
+import itertools
+import math
+import time
+from collections import Counter, defaultdict
+
+from rollyard import AsyncRolloutStore
+from tests.chaos import checker, faults
+from tests.chaos.rig import Rig
+from tests.support.servers import ADMIN_KEY
+
+_CONSUMER = "trainer"
+_FAULTS_AT_ONCE = 2
+_STUCK_SECONDS = 120
+
+
+class Workload:
+    """A job that gets its tasks in portions, and the consumer of its groups."""
+
+    def __init__(self, store, job_id, rows, portions):
+        self.store, self.job_id = store, job_id
+        edges = [len(rows) * n // portions for n in range(portions + 1)]
+        self._portions = (rows[start:end] for start, end in itertools.pairwise(edges))
+        self.groups, self.acknowledged = [], []
+
+    async def feed(self):
+        self.groups += await self.store.add_tasks(self.job_id, next(self._portions))
+
+    async def consume(self, size):
+        while (batch := await self.store.take_groups(self.job_id, _CONSUMER, size, on_failure="keep")).groups:
+            await self.store.acknowledge(batch)
+            self.acknowledged += [group.group_id for group in batch.groups]
+
+    async def reach(self, condition):
+        """The job's counts, once they meet the condition."""
+        finished, moved_at = 0, time.monotonic()
+        while not condition(counts := (await self.store.get_job(self.job_id)).counts):
+            if counts.finished != finished:
+                finished, moved_at = counts.finished, time.monotonic()
+            assert time.monotonic() - moved_at < _STUCK_SECONDS, f"the job is stuck at {counts}"
+            await asyncio.sleep(0.05)
+        return counts
+
+    async def finish(self):
+        await self.store.close_job(self.job_id)
+        await self.reach(lambda counts: counts.finished == counts.total)
+
+    async def evidence(self, store, journal):
+        known = {"groups": self.groups, "consumer": _CONSUMER, "acknowledged": self.acknowledged}
+        return await checker.gather(store, self.job_id, journal, **known)
+
+
+async def run(folder, rollouts, fault_count, seed, say=print):
+    """`rollouts` under Session isolation, and two for each fault under Process. Returns a tally and the violations."""
+    async with Rig.running(folder, seed) as rig:
+        started, portions = time.monotonic(), 2 * fault_count
+        rows = checker.tasks(math.ceil(rollouts / 4), seed, seconds=0.2, calling=0.1)
+        sessions = Workload(rig.store, await rig.start_job("Session", 48, samples=4), rows, portions)
+        rows = checker.tasks(fault_count, seed, seconds=2, calling=0.5)
+        processes = Workload(rig.store, await rig.start_job("Process", 2, samples=2), rows, fault_count)
+        async with asyncio.TaskGroup() as group:
+            consumers = [group.create_task(sessions.consume(16)), group.create_task(processes.consume(1))]
+            tally = await _break_things(rig, sessions, processes, faults.plan(fault_count, seed), rollouts, say)
+            await asyncio.gather(sessions.finish(), processes.finish())
+            await asyncio.wait_for(asyncio.gather(*consumers), _STUCK_SECONDS)
+        tally["seconds under faults"] = round(time.monotonic() - started)
+        tally["server replies dropped"], tally["Redis replies dropped"] = rig.front.dropped, rig.back.dropped
+        tally["archive files"] = len(rig.archive_files())
+
+        say("checking")
+        violations = []
+        async with AsyncRolloutStore.connect(rig.servers[0].url, key=ADMIN_KEY) as direct:
+            for workload in (sessions, processes):
+                evidence = await workload.evidence(direct, rig.journal)
+                violations += checker.check(evidence)
+                tally.update(_tally(evidence))
+        violations += await rig.clear()
+        tally["seconds in all"] = round(time.monotonic() - started)
+        return tally, violations
+
+
+async def _break_things(rig, sessions, processes, plan, rollouts, say):
+    tally, portion = Counter(), rollouts / len(plan)
+    room, parts = asyncio.Semaphore(_FAULTS_AT_ONCE), defaultdict(asyncio.Lock)
+
+    async def suffer(fault, dice, part):
+        # With tasks on their way in, so that submission meets the faults too.
+        await asyncio.gather(sessions.feed(), fault(rig, dice))
+        part.release()
+        room.release()
+
+    async with asyncio.TaskGroup() as group:
+        for number, (fault, dice) in enumerate(plan, 1):
+            await room.acquire()
+            await (part := parts[faults.PART_BROKEN_BY[fault]]).acquire()
+            await sessions.reach(lambda counts: counts.queued <= portion)
+            await asyncio.gather(sessions.feed(), processes.feed())
+            counts = await sessions.reach(lambda counts: counts.running or not counts.queued)
+            say(f"{number}: {fault.__name__}, with {counts.running} running and {counts.finished} finished")
+            tally.update({"faults": 1, fault.__name__: 1, "faults that met running attempts": bool(counts.running)})
+            group.create_task(suffer(fault, dice, part))
+            await asyncio.sleep(dice.uniform(0, 1))
+    return tally
+
+
+def _tally(evidence):
+    attempts = [attempt for tries in evidence.attempts.values() for attempt in tries]
+    errors = [attempt.error for attempt in attempts if attempt.error and attempt.error.kind != "agent"]
+    return Counter(f"lost: {error.message.splitlines()[0]}" for error in errors) + Counter(
+        {
+            "rollouts": len(evidence.rollouts),
+            "rollouts that were to crash": sum(rollout.input["crash"] for rollout in evidence.rollouts),
+            "attempts": len(attempts),
+            "attempts lost": len(errors),
+            "steps acknowledged": len(evidence.notes),
+            "model calls acknowledged": sum("call" in note for note in evidence.notes),
+            "groups acknowledged": len(evidence.acknowledged),
+        }
+    )
