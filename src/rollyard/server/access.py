@@ -16,6 +16,7 @@ from rollyard.store.credentials import Grant
 from rollyard.store.jobs import StoredJob
 
 ADMIN = "admin"
+READ = "read"
 
 
 class _ParsedRequest(Request):
@@ -38,9 +39,9 @@ def router(tag: str, *scopes: str) -> APIRouter:
             handle = super().get_route_handler()
 
             async def guarded(request: Request) -> Response:
-                grant = await _identify(request)
-                if (grant.scope if grant else ADMIN) not in scopes:
-                    message = f"this route needs a key of another kind: {' or '.join(scopes)}"
+                scope, grant = await _identify(request)
+                if scope not in scopes:
+                    message = f"this route needs a key of another kind: {' or '.join(scopes)}, not {scope}"
                     raise RollyardError(message, ErrorCode.FORBIDDEN)
                 request.state.grant = grant
                 if self.body_field:
@@ -53,17 +54,19 @@ def router(tag: str, *scopes: str) -> APIRouter:
     return APIRouter(prefix="/v1", tags=[tag], route_class=GuardedRoute, responses={"4XX": problem, "503": problem})
 
 
-async def _identify(request: Request) -> Grant | None:
-    """The caller's grant, or None for the admin."""
+async def _identify(request: Request) -> tuple[str, Grant | None]:
+    """The caller's scope, and its grant if the key is for one job."""
     services: Services = request.app.state.services
     if not services.ready:
         raise RollyardError("the server is waiting for Redis", ErrorCode.UNAVAILABLE)
     key = request.headers.get("authorization", "").partition(" ")[2].strip()
     admin_key = services.settings.admin_key
-    if admin_key and hmac.compare_digest(key.encode("latin-1"), admin_key.encode()):
-        return None
+    for scope, known in ((READ, services.settings.read_key), (ADMIN, admin_key)):
+        if known and hmac.compare_digest(key.encode("latin-1"), known.encode()):
+            return scope, None
     if key.startswith(credentials.PREFIX):
-        return await credentials.verify(services.store.jobs, key)
+        grant = await credentials.verify(services.store.jobs, key)
+        return grant.scope, grant
     if admin_key:
         problem = "this key is wrong" if key else "this server needs a key"
         raise RollyardError(f"{problem}: set ROLLYARD_ADMIN_KEY to the server's", ErrorCode.UNAUTHORIZED)
@@ -71,7 +74,7 @@ async def _identify(request: Request) -> Grant | None:
     own_origin = f"{request.url.scheme}://{request.url.netloc}"
     if not is_loopback(request.url.hostname or "") or request.headers.get("origin", own_origin) != own_origin:
         raise RollyardError("a server without a key answers only to its own loopback address", ErrorCode.FORBIDDEN)
-    return None
+    return ADMIN, None
 
 
 async def _services(request: Request) -> Services:

@@ -18,11 +18,15 @@ _ROUTERS = (
     runners.runner,
     attempt.own,
     jobs.admin,
+    jobs.reader,
     jobs.uploader,
+    jobs.watcher,
     rollouts.admin,
+    rollouts.reader,
     runners.admin,
     consumers.admin,
     registry.admin,
+    registry.reader,
 )
 
 

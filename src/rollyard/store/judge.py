@@ -1,5 +1,6 @@
 """What a runner's report means for its rollout. Pure."""
 
+import re
 import signal
 from typing import Literal, NamedTuple
 
@@ -17,6 +18,8 @@ Outcome = Literal["passed", "failed", "lost", "released"]
 LOG_CHARACTERS = 8192
 _ERROR_LOG_CHARACTERS = 2000
 _SIGNALS = {-member.value: member.name for member in signal.Signals}
+# A key that `credentials.issue` made, or the end of one at the point where a log was cut.
+_KEY = re.compile(r"ry-[a-z]{1,20}\.[-0-9a-f]{36}(?:\.[0-9a-z]+){0,4}|\A[-.0-9a-z]{0,120}\.[0-9a-f]{32}\b")
 
 
 class Verdict(NamedTuple):
@@ -33,6 +36,8 @@ class Verdict(NamedTuple):
 
 def judge(report: Report, stage: Stage, spec: JobSpec, posted: bytes | None, excuse: Failure | None) -> Verdict:
     """`posted` is the result that the attempt sent over HTTP; `excuse` is a failure that was not its own."""
+    redacted = {"log": without_keys(report.log), "message": without_keys(report.message or "")}
+    report = report.model_copy(update=redacted)
     details = {"exit_code": report.exit_code, "log": report.log[-LOG_CHARACTERS:], "run_seconds": report.run_seconds}
     ending: JsonObject = {name: value for name, value in details.items() if value not in (None, "")}
 
@@ -63,6 +68,11 @@ def judge(report: Report, stage: Stage, spec: JobSpec, posted: bytes | None, exc
         return failure(own_fault, stage, cause)
     ending["stop_reason"] = "completed"
     return Verdict("passed", ending, result.reward if result else None)
+
+
+def without_keys(log: str) -> str:
+    """A program that prints its environment prints its keys, and more people may read a log than may hold those."""
+    return _KEY.sub("[key]", log)
 
 
 def _read_result(text: str | bytes | None) -> tuple[Result | None, str | None]:

@@ -8,12 +8,14 @@ from fastapi import Query
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import Group, Job, JobChange, NewJob, TaskBatch
 from rollyard.schemas.runner import MAX_WAIT_SECONDS
-from rollyard.server.access import ADMIN, NamedJob, Shared, router
+from rollyard.server.access import ADMIN, READ, NamedJob, Shared, router
 from rollyard.store import tasks
 from rollyard.store.keys import JOB_ID
 
 admin = router("jobs", ADMIN)
+reader = router("jobs", ADMIN, READ)
 uploader = router("jobs", ADMIN, "tasks")
+watcher = router("jobs", ADMIN, READ, "tasks")
 
 
 @admin.post("/jobs")
@@ -23,7 +25,7 @@ async def create_job(new: NewJob, shared: Shared) -> Job:
     return await shared.store.jobs.status(await shared.store.jobs.find(new.job_id))
 
 
-@admin.get("/jobs")
+@reader.get("/jobs")
 async def list_jobs(shared: Shared) -> list[Job]:
     """Every job, newest first."""
     jobs = shared.store.jobs
@@ -36,7 +38,7 @@ async def list_jobs(shared: Shared) -> list[Job]:
     return listed
 
 
-@uploader.get("/jobs/{job}")
+@watcher.get("/jobs/{job}")
 async def get_job(
     found: NamedJob, shared: Shared, wait_seconds: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0
 ) -> Job:
@@ -60,7 +62,7 @@ async def delete_job(job: str, shared: Shared) -> None:
     if not JOB_ID.fullmatch(job):
         raise RollyardError("delete a job by its job_id, not its name")
     if found := await shared.store.jobs.by_id(job):
-        await shared.store.jobs.delete(found)
+        await shared.store.mover.delete(found)
 
 
 @uploader.post("/jobs/{job}/tasks")

@@ -6,9 +6,10 @@ from fastapi import Path
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.registry import Model, PolicyVersion, UpdateEnd, UpdateHold, UpdateState
-from rollyard.server.access import ADMIN, Shared, router
+from rollyard.server.access import ADMIN, READ, Shared, router
 
 admin = router("registry", ADMIN)
+reader = router("registry", ADMIN, READ)
 UpdateId = Annotated[str, Path(pattern=r"^[0-9a-f]{32}$", description="Picked at random by the caller")]
 
 
@@ -20,7 +21,7 @@ async def add_model(model: Model, shared: Shared, check: bool = True) -> None:
     await shared.store.registry.put(model)
 
 
-@admin.get("/registry")
+@reader.get("/registry")
 async def list_models(shared: Shared) -> list[Model]:
     """Every model, without its key."""
     return [model.model_copy(update={"api_key": None}) for model in await shared.store.registry.all()]
@@ -31,7 +32,7 @@ async def remove_model(name: str, shared: Shared) -> None:
     await shared.store.registry.remove(name)
 
 
-@admin.get("/registry/{name}/version")
+@reader.get("/registry/{name}/version")
 async def get_policy_version(name: str, shared: Shared) -> PolicyVersion:
     """The last version that was committed, or 0."""
     await _registered(name, shared)

@@ -8,7 +8,7 @@ from rollyard.schemas import jsontext
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.queries import Exclusion, LookedUp, Lookup, ResultQuery, RolloutIds, RolloutQuery, Snapshot
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
-from rollyard.server.access import ADMIN, NamedJob, Shared, router
+from rollyard.server.access import ADMIN, READ, NamedJob, Shared, router
 from rollyard.server.replies import FileReply, json_reply
 from rollyard.server.services import Services
 from rollyard.store.jobs import StoredJob
@@ -16,27 +16,28 @@ from rollyard.store.keys import parse_rollout_id
 from rollyard.store.queries import Page
 
 admin = router("rollouts", ADMIN)
+reader = router("rollouts", ADMIN, READ)
 
 
-@admin.get("/jobs/{job}/rollouts", response_model=RolloutPage)
+@reader.get("/jobs/{job}/rollouts", response_model=RolloutPage)
 async def list_rollouts(found: NamedJob, shared: Shared, query: Annotated[RolloutQuery, Query()]) -> Response:
     """A page of rollouts, in task then sample order. Large rollouts or a filter can make it short, or empty."""
     return _page(await shared.store.queries.page(found, query))
 
 
-@admin.get("/jobs/{job}/results", response_model=RolloutPage)
+@reader.get("/jobs/{job}/results", response_model=RolloutPage)
 async def list_results(found: NamedJob, shared: Shared, query: Annotated[ResultQuery, Query()]) -> Response:
     """A page of finished rollouts, in the order in which they finished. Waits up to `wait_seconds` for the first."""
     return _page(await shared.store.queries.results(found, query))
 
 
-@admin.get("/jobs/{job}/snapshot")
+@reader.get("/jobs/{job}/snapshot")
 async def get_snapshot(found: NamedJob, shared: Shared) -> Snapshot:
     """A name for the rollouts that have finished so far, as they now read."""
     return Snapshot(snapshot=await shared.store.queries.snapshot(found))
 
 
-@admin.post("/jobs/{job}/lookups", response_model=LookedUp)
+@reader.post("/jobs/{job}/lookups", response_model=LookedUp)
 async def look_up_rollouts(found: NamedJob, asked: Lookup, shared: Shared) -> Response:
     """Wait for the given rollouts to finish."""
     rollouts = await shared.store.queries.when_finished(found, _numbers(found, asked), asked.wait_seconds)
@@ -54,7 +55,7 @@ async def cancel_rollouts(found: NamedJob, asked: RolloutIds, shared: Shared) ->
     await shared.store.jobs.cancel_rollouts(found, numbers)
 
 
-@admin.get("/rollouts/{rollout_id}", response_model=Rollout)
+@reader.get("/rollouts/{rollout_id}", response_model=Rollout)
 async def get_rollout(rollout_id: str, shared: Shared) -> Response:
     job, number = await _find(rollout_id, shared)
     [record] = await shared.store.reader.as_json(job, await shared.store.reader.exactly(job, [number]), steps=True)
@@ -69,13 +70,13 @@ async def exclude_rollout(rollout_id: str, exclusion: Exclusion, shared: Shared)
     await shared.store.jobs.exclude_rollout(job, number, exclusion.reason)
 
 
-@admin.get("/rollouts/{rollout_id}/attempts", response_model=list[AttemptRecord])
+@reader.get("/rollouts/{rollout_id}/attempts", response_model=list[AttemptRecord])
 async def list_attempts(rollout_id: str, shared: Shared) -> Response:
     """Every attempt at the rollout's stages, oldest first."""
     return json_reply(await shared.store.reader.attempts(*await _find(rollout_id, shared)))
 
 
-@admin.get("/rollouts/{rollout_id}/artifacts/{name:path}", response_class=FileReply)
+@reader.get("/rollouts/{rollout_id}/artifacts/{name:path}", response_class=FileReply)
 async def get_artifact(rollout_id: str, name: str, shared: Shared) -> FileReply:
     return FileReply(await shared.store.reader.artifact(*await _find(rollout_id, shared), name, "agent", "verifier"))
 

@@ -23,6 +23,7 @@ from rollyard.server.services import Services
 from rollyard.store import credentials
 from rollyard.store.credentials import Grant
 from rollyard.store.jobs import StoredJob
+from rollyard.store.judge import without_keys
 from rollyard.store.keys import AttemptId
 from rollyard.store.rollout import StoredRollout
 
@@ -76,7 +77,7 @@ async def report_endings(found: NamedJob, batch: Reports, caller: Caller, shared
 @admin.post("/jobs/{job}/fail")
 async def fail_job(found: NamedJob, failure: JobFailure, shared: Shared) -> Job:
     """End a job that cannot run. Its unfinished rollouts fail as `infrastructure`."""
-    await shared.store.jobs.stop(found, "failed", failure.message)
+    await shared.store.jobs.stop(found, "failed", without_keys(failure.message))
     return await shared.store.jobs.status(found)
 
 
