@@ -41,6 +41,8 @@ def embedded_redis(data_dir: Path) -> Iterator[str]:
             "appendfsync": "always",
             # A young job only grows, so rewriting its log costs CPU and saves little.
             "auto-aof-rewrite-min-size": "256mb",
+            # Redis and Valkey cannot read each other's snapshots, and the next start may find the other on PATH.
+            "aof-use-rdb-preamble": "no",
             "save": "",
             "maxmemory-policy": "noeviction",
         }

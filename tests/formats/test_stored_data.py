@@ -1,0 +1,49 @@
+"""What a release has stored opens whole in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rollyard import AsyncRolloutStore, RollyardError
+from rollyard.store.keys import FORMAT
+from tests.support.jobs import Driver
+from tests.support.sample_job import TASKS, everything
+
+HERE = Path(__file__).parent
+
+
+def as_far_as(found, expected):
+    """Without the fields that later versions have added to the models."""
+    if isinstance(found, dict) and isinstance(expected, dict) and expected:
+        return {name: as_far_as(value, expected[name]) for name, value in found.items() if name in expected}
+    if isinstance(found, list) and isinstance(expected, list) and len(found) == len(expected):
+        return list(map(as_far_as, found, expected))
+    return found
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+async def test_a_data_directory_reads_whole_and_its_jobs_go_on(number, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROLLYARD_ARCHIVE_AFTER_SECONDS", "1e9")
+    jobs = json.loads((HERE / f"{number}/expected.json").read_text())
+    async with AsyncRolloutStore.open(shutil.copytree(HERE / f"{number}/data", tmp_path / "data")) as store:
+        assert {job.job_id for job in await store.list_jobs()} == set(jobs)
+        for job_id, expected in jobs.items():
+            assert as_far_as(await everything(store, job_id), expected) == expected
+            assert (await store.add_tasks(job_id, TASKS))[1].rollout_ids == [f"{job_id}.2", f"{job_id}.3"]
+
+            job = Driver(store, await store.get_job(job_id))
+            for lease in [*await job.runner.live_leases(), await job.next()]:
+                await job.finish(lease)
+                await job.finish(await job.next(stage="verifier"), {"reward": 1})
+            batch = await store.take_groups(job_id, "trainer", 9, on_failure="keep")
+            assert [group.task_id for group in batch.groups] == ["t0", "t2", "t3"]
+
+
+async def test_a_newer_format_is_refused(tmp_path):
+    folder = shutil.copytree(HERE / "1/data", tmp_path / "data")
+    with next(folder.rglob("*.incr.aof")).open("ab") as log:
+        log.write(b"*3\r\n$3\r\nSET\r\n$15\r\nrollyard:format\r\n$2\r\n99\r\n")
+    with pytest.raises(RollyardError, match=r"format 99.*upgrade Rollyard"):
+        await AsyncRolloutStore.open(folder)

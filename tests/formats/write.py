@@ -1,0 +1,32 @@
+"""Writes a data directory in the current format, and what it reads as: python -m tests.formats.write"""
+
+import asyncio
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from rollyard import AsyncRolloutStore
+from rollyard.store.keys import FORMAT
+from tests.support.sample_job import everything, sample_job
+
+
+async def write(target):
+    target.mkdir()
+    expected = {}
+    with tempfile.TemporaryDirectory() as folder:
+        # One job is archived as far as it can be, and one is all in Redis.
+        for after_seconds in ("0", "1e9"):
+            os.environ["ROLLYARD_ARCHIVE_AFTER_SECONDS"] = after_seconds
+            async with AsyncRolloutStore.open(folder) as store:
+                job = await sample_job(store)
+                await asyncio.sleep(10)
+                expected[job.id] = await everything(store, job.id)
+        for part in ("redis", "archive"):
+            shutil.copytree(Path(folder, part), target / "data" / part)
+    (target / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    asyncio.run(write(Path(__file__).with_name(str(FORMAT))))
