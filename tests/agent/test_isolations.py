@@ -43,7 +43,7 @@ class Episodes(rollyard.SessionFactory[Episode]):
 
 def verify(attempt):
     given = attempt.input
-    return (attempt.artifacts / "out" / "a patch").read_text() == given["task"]["how"]
+    return float((attempt.artifacts / "out" / "a patch").read_text() == given["task"]["how"])
 
 import sys
 rollyard.run_agent(verify if sys.argv[1:] else Episodes())

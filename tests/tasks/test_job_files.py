@@ -57,6 +57,12 @@ def test_inline_rows_keep_what_was_written(tmp_path):
         (JOB + "  image: !secret x\n", "line 12: not valid YAML"),
         (JOB + "---\n" + JOB, "has 2"),
         ("", "has 0"),
+        (JOB.replace("RolloutJob", "Rolloutjob"), "the kinds in it are 'Rolloutjob'"),
+        pytest.param(
+            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+            "limit of 1,000,000 keys and values",
+            id="aliases",
+        ),
         ("a: &a [*a]", "holds itself"),
         (JOB, "no ConfigMap named rows"),
         (

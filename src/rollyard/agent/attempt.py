@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollyard.agent.steps import StepBuffer
+from rollyard.schemas.limits import MAX_STEP_BYTES, over_limit
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI, OpenAI
@@ -83,7 +84,13 @@ class Attempt:
         """Put a step on record as it is now, without waiting. It is kept even if the attempt fails."""
         if getattr(step, "kind", None) not in ("env_step", "event"):
             raise mistake(f"record() takes a rollyard.EnvStep or a rollyard.Event, not {type(step).__name__}")
-        self._wiring.steps.add(to_json(dict(step), "the step"))
+        # Steps are sent in the background, so a refusal can only be raised by a later call.
+        if self._wiring.steps.problem:
+            raise mistake(self._wiring.steps.problem)
+        text = to_json(dict(step), "the step")
+        if len(text) > MAX_STEP_BYTES:
+            raise mistake(over_limit("a step", MAX_STEP_BYTES))
+        self._wiring.steps.add(text)
 
     def _model_key(self) -> str:
         if not self._wiring.model_key:

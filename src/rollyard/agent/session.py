@@ -106,7 +106,9 @@ def _result(returned: Any, attempt: Attempt) -> bytes | None:
         result = {}
     elif isinstance(returned, Mapping) or hasattr(returned, "model_dump"):
         result = dict(returned)
-    elif hasattr(returned, "__float__"):
+    elif isinstance(returned.tolist() if hasattr(returned, "tolist") else returned, bool):
+        raise mistake(f"the agent returned {returned}, and a reward is a number: return float(...) of it")
+    elif hasattr(returned, "__float__") and not isinstance(returned, str):
         result = {"reward": float(returned)}
     else:
         raise mistake(

@@ -28,6 +28,7 @@ _LEAST_START_SECONDS = 60
 _HEALTHY_SECONDS = 600
 _IDLE_CRASHES = 3
 _TAIL_BYTES = 2000
+_LOG_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,14 @@ class Worker:
             file.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
             text = file.read().decode(errors="replace")
         return "".join(letter for letter in text if letter.isprintable() or letter == "\n").rstrip()
+
+    def trim_log(self) -> None:
+        """Sessions print straight to the log, of which only the end is ever read."""
+        if self.log.stat().st_size > _LOG_BYTES:
+            tail = self.tail()
+            os.truncate(self.log, 0)
+            with self.log.open("ab") as file:
+                file.write(f"{tail}\n".encode())
 
 
 @asynccontextmanager
@@ -94,6 +103,7 @@ async def keep_session_process(
             while (code := worker.process.returncode) is None:
                 if time.monotonic() - started > start_seconds and not worker.journal.begun:
                     raise _hopeless(f"{what} has not called rollyard.run_agent in {start_seconds} s", worker.tail())
+                worker.trim_log()
                 await asyncio.sleep(_LOOK_SECONDS)
             tail, leased = worker.tail(), worker.journal.has_leases
             if not code and not worker.journal.begun:

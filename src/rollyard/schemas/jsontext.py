@@ -17,14 +17,28 @@ def loads(text: bytes | str) -> Any:
 def loads_untrusted(text: bytes | str) -> Any:
     """Also refuses nesting so deep that the value could not be read back from inside a record."""
     data = text.encode() if isinstance(text, str) else text
-    value = loads(data)
-    if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
-        padding = _PARSER_DEPTH - MAX_DEPTH
+    try:
+        value = loads(data)
+    except ValueError as error:
+        if str(error).startswith("recursion limit"):
+            raise ValueError(too_deep(MAX_DEPTH)) from None
+        raise
+    check_depth(data, MAX_DEPTH)
+    return value
+
+
+def check_depth(data: bytes, limit: int) -> None:
+    """Raises ValueError if valid JSON holds a value inside more than `limit` lists and objects."""
+    if data.count(b"[") + data.count(b"{") > limit:
+        padding = _PARSER_DEPTH - limit
         try:
             loads(b"[" * padding + data + b"]" * padding)
         except ValueError:
-            raise ValueError(f"it is nested past the limit of {MAX_DEPTH} levels") from None
-    return value
+            raise ValueError(too_deep(limit)) from None
+
+
+def too_deep(limit: int) -> str:
+    return f"it is nested past the limit of {limit} levels"
 
 
 def dumps(value: Any) -> bytes:

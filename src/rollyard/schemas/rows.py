@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
+from rollyard.schemas.limits import MAX_ROW_BYTES, MAX_ROW_DEPTH, over_limit
 from rollyard.schemas.spec import JobSpec
 
 
@@ -13,11 +15,17 @@ class RowFields(NamedTuple):
 
 
 def row_fields(row: JsonObject, spec: JobSpec) -> RowFields:
-    """A row's own id, image and command. Raises ValueError for one that the job needs and the row lacks."""
+    """A row's own id, image and command. Raises ValueError if it lacks one that the job needs, or is past a limit."""
+    text = jsontext.dumps(row)
+    if len(text) > MAX_ROW_BYTES:
+        raise ValueError(over_limit("the row", MAX_ROW_BYTES))
+    jsontext.check_depth(text, MAX_ROW_DEPTH)
     source = spec.tasks
     task_id = image = command = None
     if source.id_field:
-        task_id = row.get(source.id_field)
+        if source.id_field not in row:
+            raise ValueError(f"field {source.id_field!r}, which tasks.idField names, is missing")
+        task_id = row[source.id_field]
         if type(task_id) not in (str, int) or not 0 < len(str(task_id)) <= 1024:
             raise _bad_field("idField", source.id_field, "a string of 1 to 1024 characters or an integer")
         task_id = str(task_id)

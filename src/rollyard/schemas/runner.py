@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rollyard.schemas.base import Reply, Request, Stage
+from rollyard.schemas.limits import MAX_ATTEMPT_STEPS
 from rollyard.schemas.records import EnvStep, Event
 
 MAX_BATCH = 256
@@ -123,7 +124,9 @@ class AttemptInfo(Reply):
 
 
 class StepBatch(Request):
-    steps: list[Annotated[EnvStep | Event, Field(discriminator="kind")]] = Field(min_length=1)
+    steps: list[Annotated[EnvStep | Event, Field(discriminator="kind")]] = Field(
+        min_length=1, max_length=MAX_ATTEMPT_STEPS
+    )
     id: str = ""
     """A post with the same id and steps as an earlier one is taken as its retry. Vary it to record both."""
 

@@ -14,7 +14,7 @@ from rollyard.store import deltas
 from rollyard.store.keys import AttemptId
 from rollyard.store.link import Argument, Link, Script
 from rollyard.store.reader import Reader
-from rollyard.store.recorder import run_for_attempt
+from rollyard.store.recorder import ATTEMPT_LIMITS, check_attempt_limits, run_for_attempt
 from rollyard.store.replicas import Replicas
 from rollyard.store.weights import View
 
@@ -44,6 +44,11 @@ class Call:
     trainable: int = 0
     doubted: bool = False
 
+    @property
+    def retried(self) -> bool:
+        """A call is named after its first caller."""
+        return self.caller is not None and not self.name.endswith(self.caller)
+
 
 class Admission(NamedTuple):
     """Leave to make one model call."""
@@ -66,7 +71,8 @@ class Calls:
 
     async def admit(self, attempt: AttemptId, use: ModelUse, digest: str, caller: str) -> Admission:
         name, caps = f"{digest}|{caller}", {b"maxCalls": use.max_calls or 0, b"maxTokens": use.max_tokens or 0}
-        reply = await self._run(_ADMIT, attempt, name, self._replicas.own_id, caller, *caps.values())
+        reply = await self._run(_ADMIT, attempt, name, self._replicas.own_id, caller, *caps.values(), *ATTEMPT_LIMITS)
+        check_attempt_limits(reply)
         if isinstance(reply, bytes):
             message = f"this attempt has reached its job's model.{reply.decode()} of {caps[reply]}"
             raise RollyardError(message, ErrorCode.LIMIT_REACHED)

@@ -7,6 +7,7 @@ import secrets
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Literal
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
@@ -200,7 +201,8 @@ def _status(job: StoredJob, fields: dict[str, str], sizes: list[int]) -> Job:
         running=agent.running + verifier.running,
         **{name: count(name) for name in ("total", "succeeded", "failed", "cancelled")},
     )
-    mean = float(fields["reward_sum"]) / count("rewarded") if count("rewarded") else math.nan
+    # The sum may be past the range of a float, though the mean is not.
+    mean = float(Decimal(fields["reward_sum"]) / count("rewarded")) if count("rewarded") else math.nan
     phase = _phase(fields, counts)
     return Job(
         job_id=job.id,

@@ -5,6 +5,13 @@ from typing import Any
 
 from rollyard.schemas import jsontext
 from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.limits import (
+    MAX_ATTEMPT_BYTES,
+    MAX_ATTEMPT_STEPS,
+    MAX_POSTED_RESULT_BYTES,
+    MAX_STEP_BYTES,
+    over_limit,
+)
 from rollyard.schemas.records import Result
 from rollyard.schemas.runner import StepBatch
 from rollyard.schemas.spec import MAX_ARTIFACTS
@@ -15,6 +22,12 @@ from rollyard.store.link import Argument, Link, Script, patiently
 _POST_RESULT = Script("post_result")
 _PUT_ARTIFACT = Script("put_artifact")
 _APPEND = Script("append_steps")
+
+ATTEMPT_LIMITS = (MAX_ATTEMPT_STEPS, MAX_ATTEMPT_BYTES)
+_PAST_LIMIT = {
+    b"steps": f"this would take the attempt past the limit of {MAX_ATTEMPT_STEPS:,} steps, model calls included",
+    b"bytes": f"this attempt has reached the limit of {MAX_ATTEMPT_BYTES >> 30} GiB of stored steps",
+}
 
 
 def attempt_over() -> RollyardError:
@@ -29,12 +42,25 @@ async def run_for_attempt(link: Link, script: Script, attempt: AttemptId, *argum
     return reply
 
 
+def check_attempt_limits(reply: Any) -> None:
+    """Raises if a script that was given `ATTEMPT_LIMITS` has named one of them."""
+    if isinstance(reply, bytes) and reply in _PAST_LIMIT:
+        raise RollyardError(_PAST_LIMIT[reply], ErrorCode.LIMIT_REACHED)
+
+
+def _check_size(what: str, text: bytes, limit: int) -> None:
+    if len(text) > limit:
+        raise RollyardError(over_limit(what, limit), ErrorCode.TOO_LARGE)
+
+
 class Recorder:
     def __init__(self, link: Link) -> None:
         self._link = link
 
     async def post_result(self, attempt: AttemptId, result: Result) -> None:
-        await run_for_attempt(self._link, _POST_RESULT, attempt, result.model_dump_json())
+        text = result.model_dump_json(exclude_unset=True).encode()
+        _check_size("the result", text, MAX_POSTED_RESULT_BYTES)
+        await run_for_attempt(self._link, _POST_RESULT, attempt, text)
 
     async def put_artifact(self, attempt: AttemptId, name: str, content: bytes) -> None:
         if not await run_for_attempt(self._link, _PUT_ARTIFACT, attempt, name, content, MAX_ARTIFACTS):
@@ -42,6 +68,11 @@ class Recorder:
 
     async def post_steps(self, attempt: AttemptId, batch: StepBatch) -> bool:
         """False if this batch was stored before."""
-        entry, _ = deltas.encode(batch.model_dump()["steps"], b"")
+        steps = batch.model_dump()["steps"]
+        for step in steps:
+            _check_size("a step", jsontext.dumps(step), MAX_STEP_BYTES)
+        entry, _ = deltas.encode(steps, b"")
         name = hashlib.blake2b(jsontext.dumps(batch.id) + entry, digest_size=deltas.HASH_BYTES).digest()
-        return bool(await run_for_attempt(self._link, _APPEND, attempt, name, entry))
+        reply = await run_for_attempt(self._link, _APPEND, attempt, name, entry, len(steps), *ATTEMPT_LIMITS)
+        check_attempt_limits(reply)
+        return bool(reply)

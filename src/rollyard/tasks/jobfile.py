@@ -23,7 +23,9 @@ class _ConfigMap(BaseModel):
 def read_job_file(path: Path) -> RolloutJob:
     jobs = _resources(path, "RolloutJob")
     if len(jobs) != 1:
-        raise RollyardError(f"{path}: a job file needs one document with `kind: RolloutJob`, and this has {len(jobs)}")
+        kinds = [f"{found.get('kind')!r:.40}" for found in _resources(path)]
+        found = f" (the kinds in it are {', '.join(kinds)})" * bool(kinds)
+        raise RollyardError(f"{path}: a job file needs one `kind: RolloutJob`, and this has {len(jobs)}{found}")
     try:
         # `kubectl get -o yaml` adds a status.
         return RolloutJob.model_validate({key: value for key, value in jobs[0].items() if key != "status"})
@@ -40,8 +42,8 @@ def job_tasks(path: Path, spec: JobSpec) -> Iterator[Task]:
     return iter(()) if spec.tasks.inline is None else inline_tasks(spec)
 
 
-def _resources(path: Path, kind: str) -> list[dict[str, Any]]:
-    return [found for found in read_documents(path) if isinstance(found, dict) and found.get("kind") == kind]
+def _resources(path: Path, kind: str | None = None) -> list[dict[str, Any]]:
+    return [found for found in read_documents(path) if isinstance(found, dict) and kind in (None, found.get("kind"))]
 
 
 def _config_map_file(path: Path, wanted: ConfigMapFile) -> tuple[str, bytes]:

@@ -6,12 +6,16 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
+from rollyard.schemas.jsontext import too_deep
+from rollyard.schemas.limits import MAX_ROW_BYTES, MAX_ROW_DEPTH, over_limit
 from rollyard.tasks.rows import Row, SourceError
 from rollyard.tasks.text import text_pieces
 
 # Files joined with `cat` carry their byte-order marks along.
 _CONTENT = re.compile(r"[^\s\ufeff]")
 _LONGEST_TOKEN = len("-Infinity")
+# An escape such as \u0041 spells one byte in six characters.
+_LONGEST_ROW_CHARS = 6 * MAX_ROW_BYTES
 
 
 def json_lines_rows(file: IO[bytes]) -> Iterator[Row]:
@@ -80,6 +84,8 @@ class _Scanner:
                 value, end = self._decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 cut_off = error.msg.startswith("Unterminated") or len(self._text) - error.pos <= _LONGEST_TOKEN
+                if cut_off and len(self._text) - self._at > _LONGEST_ROW_CHARS:
+                    raise SourceError(f"{place}: {over_limit('the row', MAX_ROW_BYTES)}") from None
                 if cut_off and self._read_more():
                     continue
                 line = self.line + self._text.count("\n", self._at, error.pos)
@@ -87,7 +93,9 @@ class _Scanner:
                 start = f" in the task that starts on {place}" * (line != self.line)
                 what = error.msg.removesuffix(" at").removesuffix(" starting")
                 raise SourceError(f"line {line}: not valid JSON{start}: {what}, near {near!r}") from None
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                raise SourceError(f"{place}: {too_deep(MAX_ROW_DEPTH)}") from None
+            except ValueError as error:
                 raise SourceError(f"{place}: {error}") from None
             self._advance(end)
             return place, value

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ _Keys = tuple[str, ...]
 _TAG = "tag:yaml.org,2002:"
 _VERBATIM = {("spec", program, part) for program in ("config", "verifier") for part in ("env", "command")}
 _INLINE = ("spec", "tasks", "inline")
+_MAX_VALUES = 1_000_000
 _SURPRISING = re.compile(r"[-+]?0[0-9_]+|yes|no|on|off", re.IGNORECASE)
 
 
@@ -31,7 +33,10 @@ def read_documents(path: Path) -> list[Any]:
     try:
         with path.open("rb") as file:
             text = "".join(text_pieces(file))
-        documents = [_value(node, ()) for node in yaml.compose_all(text, _Loader)]
+        nodes = list(yaml.compose_all(text, _Loader))
+        if sum(_count(node, {}) for node in nodes) > _MAX_VALUES:
+            raise SourceError(f"it is over the limit of {_MAX_VALUES:,} keys and values, with its aliases written out")
+        documents = [_value(node, ()) for node in nodes]
     except OSError as error:
         raise RollyardError(f"cannot read the job file {path}: {error.strerror or error}") from None
     except yaml.MarkedYAMLError as error:
@@ -45,6 +50,16 @@ def read_documents(path: Path) -> list[Any]:
     except SourceError as error:
         raise RollyardError(f"{path}: {error}") from None
     return [document for document in documents if document is not None]
+
+
+def _count(node: yaml.Node, counted: dict[yaml.Node, int]) -> int:
+    """Aliases of aliases multiply, so a few lines can stand for more than memory holds."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1
+    if node not in counted:
+        parts = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        counted[node] = 1 + sum(_count(part, counted) for part in parts)
+    return counted[node]
 
 
 def _value(node: yaml.Node, keys: _Keys) -> Any:

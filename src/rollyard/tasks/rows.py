@@ -1,6 +1,7 @@
 """Rows to tasks: the checks and the ids that every source shares."""
 
 import hashlib
+import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -10,6 +11,7 @@ from typing import Any
 from rollyard.schemas import jsontext
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Task
+from rollyard.schemas.limits import MAX_ROW_DEPTH
 from rollyard.schemas.rows import row_fields
 from rollyard.schemas.spec import JobSpec
 
@@ -75,9 +77,7 @@ def _task(position: int, row: Row, spec: JobSpec) -> Task:
         text = task.model_dump_json().encode()
         jsontext.loads(text)
     except ValueError:
-        raise SourceError(
-            f"{place}: JSON cannot carry this row: it holds NaN, an infinity, half a surrogate pair or too deep a nest"
-        ) from None
+        raise SourceError(f"{place}: JSON cannot carry this row: {_unfit_part(fields)}") from None
     try:
         task.task_id = row_fields(fields, spec).task_id or str(position)
     except ValueError as error:
@@ -85,6 +85,19 @@ def _task(position: int, row: Row, spec: JobSpec) -> Task:
     # The same row in the same place is the same group, so a repeated upload changes nothing.
     task.group_id = hashlib.blake2b(b"%d:%s" % (position, text), digest_size=16).hexdigest()
     return task
+
+
+def _unfit_part(row: dict[str, Any]) -> str:
+    for name, value in row.items():
+        try:
+            json.dumps({name: value}, allow_nan=False, ensure_ascii=False, default=str).encode()
+        except UnicodeError:
+            return f"field {name!r:.40} holds half a surrogate pair, as when text is cut inside an emoji"
+        except ValueError:
+            return f"field {name!r:.40} holds NaN or an infinity; write null, or quote it"
+        except RecursionError:
+            break
+    return jsontext.too_deep(MAX_ROW_DEPTH)
 
 
 def _fields(row: dict[str, Any]) -> str:

@@ -9,13 +9,13 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import IO, NamedTuple
 
+from rollyard.schemas.limits import MAX_ROW_BYTES, over_limit
 from rollyard.tasks.rows import Row, SourceError
 from rollyard.tasks.text import text_pieces
 
 _DELIMITERS = ",;\t|"
 _DELIMITER_HINT = re.compile(r'"?sep=(.)"?\s*')
 _SAMPLE_LINES = 200
-_MAX_CELL_CHARS = 2**31 - 1
 
 
 class _Record(NamedTuple):
@@ -28,7 +28,8 @@ class _Record(NamedTuple):
 
 
 def table_rows(file: IO[bytes], usual_delimiter: str) -> Iterator[Row]:
-    csv.field_size_limit(_MAX_CELL_CHARS)
+    # The setting is the whole process's, so it is never lowered.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = text_pieces(file)
     sample = list(islice(lines, _SAMPLE_LINES))
     if sample and (hint := _DELIMITER_HINT.fullmatch(sample[0])):
@@ -63,6 +64,8 @@ def _records(lines: Iterable[str], delimiter: str, spaced: bool = False) -> Iter
                 yield record
             line = reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise SourceError(f"line {line}: {over_limit('the row', MAX_ROW_BYTES)}, or a quote is left open") from None
         raise SourceError(
             f'line {line}: bad quoting ({error}); quote the whole cell, and write " in it as ""'
         ) from None

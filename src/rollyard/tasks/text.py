@@ -5,9 +5,12 @@ import json
 from collections.abc import Iterator
 from typing import IO
 
+from rollyard.schemas.limits import MAX_ROW_BYTES, over_limit
 from rollyard.tasks.rows import SourceError
 
 _PIECE_CHARS = 1 << 20
+# CSV spells a quote in two characters.
+_LONGEST_LINE_CHARS = 2 * MAX_ROW_BYTES
 
 
 def text_pieces(file: IO[bytes], *, whole_lines: bool = True) -> Iterator[str]:
@@ -17,7 +20,9 @@ def text_pieces(file: IO[bytes], *, whole_lines: bool = True) -> Iterator[str]:
     number = 1
     with io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="" if whole_lines else None) as text:
         try:
-            while piece := text.readline(-1 if whole_lines else _PIECE_CHARS):
+            while piece := text.readline(_LONGEST_LINE_CHARS if whole_lines else _PIECE_CHARS):
+                if len(piece) == _LONGEST_LINE_CHARS:
+                    raise SourceError(f"line {number}: {over_limit('the row', MAX_ROW_BYTES)}")
                 # Bad bytes were let through as surrogates so that they fail here, where their line is known.
                 piece.encode()
                 yield piece

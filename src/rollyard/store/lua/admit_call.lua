@@ -1,14 +1,16 @@
--- Notes a model call as pending, within the attempt's caps on calls and on sampled tokens; 0 is no cap.
+-- Notes a model call as pending, within the job's caps on calls and sampled tokens (0 is none) and the limits on steps.
 -- Returns the task's labels, the hashes of what is stored already and the tokens used; or the cap that was reached;
 -- or -1 if the attempt is over.
 -- keys: rollouts data notes
 local number, fence, name, owner, caller = unpack(ARGV)
 local max_calls, max_tokens = tonumber(ARGV[6]), tonumber(ARGV[7])
+local max_steps, max_bytes = ARGV[8], ARGV[9]
 local rollout, try = live(number, fence)
 if not rollout then return -1 end
 if not load_call(number, name) then
   local cap = max_calls > 0 and (try.calls or 0) + (try.pending or 0) >= max_calls and 'maxCalls'
     or max_tokens > 0 and (try.tokens or 0) >= max_tokens and 'maxTokens'
+    or count_steps(try, 1, max_steps, max_bytes)
   if cap then
     try.capped = true
     save(number, rollout)
