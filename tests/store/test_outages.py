@@ -89,3 +89,15 @@ def test_data_of_a_newer_format_is_refused(tmp_path):
     assert ended.returncode == 2
     assert "format 2" in ended.stderr
     assert "Traceback" not in ended.stderr
+
+
+async def test_a_lease_request_that_arrives_again_late_does_not_revive_the_old_attempts_token(store):
+    job = await Driver.start(store)
+    old = await job.next(id="delayed")
+    await job.finish(old, ending="released")
+    new = await job.next(id="delayed")
+    assert (await job.post(old, "steps", {"steps": [{"kind": "event", "name": "stale"}]}))[0] != 200
+    await job.finish(old, {"reward": 0})
+    await job.finish(new, {"reward": 1})
+    [rollout] = await job.rollouts()
+    assert (rollout.attempt, rollout.reward, rollout.steps) == (2, 1, [])

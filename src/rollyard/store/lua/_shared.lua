@@ -2,6 +2,7 @@
 -- Only our own small state is decoded here. Rows, results and steps are passed through as bytes.
 
 local FIRST_BACKOFF_MS, LONGEST_BACKOFF_MS = 500, 30000
+local TOKEN_DIGITS = 16
 
 local function now_ms()
   local time = redis.call('TIME')
@@ -136,7 +137,7 @@ end
 
 local function revoke(number, rollout)
   local try = rollout.tries[#rollout.tries]
-  redis.call('ZREM', K.notes, 'lease|' .. string.match(try.fence, '%x+$') .. '|' .. number)
+  redis.call('ZREM', K.notes, 'lease|' .. string.sub(try.fence, -TOKEN_DIGITS) .. '|' .. number)
   try.ended, try.fence, try.outage, try.pending, try.faults, try.fault, try.held_until, try.waited = now_ms()
   redis.call('ZREM', K['leases_' .. rollout.stage], number)
   redis.call('ZREMRANGEBYLEX', K.notes, '[' .. number .. '|', '(' .. number .. '}')

@@ -53,7 +53,9 @@ for i = 4, #ARGV do
     local number, rollout = popped[j], load(popped[j])
     rollout.state = 'running'
     rollout.tries = rollout.tries or {}
-    table.insert(rollout.tries, {stage = stage, fence = stage .. '.' .. token, started = now, outage = outage})
+    -- Numbered, since a late copy of a request brings the token of an attempt that is over.
+    local fence = string.format('%s.%x%s', stage, #rollout.tries + 1, token)
+    table.insert(rollout.tries, {stage = stage, fence = fence, started = now, outage = outage})
     redis.call('ZADD', K['leases_' .. stage], term > 0 and now + term or 'inf', number)
     redis.call('ZADD', K.notes, 0, 'lease|' .. token .. '|' .. number)
     table.insert(leased, number)
