@@ -142,3 +142,13 @@ async def test_an_unusable_reply_that_quotes_the_key_is_shown_without_it(admin, 
     with pytest.raises(openai.InternalServerError, match=r"Bearer \[key\] is out"):
         await chat.create(**ASK)
     assert "sk-secret" not in (await job.rollouts())[0].model_dump_json()
+
+
+@pytest.mark.parametrize(("moved_on", "kind"), [(False, "infrastructure"), (True, "agent")])
+async def test_a_crash_for_want_of_a_reply_that_kept_getting_lost_is_not_the_agents(admin, model, moved_on, kind):
+    job, lease, chat = await start(admin, model)
+    assert await chat.create(**ASK) == await chat.create(**RETRY)
+    if moved_on:
+        await asyncio.sleep(0.01)
+        await chat.create(**ASK)
+    assert await error_kind(admin, job, lease, exit_code=1) == kind

@@ -89,15 +89,11 @@ class Attempts:
         """A failure of ours or the model server's that may have shaped how the attempt ended."""
         if "fault" in state:
             return Failure(kind="model", message=state["fault"])
-        if (
-            job.spec.model
-            and report.exit_code
-            and report.ending == "exited"
-            and state["started"] < self._replicas.joined_ms
-        ):
+        crashed = job.spec.model and report.exit_code and report.ending == "exited"
+        if crashed and state["started"] < self._replicas.joined_ms:
             return Failure(kind="infrastructure", message="it crashed while the Rollyard server was being restarted")
         try:
-            calls = await self._calls.find(attempt) if state.get("pending") else []
+            calls = await self._calls.find(attempt) if crashed or state.get("pending") else []
         except RollyardError:
             return None  # Another report has just ended the attempt, so this one will be refused.
         awaited = [call for call in calls if call.owner and call.caller]
@@ -108,6 +104,8 @@ class Attempts:
         for owner in {call.owner for call in awaited if call.owner}:
             if not await self._replicas.is_alive(owner):
                 return Failure(kind="infrastructure", message="a Rollyard server died during one of its model calls")
+        if crashed and calls and min(calls, key=lambda call: call.age_ms).retried:
+            return Failure(kind="infrastructure", message="it crashed after the reply to its last model call was lost")
         return None
 
     async def reap(self, job_id: str) -> str:
