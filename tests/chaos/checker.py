@@ -27,7 +27,7 @@ def tasks(count, seed, *, seconds=0.0, calling=0.0, crashing=0.02):
     rows = []
     for n in range(count):
         calls = 2 * (dice.random() < calling)
-        steps = max(calls, dice.choice((1, 1, 1, 2, 3)))
+        steps = max(calls, dice.choices((1, 2, 3), (18, 1, 1))[0])
         crash = dice.random() < crashing
         rows.append({"n": n, "steps": steps, "calls": calls, "seconds": dice.uniform(0, seconds), "crash": crash})
     return rows

@@ -40,7 +40,7 @@ class Workload:
             if counts.finished != finished:
                 finished, moved_at = counts.finished, time.monotonic()
             assert time.monotonic() - moved_at < _STUCK_SECONDS, f"the job is stuck at {counts}"
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.15)
         return counts
 
     async def finish(self):
@@ -56,8 +56,8 @@ async def run(folder, rollouts, fault_count, seed, say=print):
     """`rollouts` under Session isolation, and two for each fault under Process. Returns a tally and the violations."""
     async with Rig.running(folder, seed) as rig:
         started, portions = time.monotonic(), 2 * fault_count
-        rows = checker.tasks(math.ceil(rollouts / 4), seed, seconds=0.2, calling=0.1)
-        sessions = Workload(rig.store, await rig.start_job("Session", 48, samples=4), rows, portions)
+        rows = checker.tasks(math.ceil(rollouts / 4), seed, seconds=0.5, calling=0.05)
+        sessions = Workload(rig.store, await rig.start_job("Session", 160, samples=4), rows, portions)
         rows = checker.tasks(fault_count, seed, seconds=2, calling=0.5)
         processes = Workload(rig.store, await rig.start_job("Process", 2, samples=2), rows, fault_count)
         async with asyncio.TaskGroup() as group:
