@@ -33,7 +33,7 @@ def serving(redis, tmp_path):
     async def serve(**settings):
         settings = {"archive_url": tmp_path / "archive", "archive_after_seconds": 0, "lease_seconds": 3} | settings
         with ServerProcess(redis.url, tmp_path / "log", **settings) as server:
-            async with AsyncRolloutStore.connect(server.url, key=ADMIN_KEY) as store:
+            async with AsyncRolloutStore.connect(server.url, key=ADMIN_KEY, patience=20) as store:
                 store.server = server
                 yield store
 
@@ -142,6 +142,17 @@ async def test_retention_deletes_an_ended_job_and_a_lost_file_is_named(serving, 
         shutil.move(path, tmp_path / "aside")
         with pytest.raises(RollyardError, match=f"{Path(path).name} is missing"):
             await job.rollouts()
+        whole = (tmp_path / "aside").read_bytes()
+        last = pq.read_metadata(tmp_path / "aside").row_group(0).to_dict()["columns"]
+        [at] = [column["data_page_offset"] for column in last if column["path_in_schema"] == "stored.state"]
+        for damaged in (
+            whole[:-9],
+            whole[: at - 9] + b"damage" + whole[at - 3 :],
+            whole[:at] + b"x" * 9 + whole[at + 9 :],
+        ):
+            Path(path).write_bytes(damaged)
+            with pytest.raises(RollyardError, match=f"{Path(path).name} is missing or damaged"):
+                await job.rollouts()
         table = pq.read_table(tmp_path / "aside")
         pq.write_table(table.replace_schema_metadata({keys.FORMAT_KEY: "2"}), path)
         with pytest.raises(RollyardError, match=r"format 2.*upgrade"):

@@ -121,7 +121,10 @@ class Jobs:
             counts = (int(fields.get(f"{counter}.{split}", 0)) for counter in ("started", "complete"))
             status.consumers[name.decode()] = ledger.status(*counts)
         if not status.finished:
-            status.message = status.message or await self._obstacle(job, fields.get("archive_error"))
+            status.message = status.message or await self._obstacle(job)
+        if "archive_error" in fields:
+            problem = f"rollouts cannot be archived: {fields['archive_error']}"
+            status.message = f"{status.message}; {problem}" if status.message else problem
         return status
 
     async def counters(self, job_id: str, *names: str) -> list[int]:
@@ -130,12 +133,10 @@ class Jobs:
             raise missing_job(job_id)
         return [int(value or 0) for value in values]
 
-    async def _obstacle(self, job: StoredJob, archive_error: str | None) -> str | None:
+    async def _obstacle(self, job: StoredJob) -> str | None:
         if (use := job.spec.model) and not await self._registry.get(use.name):
             return f"model {use.name!r} is not registered; add it with `rollyard model add` or Helm's `models`"
-        problems = [str(RedisFullError())] if await self.is_full(job.id) else []
-        problems += [f"rollouts cannot be archived: {archive_error}"] * bool(archive_error)
-        return "; ".join(problems) or None
+        return str(RedisFullError()) if await self.is_full(job.id) else None
 
     async def is_full(self, job_id: str) -> bool:
         """Whether the Redis that holds this job is."""

@@ -30,6 +30,8 @@ _PARTS = {part: pa.map_(pa.string(), pa.binary()) for part in ("summary", "steps
 _STORED = pa.field("stored", pa.struct({"number": pa.int64(), "receipt": pa.int64(), "state": pa.binary(), **_PARTS}))
 _SCHEMA = SCHEMA.append(_STORED).with_metadata({keys.FORMAT_KEY: str(keys.FORMAT)})
 _STEP_FIELD = re.compile(r"\d+\.\d+\.\d+")
+# pyarrow raises a plain OSError for these.
+_DAMAGE = re.compile("page integrity|deserializ|decompression|corrupt", re.IGNORECASE)
 _ROW_GROUP_ROWS, _ROW_GROUP_BYTES = 500, 16 << 20
 _CACHED = 16
 # Readers of a folder of Parquet files skip names that begin so.
@@ -51,10 +53,10 @@ def part_of(field: str) -> Part:
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, pa.ArrowInvalid) as error:
-        raise RollyardError(f"the archive's {name} is missing or damaged: {error}", ErrorCode.INTERNAL) from None
-    except OSError as error:
-        raise RollyardError(f"the archive is not available: {error}", ErrorCode.UNAVAILABLE) from None
+    except (OSError, pa.ArrowInvalid) as error:
+        if isinstance(error, FileNotFoundError | pa.ArrowInvalid) or _DAMAGE.search(str(error)):
+            raise RollyardError(f"the archive's {name} is missing or damaged: {error}", ErrorCode.INTERNAL) from None
+        raise RollyardError(f"the archive's {name} is not available: {error}", ErrorCode.UNAVAILABLE) from None
 
 
 class Files:

@@ -5,8 +5,12 @@ so after a crash at any point, any replica makes the same move again.
 """
 
 import asyncio
+import hashlib
+import math
 import secrets
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
@@ -26,13 +30,16 @@ if TYPE_CHECKING:
 _PLAN = Script("plan_move")
 _COMMIT = Script("commit_move")
 _EVICT = Script("evict_groups")
+_EVICT_FIELDS = Script("evict_fields")
+_MEASURE = Script("measure_fields")
 _MARK = Script("mark_job")
 
+_PAUSE_SECONDS = 2
 _SEGMENT_ROLLOUTS = 2000
 _AT_ONCE = 250
 _BATCH_BYTES = 8 << 20
-# A guess at what a stored entry grows to, with its whole prompt.
-_ENTRY_BYTES = 64 << 10
+# Guesses at what stored steps grow to: uncompressed, and each with its whole prompt.
+_COMPRESSION, _ENTRY_BYTES = 8, 64 << 10
 
 log = structlog.get_logger()
 
@@ -54,21 +61,20 @@ class Mover:
         self._keeping = keeping
         self._term_ms = int(lease_seconds * 1000)
         self._own_id = secrets.token_hex(6)
-        self._at_rest: set[bytes] = set()
+        self._due: dict[bytes, float] = {}
+        """When to look next at each entry of the index of jobs."""
 
     async def run_forever(self) -> None:
         while self._keeping.archive_url or self._keeping.retention_seconds is not None:
             busy = False
-            try:
+            with suppress(RollyardError):
                 entries = await self._link.call("ZRANGE", keys.JOB_INDEX, 0, -1)
-                self._at_rest.intersection_update(entries)
+                self._due = {entry: self._due.get(entry, 0) for entry in entries}
                 for entry in entries:
-                    if entry not in self._at_rest:
+                    if self._due[entry] <= time.monotonic():
                         busy |= await self._tend(entry)
-            except Exception as error:
-                log.warning("archive_failed", error=str(error), exc_info=not isinstance(error, RollyardError))
             if not busy:
-                await asyncio.sleep(min(2, 0.1 + self._keeping.archive_after_seconds / 2))
+                await asyncio.sleep(min(_PAUSE_SECONDS, 0.1 + self._keeping.archive_after_seconds / 2))
 
     async def delete(self, job: StoredJob) -> None:
         """Files first, so that a crash leaves a marked job and never files without one."""
@@ -80,12 +86,13 @@ class Mover:
 
     async def _tend(self, entry: bytes) -> bool:
         """One piece of work for one job, if it has any."""
-        if not (job := await self._jobs.indexed(entry)):
-            return False
-        need, *plan = await self._plan(job)
+        job = None
         try:
+            if not (job := await self._jobs.indexed(entry)):
+                return False
+            need, *plan = await self._plan(job)
             if need == b"rest":
-                self._at_rest.add(entry)
+                self._due[entry] = math.inf
             elif need == b"delete":
                 await self.delete(job)
             elif need == b"evict":
@@ -93,8 +100,13 @@ class Mover:
             elif need == b"move":
                 await self._move(job, int(plan[0]), *plan[1].decode().split())
         except Exception as error:
-            log.warning("archive_failed", job=job.id, error=str(error), exc_info=not isinstance(error, RollyardError))
-            await self._link.run(_MARK, job.id, "archive_error", str(error))
+            expected = isinstance(error, RollyardError)
+            log.warning("archive_failed", job=job and job.id, error=str(error), exc_info=not expected)
+            # Another replica may do better meanwhile.
+            self._due[entry] = time.monotonic() + 2 * _PAUSE_SECONDS
+            if job:
+                with suppress(RollyardError):
+                    await self._link.run(_MARK, job.id, "archive_error", str(error), "mover_until", 0)
             return False
         return need in (b"evict", b"move")
 
@@ -132,7 +144,7 @@ class Mover:
         stop_message = await self._reader.stop_message(job.id, rollouts)
         draft = await asyncio.to_thread(begin)
         try:
-            for batch in _batches(rollouts):
+            for batch in _batches(rollouts, await self._sizes(job, rollouts)):
                 await self._reader.fill(job.id, batch, StoredRollout.all_fields)
                 records = (record(job, r, stop_message, excluded.get(r.number), steps=True) for r in batch)
                 await asyncio.to_thread(draft.add, batch, receipts, records)
@@ -143,6 +155,21 @@ class Mover:
         except Exception:
             await asyncio.to_thread(draft.discard)
             raise
+
+    async def _sizes(self, job: StoredJob, rollouts: list[StoredRollout]) -> list[int]:
+        """About how much memory each takes as a record."""
+        sizes = []
+        for start in range(0, len(rollouts), _AT_ONCE):
+            batch = rollouts[start : start + _AT_ONCE]
+            names = list({name for rollout in batch for name in rollout.summary_fields()})
+            lengths = dict(zip(names, await self._link.run(_MEASURE, job.id, *names), strict=True))
+            for rollout in batch:
+                size = sum(lengths[name] for name in rollout.summary_fields())
+                for attempt in rollout.tries:
+                    size += _COMPRESSION * attempt.get("bytes", 0) + _ENTRY_BYTES * attempt.get("entries", 0)
+                    size += sum(attempt.get("artifacts", {}).values())
+                sizes.append(size)
+        return sizes
 
     async def _evict(self, job: StoredJob, archived: int) -> None:
         entries = await self._link.call("XRANGE", keys.key(job.id, "complete"), "-", archived, "COUNT", _AT_ONCE)
@@ -156,24 +183,22 @@ class Mover:
         firsts = [rollouts[label.first] for label in groups.values()]
         await self._reader.fill(job.id, firsts, StoredRollout.label_fields)
         names = [name for rollout in rollouts.values() for name in rollout.own_fields()]
+        # This replica may have stalled while the job was deleted, and its id used again.
+        same_job = hashlib.sha1(job.secret, usedforsecurity=False).hexdigest()
         for start in range(0, len(names), 1000):
-            await self._link.call("HDEL", keys.key(job.id, "data"), *names[start : start + 1000])
-        pairs = zip(groups, firsts, strict=True)
-        await self._link.run(
-            _EVICT, job.id, *(part for id_, r in pairs for part in (id_, r.number, r.labels["group_id"]))
-        )
+            await self._link.run(_EVICT_FIELDS, job.id, same_job, *names[start : start + 1000])
+        triples = ((id_, first.number, first.labels["group_id"]) for id_, first in zip(groups, firsts, strict=True))
+        await self._link.run(_EVICT, job.id, same_job, *(part for triple in triples for part in triple))
 
 
-def _batches(rollouts: list[StoredRollout]) -> Iterator[list[StoredRollout]]:
+def _batches(rollouts: list[StoredRollout], sizes: list[int]) -> Iterator[list[StoredRollout]]:
     """As many as are safe to hold in memory at once."""
     batch: list[StoredRollout] = []
-    size = 0
-    for rollout in rollouts:
+    held = 0
+    for rollout, size in zip(rollouts, sizes, strict=True):
         batch.append(rollout)
-        size += rollout.state["row_bytes"]
-        size += sum(_ENTRY_BYTES * t.get("entries", 0) + sum(t.get("artifacts", {}).values()) for t in rollout.tries)
-        if len(batch) == _AT_ONCE or size >= _BATCH_BYTES:
+        if len(batch) == _AT_ONCE or (held := held + size) >= _BATCH_BYTES:
             yield batch
-            batch, size = [], 0
+            batch, held = [], 0
     if batch:
         yield batch

@@ -5,10 +5,11 @@ from bisect import bisect_left, bisect_right
 from collections.abc import AsyncIterator, Collection, Iterable
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import orjson
 
+from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.store import keys
 from rollyard.store.keys import GroupLabel
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 Numbering = Literal["numbers", "sequences", "receipts"]
 _MAX_RUNS = 8
 _CACHED_JOBS = 32
+_PAGE = 1000
 
 
 def describe(name: str, **numberings: Iterable[int]) -> bytes:
@@ -40,7 +42,7 @@ class Archive:
     def __init__(self, link: Link, url: str | None) -> None:
         self._link = link
         self.url = url
-        self._known = lru_cache(_CACHED_JOBS)(lambda job_id, created: {})
+        self._known = lru_cache(_CACHED_JOBS)(lambda job_id: [])
 
     @cached_property
     def files(self) -> "Files":
@@ -93,23 +95,27 @@ class Archive:
         """The segments that may hold some of the values."""
         if not values:
             return
-        created, archived = await self._link.call("HMGET", keys.key(job_id, "job"), "created_us", "archived")
-        if not archived:
-            return
-        # By time of creation too, since a deleted job's id can be used again.
-        known: dict[int, dict[str, Any]] = self._known(job_id, created)
-        while (last := next(reversed(known), 0)) < int(archived):
-            page = await self._link.call(
-                "ZRANGEBYSCORE", keys.key(job_id, "segments"), last + 1, "inf", "LIMIT", 0, 999
-            )
-            if not page:
-                return
-            known |= {segment["receipts"][-1][1]: segment for segment in map(orjson.loads, page)}
         ordered = sorted(values)
-        for segment in list(known.values()):
+        for segment in await self._segments(job_id):
             if any(bisect_left(ordered, low) < bisect_right(ordered, high) for low, high in segment[numbering]):
                 name = segment["name"]
                 yield name, await asyncio.to_thread(self._rows, name)
+
+    async def _segments(self, job_id: str) -> list[JsonObject]:
+        """Reads on from the last that is known. If Redis no longer has that one, all the rest are suspect too."""
+        cached: list[JsonObject] = self._known(job_id)
+        known = cached[:]
+        while True:
+            start = max(0, len(known) - 1)
+            texts = await self._link.call("ZRANGE", keys.key(job_id, "segments"), start, start + _PAGE - 1)
+            page = [orjson.loads(text) for text in texts]
+            if known and page[:1] != known[-1:]:
+                known = []
+                continue
+            known[start:] = page
+            if len(page) < _PAGE:
+                cached[:] = known
+                return known
 
     def _rows(self, name: str) -> dict[int, "Row"]:
         return self.files.rows(name)

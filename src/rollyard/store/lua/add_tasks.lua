@@ -43,7 +43,7 @@ for i = 5, #ARGV, 4 do
     redis.call('HSET', K.data, 'labels.' .. first, ARGV[i + 2], 'row.' .. first, ARGV[i + 3])
     local rollout = {
       state = 'queued', stage = 'agent', group = first, position = position, priority = priority, added = now_ms(),
-      split = split, size = samples, row_bytes = #ARGV[i + 3],
+      split = split, size = samples,
     }
     for number = first, first + samples - 1 do save(number, rollout) end
     redis.call('ZADD', K.waiting, 0, ticket(rollout))

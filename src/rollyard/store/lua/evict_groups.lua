@@ -1,7 +1,9 @@
 -- Forgets archived groups, each given as its id in `complete`, its first rollout number and its group id.
+-- The first argument is as for evict_fields.lua.
 -- keys: job group_ids archived_ids rollouts data finished complete
+if redis.sha1hex(redis.call('HGET', K.job, 'secret') or '') ~= ARGV[1] then return end
 redis.call('HDEL', K.job, 'archive_error')
-for i = 1, #ARGV, 3 do
+for i = 2, #ARGV, 3 do
   if redis.call('XDEL', K.complete, ARGV[i]) == 1 then
     local first, group_id = tonumber(ARGV[i + 1]), ARGV[i + 2]
     for number = first, first + load(first).size - 1 do
