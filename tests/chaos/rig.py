@@ -49,15 +49,13 @@ class Rig:
 
     @classmethod
     @asynccontextmanager
-    async def running(cls, folder, seed, *, redis_flags=(), archiving=True):
+    async def running(cls, folder, seed, *, redis_flags=()):
         rig = cls(folder)
         rig.archive.mkdir()
         async with AsyncExitStack() as stack:
             rig.redis = stack.enter_context(RedisProcess(folder, *redis_flags))
             rig.back = await stack.enter_async_context(Proxy([rig.redis.port], seed))
-            settings = {"lease_seconds": LEASE_SECONDS}
-            if archiving:
-                settings |= {"archive_url": rig.archive, "archive_after_seconds": 1}
+            settings = {"lease_seconds": LEASE_SECONDS, "archive_url": rig.archive, "archive_after_seconds": 1}
             url = f"redis://127.0.0.1:{rig.back.port}"
             rig.servers = [ServerProcess(url, folder / f"server-{name}.log", **settings) for name in "ab"]
             for server in rig.servers:
