@@ -2,9 +2,6 @@
 
 import hashlib
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -124,10 +121,7 @@ def test_the_math_example_completes_with_both_commands(release, tmp_path):
     )
 
     out = tmp_path / "math.jsonl"
-    where = ["--context", release.context, "--namespace", release.namespace]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("ROLLYARD_")}
-    export = [Path(sys.executable).with_name("rollyard"), "export", "math", "--out", out, *where]
-    subprocess.run(export, check=True, cwd=tmp_path, env=environment)
+    release.rollyard("export", "math", "--out", out, cwd=tmp_path)
     records = [json.loads(line) for line in out.read_text().splitlines()]
     assert [(each["task_id"], each["sample"]) for each in records] == [(str(n // 4), n % 4) for n in range(120)]
     assert all(each["state"] == "succeeded" and each["reward"] in (0, 1) for each in records)

@@ -1,5 +1,7 @@
 """Changing, interrupting and deleting jobs, and restarting what runs them."""
 
+import json
+
 import pytest
 
 from rollyard.kube.resources import create_rollout_job, delete_rollout_job
@@ -108,3 +110,19 @@ def test_the_operator_catches_up_after_it_and_the_server_were_away(release):
     release.kubectl("wait", "--for=delete", "rolloutjob/dropped")
     release.no_pods("dropped")
     assert [rollout.state for rollout in release.rollouts("dropped")] == ["cancelled"]
+
+
+def test_submit_sends_a_local_file_and_delete_removes_the_job(release, tmp_path):
+    script = '! grep secret "$ROLLYARD_INPUT_FILE"'
+    job = manifest("sent", script, tasks={"file": "rows.csv", "idField": "id", "hiddenFields": ["secret"]})
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    (tmp_path / "rows.csv").write_text("id,secret\n007,a\n8,b\n")
+    release.rollyard("submit", "job.yaml", cwd=tmp_path)
+    release.wait("sent", phase="Complete")
+    assert [(each.task_id, each.state) for each in release.rollouts("sent")] == [
+        ("007", "succeeded"),
+        ("8", "succeeded"),
+    ]
+    release.rollyard("delete", "sent", cwd=tmp_path)
+    release.kubectl("wait", "--for=delete", "rolloutjob/sent")
+    assert "sent" not in [job.name for job in release.store.list_jobs()]

@@ -1,11 +1,20 @@
 """A release of the chart in a namespace of its own, driven by kubectl and helm as a user would."""
 
 import json
+import os
 import subprocess
+import sys
 import time
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
 
 from rollyard.client.blocking import RolloutStore
+from rollyard.kube.discovery import cluster_server
 
+CHART = Path(__file__).parents[2] / "charts/rollyard"
 # Holds no Rollyard code.
 PLAIN_IMAGE = "python:3.12-slim"
 
@@ -42,6 +51,13 @@ class Release:
         command = ["helm", "--kube-context", self.context, "--namespace", self.namespace, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr + self.kubectl("get", "pods").stdout
+
+    def rollyard(self, *arguments, cwd):
+        where = ["--context", self.context, "--namespace", self.namespace]
+        command = [Path(sys.executable).with_name("rollyard"), *arguments, *where]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("ROLLYARD_")}
+        done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
 
     def create(self, *items):
         # Not `apply`, whose annotation cannot hold a big row.
@@ -95,3 +111,36 @@ class Release:
 
     def rollouts(self, name):
         return list(self.store.iter_rollouts(name))
+
+
+@contextmanager
+def installed(*options, adjust=lambda release: None):
+    """`options` are Helm's. `adjust` can change the release before it is waited for."""
+    context = os.environ.get("ROLLYARD_E2E_CONTEXT")
+    if not context:
+        pytest.fail("set ROLLYARD_E2E_CONTEXT to the kube context that the cluster tests may use", pytrace=False)
+    values = os.environ.get("ROLLYARD_E2E_VALUES")
+    release = Release(context, f"rollyard-e2e-{uuid.uuid4().hex[:6]}")
+    release.kubectl("create", "namespace", release.namespace)
+    try:
+        # Helm leaves alone a CRD that is already there.
+        release.kubectl("apply", "--server-side", "--force-conflicts", "-f", CHART / "crds")
+        release.helm("install", "rollyard", CHART, *(["--values", values] if values else []), *options)
+        adjust(release)
+        release.kubectl("rollout", "status", "deployments,statefulsets", "--timeout=300s")
+        with (
+            cluster_server(context, release.namespace) as (url, key),
+            RolloutStore.connect(url, key=key, patience=120) as release.store,
+        ):
+            yield release
+        log = release.kubectl("logs", "deployment/rollyard-operator").stdout
+        assert "Traceback" not in log, log
+    finally:
+        _remove(release)
+
+
+def _remove(release):
+    # A failed test may have left no operator to take the finalizers off.
+    for job in release.kubectl("get", "rolloutjobs", "-o", "name", check=False).stdout.split():
+        release.kubectl("patch", job, "--type=merge", "-p", '{"metadata": {"finalizers": null}}', check=False)
+    release.kubectl("delete", "namespace", release.namespace, "--wait=false")
