@@ -1,0 +1,83 @@
+"""A job with something for every route to act on, and a good request for each."""
+
+import uuid
+from urllib.parse import quote
+
+import aiohttp
+
+from rollyard.dialects import DIALECTS
+from tests.support.jobs import VERIFIER, Driver
+from tests.support.servers import ADMIN_KEY
+from tests.support.upstream import HELLO
+
+MODEL_KEY = "the-model-servers-key"
+
+
+def operations(document):
+    return [f"{method.upper()} {path}" for path, methods in document["paths"].items() for method in methods]
+
+
+class Scene:
+    """Rollout 0 has succeeded, 1 has a live verifier, 2 and 3 have live agents, and 4 is queued."""
+
+    @classmethod
+    async def start(cls, admin, model):
+        self = cls()
+        await model.register(admin, api_key=MODEL_KEY)
+        spec = {"model": {"name": model.name}, "verifier": VERIFIER, "parallelism": 16}
+        self.job = job = await Driver.start(admin, [{"q": n} for n in range(5)], close=False, **spec)
+        self.url, self.model = job.runner.url, model
+        *ended, self.agent, self.neighbour = await job.lease(4, expires=False)
+        for lease in ended:
+            assert (await self.send("PUT /v1/attempt/artifacts/{name}", lease.token))[0] == 204
+            await job.finish(lease)
+        self.ended, (done, self.verifier) = ended[0], await job.lease(2, stage="verifier", expires=False)
+        await job.finish(done, {"reward": 1})
+        return self
+
+    def parameters(self, route):
+        name = self.model.name if "registry" in route else "file"
+        hexes = {"batch_id": "a" * 32, "update_id": "b" * 32}
+        return {"job": self.job.id, "rollout_id": f"{self.job.id}.0", "name": name} | hexes
+
+    def body(self, route):
+        method, path = route.split()
+        if method in ("GET", "DELETE"):
+            return None
+        if path in {dialect.path for dialect in DIALECTS.values()}:
+            asks = {"/v1/completions": {"prompt": "hello"}, "/v1/responses": {"input": "hello"}}
+            return {"model": self.model.name} | asks.get(path, {"messages": HELLO, "max_tokens": 8})
+        spec = {"config": {"command": ["agent"], "env": {"A": "b"}}, "tasks": {"keepOpen": True, "idField": "id"}}
+        task = {"input": {"q": 9}, "task_id": "9", "group_id": uuid.uuid4().hex}
+        report = {"id": self.agent.id, "exit_code": 0, "result": "{}", "message": "", "log": "x", "run_seconds": 1}
+        bodies = {
+            "jobs": {"job_id": str(uuid.uuid4()), "name": "new", "spec": spec},
+            "{job}": {"parallelism": 17},
+            "tasks": {"tasks": [task], "samples": 1, "sampling": {"temperature": 1}, "split": "train", "priority": 0},
+            "leases": {"id": uuid.uuid4().hex, "limit": 1},
+            "heartbeats": {"ids": [self.agent.id]},
+            "reports": {"reports": [report]},
+            "fail": {"message": "no image"},
+            "keys": {"scope": "runner"},
+            "lookups": {"ids": [f"{self.job.id}.0"]},
+            "cancellations": {"ids": [f"{self.job.id}.4"]},
+            "exclusion": {"reason": "leaked"},
+            "batches": {"groups": 1, "split": "train", "max_staleness": 1, "max_unconsumed": 9, "straggler_seconds": 9},
+            "acknowledgements": {"receipts": [1]},
+            "registry": {"name": "no-job-uses-this", "endpoints": [self.model.url], "servedName": "served"},
+            "{update_id}": {"version": 1},
+            "steps": {
+                "id": "1",
+                "steps": [{"kind": "event", "name": "a", "data": 1}, {"kind": "env_step", "reward": 1}],
+            },
+            "result": {"reward": 1, "output": "x", "metrics": {"a": 1}},
+        }
+        return bodies.get(path.rpartition("/")[2], {})
+
+    async def send(self, route, key=ADMIN_KEY):
+        """The status and text of the reply to the route's good request."""
+        method, path = route.split()
+        url = self.url + path.format_map({name: quote(value) for name, value in self.parameters(route).items()})
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        async with aiohttp.request(method, url, json=self.body(route), headers=headers) as response:
+            return response.status, await response.text()

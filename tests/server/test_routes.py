@@ -1,0 +1,142 @@
+"""Every route, with every kind of key."""
+
+import pytest
+
+from rollyard import AsyncRolloutStore
+from rollyard.dialects import DIALECTS
+from tests.server.scene import MODEL_KEY, Scene, operations
+from tests.support.jobs import Driver, http
+from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
+from tests.support.upstream import vllm_reply
+
+READ_KEY = "test-read-key"
+JOB_SCOPES = ("tasks", "agent", "verifier", "runner")
+ANYONE = "anyone"
+WHO_MAY = {
+    ANYONE: ["GET /healthz", "GET /readyz", "GET /openapi.json"],
+    "admin read": [
+        "GET /v1/jobs",
+        "GET /v1/jobs/{job}/rollouts",
+        "GET /v1/jobs/{job}/results",
+        "GET /v1/jobs/{job}/snapshot",
+        "POST /v1/jobs/{job}/lookups",
+        "GET /v1/rollouts/{rollout_id}",
+        "GET /v1/rollouts/{rollout_id}/attempts",
+        "GET /v1/rollouts/{rollout_id}/artifacts/{name}",
+        "GET /v1/registry",
+        "GET /v1/registry/{name}/version",
+    ],
+    "admin read tasks": ["GET /v1/jobs/{job}"],
+    "admin tasks": ["POST /v1/jobs/{job}/tasks", "POST /v1/jobs/{job}/close"],
+    "admin agent verifier runner": ["POST /v1/jobs/{job}/leases"],
+    # These name an agent's attempt.
+    "admin agent runner": ["POST /v1/jobs/{job}/heartbeats", "POST /v1/jobs/{job}/reports"],
+    "admin": [
+        "POST /v1/jobs",
+        "PATCH /v1/jobs/{job}",
+        "DELETE /v1/jobs/{job}",
+        "POST /v1/jobs/{job}/cancel",
+        "POST /v1/jobs/{job}/fail",
+        "POST /v1/jobs/{job}/keys",
+        "GET /v1/jobs/{job}/leases",
+        "POST /v1/jobs/{job}/cancellations",
+        "PUT /v1/rollouts/{rollout_id}/exclusion",
+        "POST /v1/jobs/{job}/consumers/{name}/batches",
+        "PUT /v1/jobs/{job}/consumers/{name}/batches/{batch_id}",
+        "DELETE /v1/jobs/{job}/consumers/{name}/batches/{batch_id}",
+        "POST /v1/jobs/{job}/consumers/{name}/acknowledgements",
+        "DELETE /v1/jobs/{job}/consumers/{name}",
+        "POST /v1/registry",
+        "DELETE /v1/registry/{name}",
+        "PUT /v1/registry/{name}/updates/{update_id}",
+        "POST /v1/registry/{name}/updates/{update_id}/end",
+    ],
+    "token neighbours-token": [
+        "GET /v1/attempt",
+        "GET /v1/attempt/input",
+        "POST /v1/attempt/steps",
+        "POST /v1/attempt/result",
+        "PUT /v1/attempt/artifacts/{name}",
+        "GET /v1/attempt/artifacts/{name}",
+    ],
+    "model-key neighbours-model-key": [
+        "GET /v1/models",
+        "GET /v1/models/{name}",
+        "POST /v1/chat/completions",
+        "POST /v1/completions",
+        "POST /v1/responses",
+        "POST /v1/messages",
+    ],
+}
+MAY_WRITE = {"admin", "token", "model-key", *JOB_SCOPES}
+# Let in, these find no such batch, consumer, update or file.
+FIND_NOTHING = ("{batch_id}", "/acknowledgements", "/end", "GET /v1/attempt/artifacts")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("routes")
+    with RedisProcess(folder) as redis, ServerProcess(redis.url, folder / "log", read_key=READ_KEY) as process:
+        yield process
+    assert "Traceback" not in process.log.read_text()
+
+
+async def test_the_table_has_every_route(server):
+    documented = operations((await http("GET", f"{server.url}/openapi.json"))[1])
+    gateway = ["GET /v1/models", "GET /v1/models/{name}", *(f"POST {each.path}" for each in DIALECTS.values())]
+    listed = [route for routes in WHO_MAY.values() for route in routes]
+    assert sorted(listed) == sorted([*documented, *gateway, "GET /openapi.json"])
+
+
+async def answer_any_dialect(_):
+    reply = vllm_reply()
+    reply["choices"][0]["text"] = "hi"
+    return reply
+
+
+async def keys_of(scene, other):
+    keys = {"none": None, "wrong": "wrong", "read": READ_KEY, "model-servers-key": MODEL_KEY}
+    for whose, lease in {"": scene.agent, "neighbours-": scene.neighbour, "expired-": scene.ended}.items():
+        keys |= {f"{whose}token": lease.token, f"{whose}model-key": lease.model_key}
+    for scope in JOB_SCOPES:
+        keys[scope] = await scene.job.runner.make_key(scope)
+        keys[f"other-jobs-{scope}"] = await other.runner.make_key(scope)
+        keys[f"forged-{scope}"] = keys[f"other-jobs-{scope}"].replace(other.id, scene.job.id)
+    return keys | {"admin": ADMIN_KEY}
+
+
+async def state_of(scene):
+    """All that a caller could have changed, less what a neighbour may do to its own attempt."""
+    store, job = scene.job.store, scene.job
+    rollouts = [rollout for rollout in await job.rollouts() if rollout.id != scene.neighbour.rollout_id]
+    status = (await job.status()).model_dump(exclude={"usage"})
+    return rollouts, status, len(await store.list_jobs()), await store.list_models()
+
+
+@pytest.mark.parametrize("who", WHO_MAY)
+async def test_only_those_in_the_table_get_in(server, model, who):
+    model.answer = answer_any_dialect
+    async with AsyncRolloutStore.connect(server.url, key=ADMIN_KEY) as admin:
+        other = await Driver.start(admin)
+        for route in WHO_MAY[who]:
+            scene = await Scene.start(admin, model)
+            keys, before = await keys_of(scene, other), await state_of(scene)
+            allowed = set(keys) if who == ANYONE else set(who.split())
+            writers = sorted(allowed & MAY_WRITE)
+            for caller in sorted(keys.keys() - writers):
+                status, text = await scene.send(route, keys[caller])
+                check(route, caller, allowed, status)
+                assert not any(key in text for key in keys.values() if key not in (None, "wrong")), (route, caller)
+            assert await state_of(scene) == before, route
+            for caller in writers:
+                check(route, caller, allowed, (await scene.send(route, keys[caller]))[0])
+
+
+def check(route, caller, allowed, status):
+    if caller in allowed:
+        expected = {200, 204} | ({404, 409} if any(part in route for part in FIND_NOTHING) else set())
+    elif caller.startswith("expired-") and caller.removeprefix("expired-") in allowed:
+        expected = {410}
+    else:
+        expected = {401, 403}
+    assert status in expected, (route, caller)
