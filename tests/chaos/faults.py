@@ -40,8 +40,6 @@ async def kill_redis(rig, dice):
 async def kill_workers(rig, dice):
     for worker in dice.sample(rig.workers, 2):
         await worker.send(signal.SIGKILL)
-        await asyncio.to_thread(worker.stop)
-        worker.start()
 
 
 async def stall_workers_past_a_lease(rig, dice):

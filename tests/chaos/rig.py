@@ -2,15 +2,17 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 import time
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from rollyard import AsyncRolloutStore
 from rollyard.client.runner import RunnerClient
 from rollyard.local.children import Program, owned
+from rollyard.worker.contract import MAKING_WAY_EXIT_CODE
 from tests.chaos.checker import Violation
 from tests.chaos.proxy import Proxy
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
@@ -22,24 +24,37 @@ _CLEARING_SECONDS = 60
 
 
 class Worker:
-    """Under a tether, as in `rollyard run`: what a killed worker had started ends with it, as in a pod."""
+    """Like a warm pod: what it started ends with it, and it is replaced if it is killed or makes way."""
 
-    def __init__(self, command, env, folder):
-        self._program, self._log = Program(command, env, folder, [], 2), folder / "workers.log"
+    def __init__(self, command, env, log):
+        self._program, self.log = Program(command, env, log.parent, [], 2), log
         self._held = ExitStack()
+        self._start()
+        self._keeper = asyncio.create_task(self._keep())
 
-    def start(self):
-        self.process = self._held.enter_context(owned(self._program, self._log))
+    def _start(self):
+        self.process = self._held.enter_context(owned(self._program, self.log))
 
-    def stop(self):
-        self._held.close()
+    async def _keep(self):
+        while True:
+            await asyncio.sleep(0.1)
+            if self.process.returncode in (128 + signal.SIGKILL, MAKING_WAY_EXIT_CODE):
+                self._held.close()
+                self._start()
 
-    async def send(self, signal):
-        def child():
-            return subprocess.run(["pgrep", "-P", str(self.process.pid)], capture_output=True).stdout
+    async def stop(self):
+        self._keeper.cancel()
+        await asyncio.to_thread(self._held.close)
 
-        await until(child)
-        os.kill(int(child()), signal)
+    async def send(self, number):
+        def sent():
+            assert self.process.returncode != 1, self.log.read_text()
+            child = subprocess.run(["pgrep", "-P", str(self.process.pid)], capture_output=True).stdout.split()
+            with suppress(IndexError, ProcessLookupError):
+                os.kill(int(child[0]), number)
+                return True
+
+        await until(sent)
 
 
 class Rig:
@@ -66,9 +81,7 @@ class Rig:
             rig.store = await stack.enter_async_context(AsyncRolloutStore.connect(rig.url, key=ADMIN_KEY))
             rig.model = await stack.enter_async_context(ScriptedModel().serving())
             await rig.model.register(rig.store)
-            stack.push_async_callback(
-                lambda: asyncio.gather(*(asyncio.to_thread(worker.stop) for worker in rig.workers))
-            )
+            stack.push_async_callback(lambda: asyncio.gather(*(worker.stop() for worker in rig.workers)))
             yield rig
 
     async def start_job(self, isolation, parallelism, samples):
@@ -91,8 +104,8 @@ class Rig:
             command = [sys.executable, "-m", "rollyard.worker", str(self.folder)]
         for scope in ("runner",) if isolation == "Process" else ("agent", "agent", "verifier"):
             key = await RunnerClient(self.store, job_id).make_key(scope)
-            self.workers.append(Worker(command, env | {"ROLLYARD_WORKER_KEY": key}, self.folder))
-            self.workers[-1].start()
+            log = self.folder / f"worker-{len(self.workers)}.log"
+            self.workers.append(Worker(command, env | {"ROLLYARD_WORKER_KEY": key}, log))
         return job_id
 
     def archive_files(self):
@@ -107,12 +120,13 @@ class Rig:
         return found + [f"file {path}" for path in self.archive_files()]
 
     async def clear(self):
-        """Deletes the jobs. Returns what outlived them, and the servers' unhandled errors."""
+        """Deletes the jobs. Returns what outlived them, and the crashes that no fault caused."""
         for job_id in self.jobs:
             await self.store.delete_job(job_id)
         give_up_at = time.monotonic() + _CLEARING_SECONDS
         while (left := self.leftovers()) and time.monotonic() < give_up_at:
             await asyncio.sleep(0.2)
         crashed = [server.log for server in self.servers if "Traceback" in server.log.read_text()]
-        errors = [Violation("errors", f"{log} holds a traceback") for log in crashed]
+        crashed += [worker.log for worker in self.workers if worker.process.returncode]
+        errors = [Violation("errors", f"{log} shows a crash") for log in crashed]
         return [Violation("leftovers", each) for each in left] + errors
