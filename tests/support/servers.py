@@ -102,6 +102,9 @@ class _EveryNode(redis.RedisCluster):
     def keys(self, pattern="*"):
         return super().keys(pattern, target_nodes=self.PRIMARIES)
 
+    def config_set(self, name, value):
+        return super().config_set(name, value, target_nodes=self.PRIMARIES)
+
 
 def chosen_redis(folder, *flags):
     """One node, or a Redis Cluster if $ROLLYARD_TEST_REDIS_CLUSTER is set."""
