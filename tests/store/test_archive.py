@@ -133,6 +133,19 @@ async def test_a_full_redis_says_why_and_the_archive_frees_it(serving, redis, tm
         assert [len(rollout.output) for rollout in await job.rollouts()] == [30_000] * 300
 
 
+async def test_a_redis_that_is_full_of_queued_tasks_still_works_through_them(serving, redis):
+    async with serving(archive_after_seconds=600) as store:
+        job = await Driver.start(store, [{}] * 2, samplesPerTask=3, parallelism=4)
+        redis.client.config_set("maxmemory", 1)
+        first = await job.lease(2)
+        assert (len(first), await job.lease()) == (2, [])
+        for lease in first:
+            await job.finish(lease)
+        for _ in range(4):
+            await job.finish(await job.next())
+        assert (await job.status()).phase == "Complete"
+
+
 async def test_retention_deletes_an_ended_job_and_a_lost_file_is_named(serving, redis, tmp_path):
     async with serving(retention_seconds=0.5) as store:
         job = await Driver.start(store, close=False)

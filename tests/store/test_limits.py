@@ -152,6 +152,13 @@ async def test_a_reward_that_is_not_a_finite_number_is_refused(admin):
     assert (await job.status()).rewarded == 0
 
 
+async def test_a_number_too_large_for_a_float_is_not_stored_as_null(admin):
+    job = await Driver.start(admin)
+    lease = await job.next()
+    assert "too large" in refusal(await job.post(lease, "result", b'{"output": [1e999]}'))
+    assert (await job.post(lease, "result", b'{"output": ["Infinity", 1e308]}'))[0] == 204
+
+
 @pytest.mark.parametrize(
     ("rewards", "mean"),
     [([1.7e308] * 3, 1.7e308), ([-1.7e308] * 3, -1.7e308), ([1e308, -1e308, 5e-324, 2], 0.5), ([10**30], 1e30)],

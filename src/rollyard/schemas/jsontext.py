@@ -24,6 +24,12 @@ def loads_untrusted(text: bytes | str) -> Any:
             raise ValueError(too_deep(MAX_DEPTH)) from None
         raise
     check_depth(data, MAX_DEPTH)
+    # The parser reads a number such as 1e999 as infinity, which would be written back as null.
+    if b"Infinity" in (rewritten := pydantic_core.to_json(value)):
+        try:
+            loads(rewritten)
+        except ValueError:
+            raise ValueError("a number in it is too large to be a reward or any other float") from None
     return value
 
 

@@ -29,11 +29,14 @@ _EXPIRED = Verdict("lost", {"error": {"kind": "infrastructure", "message": "its 
 
 
 class Attempts:
-    def __init__(self, link: Link, reader: Reader, calls: Calls, replicas: Replicas, lease_seconds: float) -> None:
+    def __init__(
+        self, link: Link, reader: Reader, calls: Calls, replicas: Replicas, lease_seconds: float, *, archiving: bool
+    ) -> None:
         self._link = link
         self._reader = reader
         self._calls = calls
         self._replicas = replicas
+        self._archiving = archiving
         self._term_ms = int(lease_seconds * 1000)
         # Well inside the third of a term that the reaper takes for an outage.
         self.beat_seconds = min(2, lease_seconds / 6)
@@ -46,10 +49,18 @@ class Attempts:
             over, *pairs = await self._link.run(_LEASE, *arguments, *stages)
         except RedisFullError:
             # Verifiers still start: they finish rollouts, and agents would only add to what is stored.
-            over, *pairs = await self._link.run(_LEASE_WHEN_FULL, *arguments, *set(stages) - {"agent"})
+            # But if the archive has nothing to move, only a complete group can make room.
+            allowed = [stage for stage in stages if stage == "verifier" or await self._is_stuck(job)]
+            over, *pairs = await self._link.run(_LEASE_WHEN_FULL, *arguments, *allowed)
         leased = [StoredRollout(int(n), orjson.loads(state)) for n, state in zip(pairs[::2], pairs[1::2], strict=True)]
         await self._reader.fill(job.id, leased, StoredRollout.summary_fields)
         return leased, bool(over)
+
+    async def _is_stuck(self, job: StoredJob) -> bool:
+        unfinished = (keys.key(job.id, name) for name in ("leases_agent", "leases_verifier", "queue_verifier"))
+        return self._archiving and not (
+            await self._link.call("XLEN", keys.key(job.id, "complete")) or await self._link.call("EXISTS", *unfinished)
+        )
 
     async def all_live(self, job: StoredJob) -> list[StoredRollout]:
         numbers = []

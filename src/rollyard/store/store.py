@@ -37,7 +37,9 @@ class Store:
         self.replicas = Replicas(self.link, self.wakes)
         self.updates = Updates(self.link, self.wakes, lease_seconds)
         self.calls = Calls(self.link, self.reader, self.replicas)
-        self.attempts = Attempts(self.link, self.reader, self.calls, self.replicas, lease_seconds)
+        self.attempts = Attempts(
+            self.link, self.reader, self.calls, self.replicas, lease_seconds, archiving=bool(archive.url)
+        )
         self.queries = Queries(self.jobs, self.reader, self.wakes)
         self.consumers = Consumers(self.link, self.jobs, self.reader, self.updates, self.replicas, lease_seconds)
         self.recorder = Recorder(self.link)

@@ -2,7 +2,7 @@
 
 import asyncio
 from bisect import bisect_left, bisect_right
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import TYPE_CHECKING, Literal
@@ -42,7 +42,7 @@ class Archive:
     def __init__(self, link: Link, url: str | None) -> None:
         self._link = link
         self.url = url
-        self._known = lru_cache(_CACHED_JOBS)(lambda job_id: [])
+        self._known: Callable[[str], list[JsonObject]] = lru_cache(_CACHED_JOBS)(lambda job_id: [])
 
     @cached_property
     def files(self) -> "Files":
@@ -78,7 +78,7 @@ class Archive:
             from rollyard.store.archive.files import part_of
 
             places = {field: (rows[n].row_group, part_of(field)) for n in wanted if n in rows for field in wanted[n]}
-            found = {}
+            found: dict[str, bytes] = {}
             for place in set(places.values()):
                 held = self.files.fields(name, *place)
                 found |= {field: held[field] for field in places if field in held}
