@@ -1,0 +1,30 @@
+import argparse
+import asyncio
+import sys
+
+from benchmarks.harness import hardware, positive
+from benchmarks.scale import million, pods, rig
+from rollyard.schemas.errors import RollyardError
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description="See docs/sizing.md.")
+    parser.add_argument("--parts", nargs="+", choices=["million", "pods"], default=["million", "pods"])
+    parser.add_argument("--rollouts", type=positive(int), default=1_000_000, help="the size of the `million` job")
+    parser.add_argument("--pods", type=positive(int), default=500, help="how many the `pods` part stands in for")
+    parser.add_argument("--redis", metavar="PROGRAM", help="by default, the one that `rollyard run` would start")
+    options = parser.parse_args()
+    parts = {"million": (million.measure, options.rollouts), "pods": (pods.measure, options.pods)}
+    try:
+        for part in options.parts:
+            measure, size = parts[part]
+            with rig.start(options.redis) as started:
+                table, info = asyncio.run(measure(started, size)), started.redis.info("server")
+            version = info.get("valkey_version", info["redis_version"])
+            print(f"{table}\n\n{info.get('server_name', 'redis')} {version}, on {hardware()}.\n", flush=True)
+    except (RollyardError, OSError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()
