@@ -59,7 +59,6 @@ async def measure(rig: Rig, total: int) -> str:
         queued = rig.used_memory()
         with phase(f"Run {ran:,}", ran):
             await _run(RunnerClient(store, job), ran)
-        added = (rig.used_memory() - queued) / ran
         with phase("Search all, and list those that ran", total):
             expect(sum([1 async for _ in store.iter_rollouts(job, state="succeeded")]), ran, "the number listed")
         with phase("Cancel the rest", max(1, total - ran)):
@@ -76,10 +75,9 @@ async def measure(rig: Rig, total: int) -> str:
             wait_until(lambda: not rig.redis.info("memory")["lazyfree_pending_objects"], "memory to be freed")
         expect(rig.redis.keys(f"*{job}*"), [], "what is left of the job")
 
-    each = (queued - empty) / total
     memory = (
-        f"Redis memory: {each:,.0f} bytes per queued rollout, {each + added:,.0f} per finished one, "
-        f"{peak / 2**20:,.0f} MiB before deleting and {rig.used_memory() / 2**20:,.0f} MiB after."
+        f"Redis memory: {(queued - empty) / total:,.0f} bytes per queued rollout, {peak / total:,.0f} once all had "
+        f"ended, and {rig.used_memory() / 2**20:,.0f} MiB in all after the deletion."
     )
     return f"{markdown_table(_HEADER, rows)}\n\n{memory}"
 
