@@ -28,7 +28,7 @@ _EXCLUDE = Script("exclude_rollout")
 _READ = Script("read_job")
 _PROBE_ROOM = Script("probe_room", when_full=False)
 
-_SWEEP_SIZE = 250
+_SWEEP_SIZE = 50
 _CACHE_SECONDS = 2
 _CACHE_SIZE = 1024
 _MUTABLE = {"parallelism", "suspend", "ttl_seconds_after_finished"}
