@@ -3,7 +3,7 @@ BIN := .venv/bin
 # What reads our exports back. RLlib's own extra would hold gymnasium back, so its imports are named.
 JUDGES := trl==1.20.0 datasets==5.2.0 lance-context==0.6.7 atif==1.8.0 ray==2.61.0 dm_tree lz4 ormsgpack scipy tensorboardX
 
-.PHONY: demo test test-heavy e2e bench bench-gateway lint
+.PHONY: demo test test-heavy e2e bench bench-gateway bench-scale lint
 
 .venv/base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Rollyard needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
@@ -45,6 +45,9 @@ bench: .venv/base
 
 bench-gateway: .venv/base
 	$(BIN)/python -m benchmarks.gateway $(ARGS)
+
+bench-scale: .venv/base
+	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
