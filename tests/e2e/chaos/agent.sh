@@ -31,7 +31,10 @@ for ((index = 0; index < $(field steps); index++)); do
     esac
     sleep 0.5
   done
-  echo "{\"chaos\": $by, \"started\": $started, \"sent\": $sent, \"step\": $index}"
+  note="{\"chaos\": $by, \"started\": $started, \"sent\": $sent, \"step\": $index}"
+  notes+="${note//\"/\\\"}\\n"
+  echo "$note"
   ((index)) || sleep "$(field seconds)"
 done
-echo "{\"output\": {\"run\": $run}}" >"$ROLLYARD_RESULT_FILE"
+# A log can go with its pod, so the output repeats the notes.
+echo "{\"output\": {\"run\": $run, \"notes\": \"$notes\"}}" >"$ROLLYARD_RESULT_FILE"

@@ -62,11 +62,11 @@ class Faults:
         self._kill("app.kubernetes.io/component=operator")
 
     def kill_worker(self):
-        self._kill("rollyard.dev/job=warm")
+        self._kill("rollyard.dev/job=warm,rollyard.dev/stage=agent")
 
     def delete_pods(self, *options):
         for job in ("pods", "warm"):
-            name = self._victim(f"rollyard.dev/job={job}")["metadata"]["name"]
+            name = self._victim(f"rollyard.dev/job={job},rollyard.dev/stage=agent")["metadata"]["name"]
             self._release.kubectl("delete", "pod", name, "--wait=false", "--ignore-not-found", *options)
 
     def force_delete_pods(self):
@@ -74,7 +74,7 @@ class Faults:
 
     def evict_pods(self):
         def evict(job):
-            name = self._victim(f"rollyard.dev/job={job}")["metadata"]["name"]
+            name = self._victim(f"rollyard.dev/job={job},rollyard.dev/stage=agent")["metadata"]["name"]
             route = f"/api/v1/namespaces/{self._release.namespace}/pods/{name}/eviction"
             eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
             return self._works("create", "--raw", route, "-f", "-", stdin=eviction)
