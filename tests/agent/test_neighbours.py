@@ -7,7 +7,10 @@ from rollyard import RollyardError
 MISBEHAVES = """
 import asyncio, os, sys, time, rollyard
 
+timer_set, blocked = asyncio.Event(), asyncio.Event()
+
 async def block(seconds):
+    blocked.set()
     time.sleep(seconds)
 
 async def agent(attempt):
@@ -22,10 +25,14 @@ async def agent(attempt):
     if how == "die":
         os._exit(9)
     if how == "block":
+        if attempt.input.get("with_impatient"):
+            await timer_set.wait()
         await asyncio.create_task(block(attempt.input["seconds"]))
         await asyncio.sleep(600)
-    if how == "impatient":
-        async with asyncio.timeout(2 if attempt.attempt == 1 else 600):
+    if how == "impatient" and attempt.attempt == 1:
+        async with asyncio.timeout(2):
+            timer_set.set()
+            await blocked.wait()
             for _ in range(5):
                 await asyncio.sleep(0.1)
     for _ in range(5):
@@ -37,7 +44,8 @@ rollyard.run_agent(agent)
 
 
 async def test_errors_and_a_blocked_loop_are_charged_to_their_own_sessions(run_job):
-    rows = [{"how": how, "seconds": 4} for how in ("raise", "exit", "text", "block", "impatient", None, None)]
+    hows = ("raise", "exit", "text", "block", "impatient", None, None)
+    rows = [{"how": how, "seconds": 4, "with_impatient": True} for how in hows]
     *bad, impatient, one, other = await run_job(MISBEHAVES, rows, {"timeoutSeconds": 2}, parallelism=8)
     assert [rollout.error.kind for rollout in bad] == ["agent", "agent", "agent", "timeout"]
     assert bad[0].error.message.startswith("the agent raised ValueError: bad move\nTraceback")
