@@ -3,13 +3,18 @@ from pathlib import Path
 import yaml
 
 from rollyard.worker.contract import attempt_environment
-from rollyard_operator import crd
+from rollyard_operator import crd, reference
 
 COMMITTED = Path(__file__).parents[2] / "charts/rollyard/crds/rolloutjobs.yaml"
 
 
 def test_the_committed_crd_is_the_models():
     assert COMMITTED.read_text() == crd.render(), f"run: python -m rollyard_operator.crd > {COMMITTED}"
+
+
+def test_the_committed_reference_is_the_models():
+    page = COMMITTED.parents[3] / "docs/rolloutjob.md"
+    assert page.read_text() == reference.render(), f"run: python -m rollyard_operator.reference > {page}"
 
 
 def test_kubectl_explain_describes_every_field():
