@@ -19,6 +19,7 @@ WHO_MAY = {
         "GET /v1/jobs/{job}/rollouts",
         "GET /v1/jobs/{job}/results",
         "GET /v1/jobs/{job}/snapshot",
+        "GET /v1/jobs/{job}/summary",
         "POST /v1/jobs/{job}/lookups",
         "GET /v1/rollouts/{rollout_id}",
         "GET /v1/rollouts/{rollout_id}/attempts",

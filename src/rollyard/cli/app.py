@@ -20,6 +20,7 @@ model_app = Typer(rich_markup_mode=None, help="Register the models that jobs nam
 app.add_typer(model_app, name="model")
 
 _ENGINE_HELP = "vllm, sglang, llamacpp, or openai for a server that gives no token ids."
+_JobOrRollout = Annotated[str, Argument(metavar="JOB|ROLLOUT", help="A job's name or id, or a rollout's id.")]
 _ModelName = Annotated[str, Argument(metavar="NAME", help="The name that jobs give in model.name.")]
 
 
@@ -121,13 +122,55 @@ def list_jobs(server: "Server", as_json: Json = False) -> None:
 @with_server
 def show(
     server: "Server",
-    name: Annotated[str, Argument(metavar="JOB|ROLLOUT", help="A job's name or id, or a rollout's id.")],
+    name: _JobOrRollout,
     as_json: Json = False,
 ) -> None:
-    """Show a job's summary, or a rollout with its steps."""
+    """Show a job's summary, or a rollout as a transcript."""
     from rollyard.cli import jobs
 
     jobs.show(server, name, as_json)
+
+
+@app.command()
+@with_server
+def watch(server: "Server", job: JobName, as_json: Json = False) -> None:
+    """Follow a job's progress until it ends, then show its summary.
+
+    Exits 0 when every rollout succeeded, and 1 when some did not. Ctrl-C leaves the job running.
+    """
+    from rollyard.cli import jobs
+
+    raise Exit(jobs.watch(server, job, as_json))
+
+
+@app.command()
+@with_server
+def logs(
+    server: "Server",
+    name: _JobOrRollout,
+    limit: Annotated[int, Option(min=1, help="For a job: how many of its failed rollouts.")] = 5,
+    as_json: Json = False,
+) -> None:
+    """Show the end of what each attempt printed: a rollout's, or a job's failed rollouts'."""
+    from rollyard.cli import jobs
+
+    jobs.logs(server, name, limit, as_json)
+
+
+@app.command()
+@with_server
+def retry(
+    server: "Server",
+    job: JobName,
+    job_file: Annotated[
+        Path | None, Argument(metavar="[JOB.yaml]", help="A changed job file to use. Its tasks are ignored.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a new job of the tasks that had a failed rollout."""
+    from rollyard.cli.retry import retry_job
+
+    retry_job(server, job, job_file, as_json)
 
 
 @app.command()

@@ -1,8 +1,10 @@
-"""`rollyard list`, `show`, `export`, `cancel` and `delete`."""
+"""`rollyard list`, `show`, `watch`, `logs`, `export`, `cancel` and `delete`."""
 
 import json
 import re
+import time
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 from typing import cast
 
@@ -10,11 +12,14 @@ from pydantic import ValidationError
 
 from rollyard import exports
 from rollyard.cli.output import note, report, say_json, say_table
+from rollyard.cli.progress import progress
 from rollyard.cli.server import Server
-from rollyard.cli.summary import duration_text, reward_text, say_job, say_rollout
+from rollyard.cli.summary import duration_text, exit_code, reward_text, say_job
+from rollyard.cli.transcript import say_logs, say_rollout
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.queries import Filters, RolloutQuery
 
+_LOOK_SECONDS = 0.5
 _ROLLOUT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.\d+")
 
 
@@ -39,6 +44,38 @@ def show(server: Server, name: str, as_json: bool) -> None:
             say_json(store.get_rollout(name).model_dump(mode="json"))
         else:
             say_rollout(store.get_rollout(name), store.list_attempts(name))
+
+
+def watch(server: Server, name: str, as_json: bool) -> int:
+    """Returns the exit code."""
+    with server.store() as store:
+        job = store.get_job(name)
+        with progress(job.name) as show_progress:
+            while not job.finished:
+                show_progress(job)
+                time.sleep(_LOOK_SECONDS)
+                job = store.get_job(job.job_id)
+        say_job(store, job, as_json)
+    return exit_code(job)
+
+
+def logs(server: Server, name: str, limit: int, as_json: bool) -> None:
+    with server.store() as store:
+        ids = [name]
+        if not _ROLLOUT_ID.fullmatch(name):
+            job = store.get_job(name)
+            ids = [
+                rollout.id for rollout in islice(store.iter_rollouts(job.job_id, state="failed", steps=False), limit)
+            ]
+            shown = f"Showing {len(ids)} of the {job.counts.failed:,} failed rollouts of job {job.name}."
+            note(shown if ids else f"No rollout of job {job.name} has failed. Name one, such as {job.job_id}.0")
+        found = {rollout_id: store.list_attempts(rollout_id) for rollout_id in ids}
+    if as_json:
+        fields = {"stage", "attempt", "exit_code", "error", "log"}
+        say_json([{"rollout_id": id_} | each.model_dump(include=fields) for id_ in found for each in found[id_]])
+    else:
+        for rollout_id, attempts in found.items():
+            say_logs(rollout_id, attempts)
 
 
 def checked_filters(**flags: object) -> Filters:

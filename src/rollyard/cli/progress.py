@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,11 +10,29 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from rollyard.cli.output import note
-from rollyard.cli.summary import cause, reward_text
+from rollyard.cli.summary import cause, duration_text, reward_text
 from rollyard.schemas.jobs import Job
 
 _LINE_SECONDS = 10
 _NOTICES_SHOWN = 5
+_RATE_SECONDS = 60
+
+
+class Pace:
+    """The rate over the last minute."""
+
+    def __init__(self) -> None:
+        self._looks: deque[tuple[float, int]] = deque()
+
+    def text(self, now: float, finished: int, total: int) -> str:
+        self._looks.append((now, finished))
+        while self._looks[0][0] < now - _RATE_SECONDS:
+            self._looks.popleft()
+        then, before = self._looks[0]
+        if finished <= before or now <= then:
+            return ""
+        rate = (finished - before) / (now - then)
+        return f", {rate:,.{1 if rate >= 1 else 2}f}/s, {duration_text((total - finished) / rate)} left"
 
 
 @contextmanager
@@ -23,12 +42,14 @@ def progress(name: str) -> Iterator[Callable[[Job], None]]:
     drawn = sys.stderr.isatty() and console.is_interactive
     columns = TextColumn(name), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
     noticed: set[str] = set()
+    pace = Pace()
     next_line = time.monotonic() + _LINE_SECONDS
 
     def update(job: Job) -> None:
         nonlocal next_line
         counts = job.counts
         status = f"{counts.running} running, {counts.failed} failed, mean reward {reward_text(job.mean_reward)}"
+        status += pace.text(time.monotonic(), counts.finished, counts.total)
         bar.update(row, completed=counts.finished, total=counts.total, description=status)
         if not drawn and time.monotonic() >= next_line:
             next_line = time.monotonic() + _LINE_SECONDS

@@ -14,7 +14,7 @@ from rollyard.cli.output import note
 from rollyard.cli.progress import progress
 from rollyard.cli.resume import find_job
 from rollyard.cli.server import PATIENCE, Server
-from rollyard.cli.summary import say_job
+from rollyard.cli.summary import exit_code, say_job
 from rollyard.cli.upload import checked_now, upload
 from rollyard.client.asynchronous import DEFAULT_PATIENCE, AsyncRolloutStore
 from rollyard.client.blocking import RolloutStore
@@ -63,7 +63,7 @@ def run_job(server: Server, job_file: Path, model: ModelFlags, out: Path | None,
         again = shlex.join(["rollyard", *sys.argv[1:], *["--resume"] * (not resume)])
         note(f"Interrupted. Finished rollouts are kept. Continue with:\n  {again}" if job else "Interrupted.")
         return 128 + signal.SIGINT
-    return 0 if job.phase == "Complete" and job.counts.succeeded == job.counts.total else 1
+    return exit_code(job)
 
 
 def _check_out(out: Path, job_file: Path, spec: JobSpec) -> None:

@@ -24,10 +24,10 @@ def submit_job(server: Server, job_file: Path, task_file: Path | None, as_json: 
     name, spec = manifest.metadata.name, manifest.spec
     tasks = checked_now(read_tasks(task_file, spec) if task_file else job_tasks(job_file, spec))
     if server.is_cluster:
-        server = _in_namespace(server, manifest)
+        server = in_namespace(server, manifest)
         _warn_of_other_documents(job_file, manifest)
     with server.store(create=True) as store:
-        job_id = _create(server, store, _without_source(manifest))
+        job_id = create(server, store, without_source(manifest))
         _send(server, store, job_id, tasks, spec.tasks.keep_open)
         job = store.get_job(job_id)
     if server.is_cluster:
@@ -40,7 +40,7 @@ def submit_job(server: Server, job_file: Path, task_file: Path | None, as_json: 
     report(as_json, job.model_dump(mode="json"), text)
 
 
-def _in_namespace(server: Server, manifest: RolloutJob) -> Server:
+def in_namespace(server: Server, manifest: RolloutJob) -> Server:
     own = manifest.metadata.namespace
     if own and server.namespace and own != server.namespace:
         raise RollyardError(f"the job file says namespace {own}, and --namespace says {server.namespace}")
@@ -52,14 +52,14 @@ def _warn_of_other_documents(job_file: Path, manifest: RolloutJob) -> None:
         note(f"warning: only the RolloutJob is created; apply the other documents in {job_file} with kubectl")
 
 
-def _without_source(manifest: RolloutJob) -> RolloutJob:
+def without_source(manifest: RolloutJob) -> RolloutJob:
     sent = manifest.model_copy(deep=True)
     sent.spec.tasks.file = sent.spec.tasks.inline = sent.spec.tasks.config_map = sent.spec.tasks.limit = None
     sent.spec.tasks.keep_open = True
     return sent
 
 
-def _create(server: Server, store: RolloutStore, manifest: RolloutJob) -> str:
+def create(server: Server, store: RolloutStore, manifest: RolloutJob) -> str:
     name = manifest.metadata.name
     if not server.is_cluster:
         return store.create_job(name, manifest.spec).job_id

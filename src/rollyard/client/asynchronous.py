@@ -21,6 +21,7 @@ from rollyard.schemas.queries import Exclusion, Filters, RolloutIds, Snapshot
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
 from rollyard.schemas.registry import Model, PolicyVersion, UpdateEnd
 from rollyard.schemas.spec import JobSpec
+from rollyard.schemas.summary import Summary
 
 DEFAULT_PATIENCE = 600.0
 _CHUNK_BYTES = 1 << 20
@@ -82,6 +83,16 @@ class AsyncRolloutStore:
 
     async def get_job(self, job: str) -> Job:
         return Job.model_validate_json(await self._transport.request("GET", path("jobs", job)))
+
+    async def get_summary(self, job: str) -> Summary:
+        """Failures by cause, and pass@k, over the rollouts that have finished."""
+        found = await self.get_job(job)
+        while True:
+            reply = await self._transport.request("GET", path("jobs", found.job_id, "summary"))
+            if (summary := Summary.model_validate_json(reply)).rollouts >= found.counts.finished:
+                return summary
+            # Raises if the job has been deleted meanwhile.
+            await self.get_job(found.job_id)
 
     async def list_jobs(self) -> list[Job]:
         """Every job, newest first."""

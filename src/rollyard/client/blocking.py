@@ -129,6 +129,7 @@ class RolloutStore:
 
     create_job = _blocking(AsyncRolloutStore.create_job)
     get_job = _blocking(AsyncRolloutStore.get_job)
+    get_summary = _blocking(AsyncRolloutStore.get_summary)
     list_jobs = _blocking(AsyncRolloutStore.list_jobs)
     update_job = _blocking(AsyncRolloutStore.update_job)
     close_job = _blocking(AsyncRolloutStore.close_job)

@@ -13,9 +13,6 @@ def record(
     state, agent_tries = rollout.state["state"], rollout.tries_of("agent")
     agent = rollout.ending(agent_tries[-1]) if agent_tries else {}
     last = agent if rollout.state["stage"] == "agent" else rollout.ending(len(rollout.tries))
-    error = None
-    if state == "failed":
-        error = {"kind": "infrastructure", "message": stop_message} if "swept" in rollout.state else last["error"]
     result = agent.get("result", {})
     verdict = last.get("result", {}) if state == "succeeded" else {}
     return {
@@ -29,7 +26,7 @@ def record(
         "state": state,
         "attempt": len(agent_tries),
         "stop_reason": agent.get("stop_reason"),
-        "error": error,
+        "error": error_of(rollout, stop_message),
         "input": jsontext.loads(rollout.row),
         "output": result.get("output"),
         "reward": rollout.reward,
@@ -41,6 +38,15 @@ def record(
         "excluded": excluded,
         "steps": rollout.steps(agent_tries[-1]) if steps and agent_tries else [],
     }
+
+
+def error_of(rollout: StoredRollout, stop_message: str) -> JsonObject | None:
+    if rollout.state["state"] != "failed":
+        return None
+    if "swept" in rollout.state:
+        return {"kind": "infrastructure", "message": stop_message}
+    error: JsonObject = rollout.ending(len(rollout.tries))["error"]
+    return error
 
 
 def attempt_record(rollout: StoredRollout, index: int) -> JsonObject:

@@ -89,8 +89,10 @@ class StoredRollout:
 
     def summary_fields(self) -> list[str]:
         """Everything but steps."""
-        endings = [f"{self.number}.{index}" for index, attempt in enumerate(self.tries, 1) if "ended" in attempt]
-        return [*self.label_fields(), f"row.{self.state['group']}", *endings]
+        return [*self.label_fields(), f"row.{self.state['group']}", *self.ending_fields()]
+
+    def ending_fields(self) -> list[str]:
+        return [f"{self.number}.{index}" for index, attempt in enumerate(self.tries, 1) if "ended" in attempt]
 
     def step_fields(self, index: int) -> list[str]:
         return [f"{self.number}.{index}.{n}" for n in range(1, self.tries[index - 1].get("entries", 0) + 1)]

@@ -19,6 +19,7 @@ from rollyard.store.reader import Reader
 from rollyard.store.recorder import Recorder
 from rollyard.store.registry import Registry
 from rollyard.store.replicas import Replicas
+from rollyard.store.summaries import Summaries
 from rollyard.store.wakes import Wakes
 from rollyard.store.weights import Updates
 
@@ -42,6 +43,7 @@ class Store:
         )
         self.queries = Queries(self.jobs, self.reader, self.wakes)
         self.consumers = Consumers(self.link, self.jobs, self.reader, self.updates, self.replicas, lease_seconds)
+        self.summaries = Summaries(self.reader)
         self.recorder = Recorder(self.link)
         self._sweeps: dict[str, asyncio.Task[None]] = {}
 

@@ -8,6 +8,7 @@ from rollyard.schemas import jsontext
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.queries import Exclusion, LookedUp, Lookup, ResultQuery, RolloutIds, RolloutQuery, Snapshot
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
+from rollyard.schemas.summary import Summary
 from rollyard.server.access import ADMIN, READ, NamedJob, Shared, router
 from rollyard.server.replies import FileReply, json_reply
 from rollyard.server.services import Services
@@ -35,6 +36,11 @@ async def list_results(found: NamedJob, shared: Shared, query: Annotated[ResultQ
 async def get_snapshot(found: NamedJob, shared: Shared) -> Snapshot:
     """A name for the rollouts that have finished so far, as they now read."""
     return Snapshot(snapshot=await shared.store.queries.snapshot(found))
+
+
+@reader.get("/jobs/{job}/summary")
+async def get_summary(found: NamedJob, shared: Shared) -> Summary:
+    return await shared.store.summaries.of(found)
 
 
 @reader.post("/jobs/{job}/lookups", response_model=LookedUp)

@@ -1,0 +1,90 @@
+"""Following a job, finding out why it failed, and running those tasks again."""
+
+import shlex
+from collections import Counter
+from itertools import combinations
+
+import pytest
+
+from rollyard.cli.progress import Pace
+from rollyard.cli.transcript import say_rollout
+from rollyard.schemas.records import EnvStep, ModelCall
+from rollyard.store.summaries import pass_at_k
+from tests.support.conversations import rollout_of
+from tests.support.jobs import Driver
+
+SCRIPT = """
+case "$ROLLYARD_INPUT" in *bad*) test -e mended || { echo "out of cheese"; exit 3; };; esac
+echo "{\\"reward\\": $ROLLYARD_SAMPLE}" > "$ROLLYARD_RESULT_FILE"
+"""
+
+
+def test_a_failure_is_found_and_its_task_is_retried(shell):
+    shell.write_job(SCRIPT, [{"is": "good"}, {"is": "bad"}], samplesPerTask=2)
+    assert "pass@1 0.500, pass@2 1.000" in shell.run("run", "job.yaml", code=1)[0]
+    out, _ = shell.run("watch", "j", code=1)
+    assert "2 x agent: the agent exited with code 3" in out
+    out, err = shell.run("logs", "j", "--limit", "1")
+    assert out.endswith(".2, agent attempt 1: the agent exited with code 3\nout of cheese\n")
+    assert "1 of the 2 failed" in err
+
+    (shell.folder / "mended").touch()
+    out, _ = shell.run("retry", "j", "job.yaml")
+    shell.run(*shlex.split(out.splitlines()[-1])[1:], "--out", "again.jsonl")
+    assert [(r["task_id"], r["reward"]) for r in shell.records("again.jsonl")] == [("1", 0), ("1", 1)]
+    assert "nothing to retry" in shell.run("retry", "j", code=2)[1]
+
+
+def test_a_shell_completes_commands(shell):
+    shell.env |= {"_ROLLYARD_COMPLETE": "complete_bash", "COMP_WORDS": "rollyard r", "COMP_CWORD": "1"}
+    assert shell.run()[0].split() == ["run", "retry"]
+
+
+def test_a_transcript_shows_each_message_once(capsys):
+    asks = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": '{"a":1}'}}]}
+    image = {"type": "image_url", "image_url": {"url": "data:" + "x" * 99}}
+    prompt = [{"role": "user", "content": [{"type": "text", "text": "sum\n[assistant]"}, image]}]
+    turns = [(prompt, asks), ([*prompt, asks, {"role": "tool", "content": "2"}], {"content": "two", "reasoning": "hm"})]
+    known = {"trainable": True, "prompt_token_ids": [1, 2], "completion_token_ids": [3], "policy_version": 7}
+    steps = [ModelCall(request={"messages": m}, response={"choices": [{"message": r}]}, **known) for m, r in turns]
+    steps += [EnvStep(action=1), ModelCall(request={}, response={}, status=500, trainable=False)]
+    say_rollout(rollout_of([], steps=steps), [])
+    assert capsys.readouterr().out.split("\n\n")[1:] == [
+        "[user]\n  sum\n  [assistant]\n  (image_url)",
+        '[assistant] 2 + 1 tokens, policy version 7\n  (calls) add {"a":1}',
+        "[tool]\n  2",
+        "[assistant] 2 + 1 tokens, policy version 7\n  (reasoning) hm\n  two",
+        'Step 3     env_step    {"action": 1}\nNot shown  model_call  the call failed with status 500\n',
+    ]
+
+
+def test_the_rate_is_that_of_the_last_minute():
+    pace = Pace()
+    looks = [pace.text(now, finished, 1000) for now, finished in [(0, 100), (10, 600), (65, 655), (130, 655)]]
+    assert looks == ["", ", 50.0/s, 8.0 s left", ", 1.0/s, 5.8 min left", ""]
+
+
+def test_pass_at_k_is_the_share_of_subsets_that_pass():
+    groups = [[1, 0, 0, 0, 1], [0, 0, 0, 0, 0], [1, 0, 0], []]
+    found = pass_at_k(Counter((len(group), sum(group)) for group in groups))
+    assert list(found) == [1, 2, 4, 5]
+    for k, chance in found.items():
+        shares = [[any(subset) for subset in combinations(group, k)] for group in groups if len(group) >= k]
+        assert chance == pytest.approx(sum(sum(share) / len(share) for share in shares) / len(shares))
+
+
+async def test_a_summary_grows_with_its_job_and_keeps_splits_apart(admin):
+    job = await Driver.start(admin, [{}], close=False, samplesPerTask=2, parallelism=9)
+    for split in ("graded", "validation", "never run"):
+        await admin.add_tasks(job.id, [{}], split=split)
+    leases = await job.lease(6)
+    await job.finish(leases[0], {"reward": 1})
+    assert (await admin.get_summary(job.id)).pass_at_k == {}
+    for lease, reward in zip(leases[1:], [0, 0.5, 1, 0, None], strict=True):
+        await job.finish(lease, {"reward": reward})
+    await job.runner.fail_job("no such image")
+    summary = await admin.get_summary(job.id)
+    assert summary.pass_at_k == {"train": {1: 0.5, 2: 1}, "validation": {1: 0}}
+    assert [(each.kind, each.cause, each.count) for each in summary.failures] == [
+        ("infrastructure", "no such image", 2)
+    ]
