@@ -90,7 +90,7 @@ def serve(
     from rollyard.local import embedded
 
     def ready(url: str) -> None:
-        report(as_json, {"url": url}, f"Serving at {url}, with the API's reference at {url}/docs. Ctrl-C stops it.")
+        report(as_json, {"url": url}, f"Serving at {url}, with its routes in {url}/openapi.json. Ctrl-C stops it.")
 
     embedded.serve(data_dir, host, port, redis_url, os.environ.get("ROLLYARD_ADMIN_KEY") or None, ready)
 
