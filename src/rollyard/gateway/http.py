@@ -6,6 +6,7 @@ from starlette.types import Receive, Send
 
 from rollyard.schemas import jsontext
 from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.limits import over_limit
 
 MAX_BODY_BYTES = 64 << 20
 
@@ -26,7 +27,7 @@ async def read_body(receive: Receive, what: str = "the request", limit: int = MA
         parts.append(message.get("body", b""))
         size += len(parts[-1])
         if size > limit:
-            raise RollyardError(f"{what} is over the limit of {limit >> 20} MiB", ErrorCode.TOO_LARGE)
+            raise RollyardError(over_limit(what, limit), ErrorCode.TOO_LARGE)
         if not message.get("more_body"):
             return b"".join(parts)
 

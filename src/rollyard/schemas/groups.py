@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from rollyard.schemas.base import ModelName, Reply, Request
 from rollyard.schemas.records import Rollout
-from rollyard.schemas.runner import MAX_WAIT_SECONDS
+from rollyard.schemas.runner import Wait
 from rollyard.schemas.spec import Text
 
 MAX_BATCH_GROUPS = 4096
@@ -43,7 +43,7 @@ class Take(Request):
     holding: list[BatchId] = []
     """The caller's other batches. At the end of a job, only a caller with none waits for other readers' to lapse."""
     groups: int = Field(ge=1, le=MAX_BATCH_GROUPS)
-    wait_seconds: float = Field(0, ge=0, le=MAX_WAIT_SECONDS)
+    wait_seconds: Wait = 0
     split: Text = "train"
     max_staleness: int | None = Field(None, ge=0)
     """Drop a group whose oldest call is more than this many versions behind the model."""

@@ -1,16 +1,15 @@
 """Asking for some of a job's rollouts."""
 
-from typing import Annotated, TypedDict
+from typing import TypedDict
 
 from pydantic import Field, FiniteFloat
 
 from rollyard.schemas.base import Reply, Request
 from rollyard.schemas.records import Rollout, State
-from rollyard.schemas.runner import MAX_WAIT_SECONDS
+from rollyard.schemas.runner import Wait
 from rollyard.schemas.spec import Text
 
 MAX_PAGE = 1000
-Wait = Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)]
 
 
 class Filters(TypedDict, total=False):

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field
 
 from rollyard.schemas.base import Manifest, ModelName, Reply, Request
+from rollyard.schemas.runner import Wait
 
 Engine = Literal["vllm", "sglang", "llamacpp", "openai"]
 
@@ -45,7 +46,7 @@ class UpdateEnd(Request):
 class UpdateHold(UpdateEnd):
     """With the version that is to come, so that one that would be refused is never loaded."""
 
-    wait_seconds: float = Field(0, ge=0, le=30)
+    wait_seconds: Wait = 0
 
 
 class UpdateState(Reply):

@@ -11,6 +11,7 @@ from rollyard.schemas.records import EnvStep, Event
 
 MAX_BATCH = 256
 MAX_WAIT_SECONDS = 30
+Wait = Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)]
 
 
 class LeaseRequest(Request):
@@ -19,7 +20,7 @@ class LeaseRequest(Request):
     limit: int = Field(1, ge=1, le=MAX_BATCH)
     stage: Stage | None = None
     """By default both, verifiers first. A key for one stage always gets that stage."""
-    wait_seconds: float = Field(0, ge=0, le=MAX_WAIT_SECONDS)
+    wait_seconds: Wait = 0
     expires: bool = True
     """False for a runner that tracks its attempts some other way than by heartbeat. Needs the admin key."""
 
