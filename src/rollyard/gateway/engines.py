@@ -22,6 +22,7 @@ class Tokens(NamedTuple):
     logprobs: list[float | None] | None = None
     problem: str | None = None
     """Why the choice cannot be trained on."""
+    texts: list[str] | None = None
 
 
 def prepare(engine: Engine, request: JsonObject, *, chat: bool) -> JsonObject:
@@ -81,7 +82,16 @@ def _tokens(engine: Engine, choice: JsonObject, prompt: list[int] | None) -> Tok
         problem = f"{len(completion)} completion ids came with {len(logprobs or [])} logprobs"
     elif was_aborted(choice):
         problem = "the engine aborted it"
-    return Tokens(prompt, completion, logprobs, problem)
+    return Tokens(prompt, completion, logprobs, problem, _texts(choice, completion))
+
+
+def _texts(choice: JsonObject, completion: list[int] | None) -> list[str] | None:
+    with suppress(KeyError, TypeError):
+        given = choice["logprobs"]
+        texts = [entry["token"] for entry in given["content"]] if "content" in given else [*given["tokens"]]
+        if completion and len(texts) == len(completion) and set(map(type, texts)) == {str}:
+            return texts
+    return None
 
 
 def _are_sound(logprobs: list[Any]) -> bool:

@@ -84,6 +84,7 @@ class Pipeline:
                 "choice": index,
                 "prompt_token_ids": tokens.prompt,
                 "completion_token_ids": tokens.completion,
+                "completion_token_texts": tokens.texts,
                 "logprobs": tokens.logprobs,
                 "policy_version": weights.version,
                 "trainable": not (tokens.problem or weights_problem),

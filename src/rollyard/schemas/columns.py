@@ -24,6 +24,7 @@ _STEP = pa.struct(
         "choice": pa.int64(),
         "prompt_token_ids": pa.list_(pa.int64()),
         "completion_token_ids": pa.list_(pa.int64()),
+        "completion_token_texts": pa.list_(pa.string()),
         "logprobs": pa.list_(pa.float64()),
         "policy_version": pa.int64(),
         "trainable": pa.bool_(),

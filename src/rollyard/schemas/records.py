@@ -40,6 +40,8 @@ class ModelCall(Reply):
     """A call with several choices is one step for each."""
     prompt_token_ids: list[int] | None = None
     completion_token_ids: list[int] | None = None
+    completion_token_texts: list[str] | None = None
+    """How the engine spelled each sampled token. For reading only: part of a character has no true spelling."""
     logprobs: list[float | None] | None = None
     policy_version: int | None = None
     trainable: bool

@@ -9,6 +9,7 @@ from fastapi.routing import APIRoute
 
 from rollyard.gateway.http import parse_body, read_body
 from rollyard.schemas.errors import ErrorCode, ErrorReply, RollyardError
+from rollyard.schemas.viewer import viewer_key
 from rollyard.server.services import Services
 from rollyard.server.settings import is_loopback
 from rollyard.store import credentials
@@ -67,6 +68,9 @@ async def _identify(request: Request) -> tuple[str, Grant | None]:
     if key.startswith(credentials.PREFIX):
         grant = await credentials.verify(services.store.jobs, key)
         return grant.scope, grant
+    for known in (services.settings.read_key, admin_key):
+        if known and hmac.compare_digest(key.encode("latin-1"), viewer_key(known).encode()):
+            return READ, None
     if admin_key:
         problem = "this key is wrong" if key else "this server needs a key"
         raise RollyardError(f"{problem}: set ROLLYARD_ADMIN_KEY to the server's", ErrorCode.UNAUTHORIZED)

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from rollyard.gateway.app import Gateway
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError, explain
 from rollyard.server.replies import json_reply
-from rollyard.server.routes import attempt, consumers, jobs, registry, rollouts, runners
+from rollyard.server.routes import attempt, consumers, dashboard, jobs, registry, rollouts, runners
 from rollyard.server.services import Services
 
 _ROUTERS = (
@@ -27,6 +27,8 @@ _ROUTERS = (
     consumers.admin,
     registry.admin,
     registry.reader,
+    dashboard.pages,
+    dashboard.reader,
 )
 
 

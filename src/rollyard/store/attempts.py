@@ -25,6 +25,7 @@ _FINISH = Script("finish")
 _REAP = Script("reap")
 
 _REAP_SIZE = 100
+_LONGEST_RUN_SECONDS = 1e9
 _EXPIRED = Verdict("lost", {"error": {"kind": "infrastructure", "message": "its worker stopped sending heartbeats"}})
 
 
@@ -92,7 +93,9 @@ class Attempts:
             verdict = judge(reports[attempt], attempt.stage, job.spec, posted, excuse)
             if rollout.tries[-1].get("capped") and verdict.ending.get("stop_reason") in ("completed", "crashed"):
                 verdict.ending["stop_reason"] = "limit"
-            arguments += (attempt.number, attempt.fence, *verdict.encoded())
+            ran = reports[attempt].run_seconds
+            ran_ms = "" if ran is None else round(min(ran, _LONGEST_RUN_SECONDS) * 1000)
+            arguments += (attempt.number, attempt.fence, ran_ms, *verdict.encoded())
         accepted = dict(zip(live, await self._link.run(_FINISH, job.id, *arguments), strict=True)) if live else {}
         return [report.id for attempt, report in reports.items() if not accepted.get(attempt)]
 

@@ -11,6 +11,7 @@ A run is `[step, path, form, base prefix, piece lengths]`, and fills the null at
 import struct
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
+from itertools import accumulate, pairwise
 from typing import Any
 
 import zstandard
@@ -95,7 +96,11 @@ def _cut(value: str | list[Any]) -> tuple[str, list[bytes]]:
     if isinstance(value, str):
         return "text", _blocks(value.encode())
     form = _NUMBER_FORMS.get(type(value[0]))
-    if form and len(set(map(type, value))) == 1:
+    kinds = set(map(type, value))
+    if kinds == {str}:
+        # Joined, the texts of a reply's tokens repeat the reply, and so compress to almost nothing.
+        return "strings", _blocks(jsontext.dumps(["".join(value), list(map(len, value))]))
+    if form and len(kinds) == 1:
         try:
             return form, _blocks(struct.pack(f"<{len(value)}{form}", *value))
         except struct.error:
@@ -109,6 +114,9 @@ def _join(form: str, pieces: list[bytes]) -> Any:
     data = b"".join(pieces)
     if form == "text":
         return data.decode()
+    if form == "strings":
+        text, lengths = jsontext.loads(data)
+        return [text[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
     return list(struct.unpack(f"<{len(data) // struct.calcsize(form)}{form}", data))
 
 

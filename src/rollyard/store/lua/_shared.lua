@@ -135,8 +135,17 @@ local function announce()
   wake('work')
 end
 
+-- Adds to an attempt's pending model calls. `model` is how long it has had any, so calls at once count once.
+local function count_pending(try, change)
+  local now = now_ms()
+  if try.asked then try.model = (try.model or 0) + now - try.asked end
+  try.pending = (try.pending or 0) + change
+  try.asked = try.pending > 0 and now or nil
+end
+
 local function revoke(number, rollout)
   local try = rollout.tries[#rollout.tries]
+  if try.asked then count_pending(try, -try.pending) end
   redis.call('ZREM', K.notes, 'lease|' .. string.sub(try.fence, -TOKEN_DIGITS) .. '|' .. number)
   try.ended, try.fence, try.outage, try.pending, try.faults, try.fault, try.held_until, try.waited = now_ms()
   redis.call('ZREM', K['leases_' .. rollout.stage], number)

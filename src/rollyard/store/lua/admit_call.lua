@@ -17,7 +17,7 @@ if not load_call(number, name) then
     return cap
   end
   save_call(number, name, {owner = owner, started = now_ms(), held = try.held, caller = caller})
-  try.pending = (try.pending or 0) + 1
+  count_pending(try, 1)
   save(number, rollout)
 end
 local labels = redis.call('HGET', K.data, 'labels.' .. rollout.group)

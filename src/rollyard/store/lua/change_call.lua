@@ -15,7 +15,7 @@ if (call.caller or '') ~= expected then return 0 end
 
 if action == 'drop' then
   if call.entry and not call.failed then return 0 end
-  if not call.entry then try.pending = try.pending - 1 end
+  if not call.entry then count_pending(try, -1) end
   redis.call('ZREM', K.notes, note)
 else
   if action == 'leave' then

@@ -10,7 +10,7 @@ if call.entry then return 1 end
 call.entry, call.failed, call.trainable = append(number, rollout, entry), failed == '1' or nil, tonumber(trainable)
 call.owner, call.held, call.faulted = nil, nil, fault ~= '' or nil
 if call.failed then call.started = now_ms() end
-try.pending = try.pending - 1
+count_pending(try, -1)
 if not call.failed then
   try.calls, try.tokens, try.weights = (try.calls or 0) + 1, (try.tokens or 0) + tokens, try.weights or {}
   -- A version's number can come again after a rollback, but the count of loads cannot.

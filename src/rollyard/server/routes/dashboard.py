@@ -1,0 +1,4 @@
+from fastapi import APIRouter
+
+pages = APIRouter()
+reader = APIRouter()
