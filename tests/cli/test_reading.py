@@ -9,7 +9,7 @@ import pytest
 from rollyard.cli.progress import Pace
 from rollyard.cli.transcript import say_rollout
 from rollyard.schemas.records import EnvStep, ModelCall
-from rollyard.store.summaries import pass_at_k
+from rollyard.store.tally import pass_at_k
 from tests.support.conversations import rollout_of
 from tests.support.jobs import Driver
 

@@ -4,6 +4,7 @@ import pytest
 
 from rollyard import AsyncRolloutStore
 from rollyard.dialects import DIALECTS
+from rollyard.schemas.viewer import viewer_key
 from tests.server.scene import MODEL_KEY, Scene, operations
 from tests.support.jobs import Driver, http
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
@@ -23,6 +24,7 @@ WHO_MAY = {
         "POST /v1/jobs/{job}/lookups",
         "GET /v1/rollouts/{rollout_id}",
         "GET /v1/rollouts/{rollout_id}/attempts",
+        "GET /v1/rollouts/{rollout_id}/transcript",
         "GET /v1/rollouts/{rollout_id}/artifacts/{name}",
         "GET /v1/registry",
         "GET /v1/registry/{name}/version",
@@ -97,6 +99,7 @@ async def answer_any_dialect(_):
 
 async def keys_of(scene, other):
     keys = {"none": None, "wrong": "wrong", "read": READ_KEY, "model-servers-key": MODEL_KEY}
+    keys |= {"viewer": viewer_key(ADMIN_KEY), "readers-viewer": viewer_key(READ_KEY), "wrong-viewer": viewer_key("")}
     for whose, lease in {"": scene.agent, "neighbours-": scene.neighbour, "expired-": scene.ended}.items():
         keys |= {f"{whose}token": lease.token, f"{whose}model-key": lease.model_key}
     for scope in JOB_SCOPES:
@@ -123,6 +126,7 @@ async def test_only_those_in_the_table_get_in(server, model, who):
             scene = await Scene.start(admin, model)
             keys, before = await keys_of(scene, other), await state_of(scene)
             allowed = set(keys) if who == ANYONE else set(who.split())
+            allowed |= {"viewer", "readers-viewer"} if "read" in allowed else set()
             writers = sorted(allowed & MAY_WRITE)
             for caller in sorted(keys.keys() - writers):
                 status, text = await scene.send(route, keys[caller])

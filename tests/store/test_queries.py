@@ -3,7 +3,8 @@ import asyncio
 import pytest
 
 from rollyard import RollyardError
-from tests.support.jobs import Driver
+from tests.support.jobs import Driver, http
+from tests.support.servers import ADMIN_KEY
 
 
 async def listed(store, job, **filters):
@@ -69,3 +70,14 @@ async def test_waiting_for_rollouts_names_those_that_are_missing(admin, job):
     assert [lease.rollout_id for lease in await job.lease()] == [f"{job.id}.4"]
     with pytest.raises(RollyardError, match="has no rollout 6"):
         await admin.wait_for_rollouts([f"{job.id}.6"])
+
+
+@pytest.mark.parametrize(("filters", "expected"), [("", [5, 4, 3, 2, 1, 0]), ("&state=succeeded", [3, 2, 0])])
+@pytest.mark.parametrize("limit", [1, 2, 100])
+async def test_pages_from_the_last_task_back(job, filters, expected, limit):
+    url, cursor, numbers = f"{job.runner.url}/v1/jobs/{job.id}/rollouts?descending=true&limit={limit}{filters}", "0", []
+    while cursor:
+        _, page = await http("GET", f"{url}&cursor={cursor}", ADMIN_KEY)
+        numbers += [int(rollout["id"].partition(".")[2]) for rollout in page["rollouts"]]
+        cursor = page["cursor"]
+    assert numbers == expected

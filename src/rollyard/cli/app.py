@@ -133,6 +133,21 @@ def show(
 
 @app.command()
 @with_server
+def ui(
+    server: "Server",
+    name: Annotated[str | None, Argument(metavar="[JOB|ROLLOUT]", help="Where to start. Default: all jobs.")] = None,
+    port: Annotated[int | None, Option(min=0, max=65535, help="Default: 8471 if it is free. Not for --url.")] = None,
+    browse: Annotated[bool, Option("--open/--no-open", help="Open the link in a browser.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Open the dashboard, and keep it within reach until stopped."""
+    from rollyard.cli.ui import open_dashboard
+
+    open_dashboard(server, name, port, browse, as_json)
+
+
+@app.command()
+@with_server
 def watch(server: "Server", job: JobName, as_json: Json = False) -> None:
     """Follow a job's progress until it ends, then show its summary.
 

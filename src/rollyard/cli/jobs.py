@@ -23,6 +23,10 @@ _LOOK_SECONDS = 0.5
 _ROLLOUT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.\d+")
 
 
+def is_rollout_id(name: str) -> bool:
+    return bool(_ROLLOUT_ID.fullmatch(name))
+
+
 def list_jobs(server: Server, as_json: bool) -> None:
     with server.store() as store:
         jobs = store.list_jobs()
@@ -38,7 +42,7 @@ def list_jobs(server: Server, as_json: bool) -> None:
 
 def show(server: Server, name: str, as_json: bool) -> None:
     with server.store() as store:
-        if not _ROLLOUT_ID.fullmatch(name):
+        if not is_rollout_id(name):
             say_job(store, store.get_job(name), as_json)
         elif as_json:
             say_json(store.get_rollout(name).model_dump(mode="json"))
@@ -62,7 +66,7 @@ def watch(server: Server, name: str, as_json: bool) -> int:
 def logs(server: Server, name: str, limit: int, as_json: bool) -> None:
     with server.store() as store:
         ids = [name]
-        if not _ROLLOUT_ID.fullmatch(name):
+        if not is_rollout_id(name):
             job = store.get_job(name)
             ids = [
                 rollout.id for rollout in islice(store.iter_rollouts(job.job_id, state="failed", steps=False), limit)

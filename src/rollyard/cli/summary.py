@@ -33,7 +33,7 @@ def say_job(store: RolloutStore, job: Job, as_json: bool, **more: str | None) ->
     """`more` adds rows to the summary, and keys to its JSON."""
     summary = store.get_summary(job.job_id)
     if as_json:
-        say_json(job.model_dump(mode="json") | summary.model_dump(mode="json", exclude={"rollouts"}) | more)
+        say_json(job.model_dump(mode="json") | summary.model_dump(mode="json", include={"failures", "pass_at_k"}) | more)
     else:
         say_table([*_job_rows(job, summary), *((key.capitalize(), value) for key, value in more.items() if value)])
 
@@ -66,7 +66,7 @@ def _job_rows(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
         yield f"Consumer {name}", ", ".join(parts) + "; its cap holds collection back" * consumer.at_cap
     for position, failure in enumerate(failures[:_CAUSES_SHOWN]):
         yield "Failures" * (not position), f"{failure.count:,} x {failure.kind}: {cut(failure.cause)}"
-        log = f": {cut(failure.last_log_line)}" * bool(failure.last_log_line)
+        log = f": {cut(failure.log_line)}" * bool(failure.log_line)
         yield "", f"  such as {failure.example}{log}"
     if rest := failures[_CAUSES_SHOWN:]:
         yield "", f"{sum(failure.count for failure in rest):,} with other causes"

@@ -22,6 +22,7 @@ class Filters(TypedDict, total=False):
     max_policy_version: int | None
     min_reward: float | None
     max_reward: float | None
+    cause: str | None
     snapshot: str | None
 
 
@@ -41,7 +42,11 @@ class RolloutQuery(Paging):
     max_policy_version: int | None = None
     min_reward: FiniteFloat | None = None
     max_reward: FiniteFloat | None = None
+    cause: Text | None = None
+    """Of a failure, as the job's summary words it."""
     snapshot: Text | None = None
+    descending: bool = False
+    """Start from the task that was added last."""
 
 
 class ResultQuery(Paging):

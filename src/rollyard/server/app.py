@@ -28,7 +28,6 @@ _ROUTERS = (
     registry.admin,
     registry.reader,
     dashboard.pages,
-    dashboard.reader,
 )
 
 

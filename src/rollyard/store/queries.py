@@ -6,6 +6,7 @@ import re
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.queries import ResultQuery, RolloutQuery
 from rollyard.store import keys
+from rollyard.store.causes import cause_of
 from rollyard.store.jobs import Jobs, StoredJob
 from rollyard.store.reader import Reader
 from rollyard.store.rollout import StoredRollout
@@ -32,19 +33,18 @@ class Queries:
     async def page(self, job: StoredJob, query: RolloutQuery) -> Page:
         total, *now = await self._jobs.counters(job.id, "total", "finished", "excluded")
         finished, exclusions = _read_snapshot(job, query.snapshot, now) if query.snapshot else (None, math.inf)
-        scanned, stop = int(query.cursor), min(total, int(query.cursor) + _SCAN_PER_PAGE)
+        # The cursor is the boundary between the numbers that have been read and the rest.
+        cursor = int(query.cursor)
+        unread = range(min(cursor or total, total))[::-1] if query.descending else range(cursor, total)
         matches: list[StoredRollout] = []
-        while scanned < stop and len(matches) < query.limit:
-            start, scanned = scanned, min(stop, scanned + _SCAN_AT_ONCE)
-            found = [r for r in await self._reader.states(job.id, range(start, scanned)) if _fits(r, query, finished)]
-            if query.task_id:
-                await self._reader.fill(job.id, found, StoredRollout.label_fields)
-                found = [rollout for rollout in found if rollout.labels["task_id"] == query.task_id]
-            matches += found
+        for _ in range(_SCAN_PER_PAGE // _SCAN_AT_ONCE):
+            if not unread or len(matches) >= query.limit:
+                break
+            matches += await self._matching(job, unread[:_SCAN_AT_ONCE], query, finished)
+            unread = unread[_SCAN_AT_ONCE:]
         records = await self._reader.as_json(job, matches[: query.limit], steps=query.steps, exclusions=exclusions)
-        if len(records) < len(matches):
-            return records, matches[len(records)].number
-        return records, scanned if scanned < total else None
+        following = matches[len(records)].number if len(records) < len(matches) else next(iter(unread), None)
+        return records, None if following is None else following + query.descending
 
     async def results(self, job: StoredJob, query: ResultQuery) -> Page:
         after = int(query.cursor)
@@ -65,6 +65,18 @@ class Queries:
             if not (unfinished := [number for number in unfinished if "sequence" not in found[number].state]):
                 break
         return [found[number] for number in numbers]
+
+    async def _matching(
+        self, job: StoredJob, numbers: range, query: RolloutQuery, finished: int | None
+    ) -> list[StoredRollout]:
+        found = [rollout for rollout in await self._reader.states(job.id, numbers) if _fits(rollout, query, finished)]
+        if query.task_id:
+            await self._reader.fill(job.id, found, StoredRollout.label_fields)
+            found = [rollout for rollout in found if rollout.labels["task_id"] == query.task_id]
+        if query.cause:
+            errors = await self._reader.errors(job.id, found)
+            found = [r for r in found if r.number in errors and cause_of(errors[r.number]).text == query.cause]
+        return found
 
 
 def _read_snapshot(job: StoredJob, text: str, now: list[int]) -> tuple[int, int]:

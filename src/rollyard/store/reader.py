@@ -16,7 +16,7 @@ from rollyard.store.jobs import StoredJob, missing_job
 from rollyard.store.keys import AttemptId, GroupLabel
 from rollyard.store.link import Link
 from rollyard.store.recorder import attempt_over
-from rollyard.store.records import attempt_record, record
+from rollyard.store.records import attempt_record, error_of, record
 from rollyard.store.rollout import StoredRollout
 
 T = TypeVar("T")
@@ -81,11 +81,12 @@ class Reader:
         entries = {int(number): entry.decode().split(" ", 1) for number, entry in found.items()}
         return {number: reason for number, (position, reason) in entries.items() if int(position) <= up_to}
 
-    async def stop_message(self, job_id: str, rollouts: list[StoredRollout]) -> str:
-        """Why the job was stopped, if any of these rollouts needs that for its error."""
-        swept = any("swept" in rollout.state for rollout in rollouts)
-        message: bytes = (swept and await self._link.call("HGET", keys.key(job_id, "job"), "stop_message")) or b""
-        return message.decode()
+    async def errors(self, job_id: str, rollouts: list[StoredRollout]) -> dict[int, JsonObject]:
+        """Of those that failed, by number."""
+        failed = [rollout for rollout in rollouts if rollout.state["state"] == "failed"]
+        stop_message = await self.stop_message(job_id, failed)
+        await self.fill(job_id, failed, StoredRollout.ending_fields)
+        return {rollout.number: error for rollout in failed if (error := error_of(rollout, stop_message))}
 
     async def as_json(
         self, job: StoredJob, rollouts: list[StoredRollout], *, steps: bool, exclusions: float = math.inf
@@ -114,7 +115,7 @@ class Reader:
         tries = range(1, len(rollout.tries) + 1)
         steps = [name for index in tries for name in rollout.step_fields(index)]
         await self.fill(job.id, [rollout], lambda _: rollout.summary_fields() + steps)
-        return [attempt_record(rollout, index) for index in tries]
+        return [attempt_record(rollout, index, steps=True) for index in tries]
 
     async def artifact(self, job: StoredJob, number: int, name: str, *stages: Stage) -> bytes:
         [rollout] = await self.exactly(job, [number])
@@ -122,6 +123,12 @@ class Reader:
             raise RollyardError(f"there is no artifact {name!r}; this rollout has {list(kept)}", ErrorCode.NOT_FOUND)
         await self.fill(job.id, [rollout], lambda _: [kept[name][0]])
         return rollout.data[kept[name][0]]
+
+    async def stop_message(self, job_id: str, rollouts: list[StoredRollout]) -> str:
+        """Why the job was stopped, if any of these rollouts needs that for its error."""
+        swept = any("swept" in rollout.state for rollout in rollouts)
+        message: bytes = (swept and await self._link.call("HGET", keys.key(job_id, "job"), "stop_message")) or b""
+        return message.decode()
 
     async def _entries(
         self,

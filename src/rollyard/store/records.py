@@ -49,7 +49,7 @@ def error_of(rollout: StoredRollout, stop_message: str) -> JsonObject | None:
     return error
 
 
-def attempt_record(rollout: StoredRollout, index: int) -> JsonObject:
+def attempt_record(rollout: StoredRollout, index: int, *, steps: bool) -> JsonObject:
     attempt, ending = rollout.tries[index - 1], rollout.ending(index)
     return {
         "stage": attempt["stage"],
@@ -60,5 +60,5 @@ def attempt_record(rollout: StoredRollout, index: int) -> JsonObject:
         "error": ending.get("error"),
         "result": ending.get("result"),
         "log": ending.get("log", ""),
-        "steps": rollout.steps(index),
+        "steps": rollout.steps(index) if steps else [],
     }

@@ -9,9 +9,11 @@ from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.queries import Exclusion, LookedUp, Lookup, ResultQuery, RolloutIds, RolloutQuery, Snapshot
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
 from rollyard.schemas.summary import Summary
+from rollyard.schemas.transcript import Transcript, TranscriptQuery
 from rollyard.server.access import ADMIN, READ, NamedJob, Shared, router
 from rollyard.server.replies import FileReply, json_reply
 from rollyard.server.services import Services
+from rollyard.server.transcripts import read_transcript
 from rollyard.store.jobs import StoredJob
 from rollyard.store.keys import parse_rollout_id
 from rollyard.store.queries import Page
@@ -80,6 +82,12 @@ async def exclude_rollout(rollout_id: str, exclusion: Exclusion, shared: Shared)
 async def list_attempts(rollout_id: str, shared: Shared) -> Response:
     """Every attempt at the rollout's stages, oldest first."""
     return json_reply(await shared.store.reader.attempts(*await _find(rollout_id, shared)))
+
+
+@reader.get("/rollouts/{rollout_id}/transcript", response_model=Transcript)
+async def get_transcript(rollout_id: str, shared: Shared, query: Annotated[TranscriptQuery, Query()]) -> Response:
+    """One attempt as conversations, with each message once. It is what the dashboard shows."""
+    return json_reply(await read_transcript(shared.store.reader, *await _find(rollout_id, shared), query))
 
 
 @reader.get("/rollouts/{rollout_id}/artifacts/{name:path}", response_class=FileReply)

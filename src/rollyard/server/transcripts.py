@@ -1,0 +1,88 @@
+"""An attempt's steps as conversations and runs of tokens."""
+
+import asyncio
+from collections import defaultdict, deque
+
+from rollyard.exports.conversations import to_conversations
+from rollyard.schemas.base import JsonObject
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.records import AttemptRecord, ModelCall, Rollout
+from rollyard.schemas.transcript import CallOutline, Dialogue, Sample, TokenRun, Transcript, TranscriptQuery, Turn
+from rollyard.sequences import to_sequences
+from rollyard.store import keys
+from rollyard.store.jobs import StoredJob
+from rollyard.store.reader import Reader
+from rollyard.store.records import attempt_record
+
+
+async def read_transcript(reader: Reader, job: StoredJob, number: int, query: TranscriptQuery) -> bytes:
+    [stored] = await reader.exactly(job, [number])
+    tries = range(1, len(stored.tries) + 1)
+    shown = query.attempt or max(stored.tries_of("agent"), default=None)
+    if shown and shown not in tries:
+        raise RollyardError(f"there is no attempt {shown}; this rollout has had {len(tries)}", ErrorCode.NOT_FOUND)
+    members = await reader.states(job.id, range(stored.state["group"], stored.state["group"] + stored.state["size"]))
+    group = [Sample(id=keys.rollout_id(job.id, m.number), state=m.state["state"], reward=m.reward) for m in members]
+    [record] = await reader.as_json(job, [stored], steps=False)
+    attempts = [AttemptRecord.model_validate(attempt_record(stored, index, steps=False)) for index in tries]
+    await reader.fill(job.id, [stored], lambda _: stored.step_fields(shown) if shown else [])
+
+    def arrange() -> bytes:
+        rollout = Rollout.model_validate_json(record)
+        whole = Rollout.model_validate({**dict(rollout), "steps": stored.steps(shown) if shown else []})
+        transcript = Transcript(
+            rollout=rollout, attempts=attempts, attempt=shown, group=group, **_readings(whole, query.tokens)
+        )
+        return transcript.model_dump_json().encode()
+
+    # A long conversation takes a while, which heartbeats and model calls must not wait for.
+    return await asyncio.to_thread(arrange)
+
+
+def _readings(rollout: Rollout, tokens: bool) -> JsonObject:
+    index_of = {id(step): index for index, step in enumerate(rollout.steps)}
+    conversations = [
+        Dialogue(
+            tools=conversation.tools,
+            turns=[Turn(message=chat, step=index_of.get(id(call))) for chat, call in conversation.messages],
+        )
+        for conversation in to_conversations(rollout)[0]
+    ]
+    spoken = {turn.step for conversation in conversations for turn in conversation.turns}
+    steps = [
+        _outline(step, index in spoken) if isinstance(step, ModelCall) else step
+        for index, step in enumerate(rollout.steps)
+    ]
+    return {"steps": steps, "conversations": conversations, "sequences": _token_runs(rollout) if tokens else []}
+
+
+def _outline(call: ModelCall, spoken: bool) -> CallOutline:
+    return CallOutline(
+        status=call.status,
+        prompt_tokens=None if call.prompt_token_ids is None else len(call.prompt_token_ids),
+        completion_tokens=None if call.completion_token_ids is None else len(call.completion_token_ids),
+        policy_version=call.policy_version,
+        untrainable_reason=call.untrainable_reason,
+        seconds=call.seconds,
+        response=None if spoken else call.response,
+    )
+
+
+def _token_runs(rollout: Rollout) -> list[list[TokenRun]]:
+    # A span does not name its call, which is found by where it starts and what it sampled.
+    calls: defaultdict[tuple[int, ...], deque[tuple[int, ModelCall]]] = defaultdict(deque)
+    for index, step in enumerate(rollout.steps):
+        if isinstance(step, ModelCall) and step.trainable:
+            calls[len(step.prompt_token_ids or ()), *(step.completion_token_ids or ())].append((index, step))
+    sequences = []
+    for sequence in to_sequences(rollout):
+        runs, position = [], 0
+        for span in sequence.policy_versions:
+            if span.start > position:
+                runs.append(TokenRun(token_ids=sequence.token_ids[position : span.start]))
+            ids, logprobs = sequence.token_ids[span.start : span.end], sequence.logprobs[span.start : span.end]
+            index, call = calls[span.start, *ids].popleft()
+            runs.append(TokenRun(step=index, token_ids=ids, texts=call.completion_token_texts, logprobs=logprobs))
+            position = span.end
+        sequences.append(runs)
+    return sequences
