@@ -1,0 +1,54 @@
+// A group's samples, side by side.
+
+import { conversations, looseSteps, toolList, turns } from "./conversation.js";
+import { h } from "./dom.js";
+import { brief, figure, plural } from "./format.js";
+import { link } from "./links.js";
+import { badge, crumbs, fields, isOver, note, paged, panel, rowLink } from "./parts.js";
+import { failure } from "./rollout.js";
+
+export async function groupView(get, id) {
+  const read = (member) => get(["rollouts", member, "transcript"]);
+  const named = await read(id);
+  const { rollout, group } = named;
+  const [members, pager] = paged(group, 8, "samples");
+  const samples = await Promise.all(members.map((member) => (member.id === id ? named : read(member.id))));
+  const rewards = group.map(({ reward }) => reward).filter((reward) => reward !== null);
+  const mean = rewards.length ? rewards.reduce((sum, reward) => sum + reward, 0) / rewards.length : null;
+  const openings = samples.map((sample) => sample.conversations[0]).filter(Boolean);
+  const shared = sharedTurns(openings);
+  const title = `Task ${brief(rollout.task_id, 80)}`;
+  const content = [
+    crumbs(["Jobs", link()], [rollout.job, link("jobs", rollout.job_id)]),
+    h("div.heading", h("h1.text", title), note(`${plural(group.length, "sample")}, mean reward ${figure(mean)}`)),
+    h("div.reading",
+      h("div", shared.length > 0 && panel("Every sample's prompt", toolList(openings[0].tools), turns(shared, []))),
+      panel("Input", fields(rollout.input))),
+    pager,
+    h("div.samples", samples.map((sample) => column(sample, mean, shared.length))),
+  ];
+  return { title: `${title} · ${rollout.job}`, live: !group.every(isOver), content };
+}
+
+/** The context that all of them start with. */
+function sharedTurns(openings) {
+  const first = openings[0]?.turns ?? [];
+  const same = (turn, at) => openings.every(({ turns: theirs }) => JSON.stringify(theirs[at]) === JSON.stringify(turn));
+  return first.slice(0, first.findIndex((turn, at) => turn.step !== null || !same(turn, at)));
+}
+
+function column(transcript, mean, shared) {
+  const { rollout } = transcript;
+  const { reward } = rollout;
+  const others = looseSteps(transcript).length;
+  const name = `Sample ${rollout.sample}`;
+  return h("section.panel", { "aria-label": name },
+    h("div.speaker",
+      h("h2", rowLink(link("rollouts", rollout.id), name)),
+      badge(rollout.state),
+      reward !== null && [h("strong", figure(reward)), h("span.note", `${reward < mean ? "" : "+"}${figure(reward - mean)} from the mean`)]),
+    rollout.error && failure(rollout.error),
+    conversations(transcript, shared),
+    others > 0 && note(plural(others, "other step")),
+    rollout.output !== null && fields({ output: rollout.output }));
+}

@@ -1,0 +1,76 @@
+// One job: how it is going, why rollouts fail, and the rollouts.
+
+import { rewardByVersion, rewardHistogram, throughput, timeSpent } from "./charts.js";
+import { h } from "./dom.js";
+import { brief, count, elapsed, figure, firstLine, moment, plural } from "./format.js";
+import { link } from "./links.js";
+import * as parts from "./parts.js";
+import { findRollouts, rolloutTable } from "./table.js";
+
+const { note, panel } = parts;
+
+export async function jobView(get, name, parameters) {
+  const job = await get(["jobs", name]);
+  const [summary, found] = await Promise.all([get(["jobs", job.job_id, "summary"]), findRollouts(get, job, parameters)]);
+  const finished = parts.finishedOf(job.counts);
+  const behind = summary.rollouts < finished;
+  const filtered = (filters) => link("jobs", name, filters);
+  const content = [
+    parts.crumbs(["Jobs", link()]),
+    h("div.heading", h("h1", job.name), parts.badge(job.phase), h("code.note", job.job_id)),
+    h("section.panel", parts.progress(job.counts), headline(job, summary), remarks(job, summary)),
+    h("div", behind && note(`What follows covers ${count(summary.rollouts)} of ${count(finished)} rollouts so far.`)),
+    h("div.charts",
+      panel("Reward by policy version", rewardByVersion(summary.reward_by_version, filtered)),
+      panel("Rewards", rewardHistogram(summary.rewards, filtered)),
+      panel("Throughput", throughput(summary.throughput)),
+      panel("Where the time goes", timeSpent(summary.time_spent))),
+    h("div", summary.failures.length > 0 && panel("Failures", failures(summary.failures, filtered))),
+    panel("Rollouts", rolloutTable(found, summary.splits, parameters)),
+    h("section.panel", parts.folded("Spec", parts.fields(job.spec))),
+  ];
+  return { title: job.name, live: !job.finished_at, behind, content };
+}
+
+function headline(job, summary) {
+  const { counts, usage } = job;
+  const untrainable = usage.untrainable_calls ? `, ${count(usage.untrainable_calls)} not trainable` : "";
+  const solved = Object.entries(summary.pass_at_k).slice(0, 3).map(([split, chances]) => {
+    const [first, ...rest] = Object.entries(chances).map(([k, chance]) => [`pass@${k}`, chance.toFixed(3)]);
+    const name = summary.splits.length > 1 ? `${first[0]}, ${brief(split, 24)}` : first[0];
+    return [name, first[1], rest.at(-1)?.join(" ")];
+  });
+  return parts.facts(
+    ["Finished", `${count(parts.finishedOf(counts))} of ${count(counts.total)}`, parts.countsText(counts)],
+    ["Mean reward", figure(job.mean_reward), `over ${plural(job.rewarded, "rollout")}`],
+    ...solved,
+    usage.model_calls && ["Sampled tokens", count(usage.completion_tokens), `in ${plural(usage.model_calls, "call")}${untrainable}`],
+    ["Time", elapsed(job.created_at, job.finished_at), `from ${moment(job.created_at)}`],
+  );
+}
+
+function remarks(job, summary) {
+  const consumers = Object.entries(job.consumers).map(([name, { acknowledged, held, ready, dropped, at_cap }]) => {
+    const drops = Object.entries(dropped).map(([reason, groups]) => `, ${count(groups)} dropped (${reason})`).join("");
+    const groups = `${plural(acknowledged, "group")} acknowledged, ${count(held)} held, ${count(ready)} ready${drops}`;
+    return note(`Consumer ${name}: ${groups}.`, at_cap && " Its cap holds collection back.");
+  });
+  return h("div",
+    job.message && h("p.alert.text", job.message),
+    !job.closed && !job.finished_at && note("It is open for more tasks."),
+    job.last_error && !summary.failures.length &&
+      parts.folded(`An attempt failed: ${brief(firstLine(job.last_error))}`, parts.log(job.last_error.message)),
+    consumers);
+}
+
+function failures(causes, filtered) {
+  const rows = causes.map(({ kind, cause, count: rollouts, example, log_line }) => [
+    count(rollouts),
+    kind,
+    h("a.text", { href: filtered({ state: "failed", cause: cause === "other causes" ? null : cause }) }, cause),
+    h("span.text.code", brief(log_line, 240)),
+    parts.rowLink(link("rollouts", example), "Example"),
+  ]);
+  const list = (some) => parts.table(["#Rollouts", "Kind", "Cause", "From the log", "Read"], some);
+  return [list(rows.slice(0, 8)), rows.length > 8 && parts.folded(plural(rows.length - 8, "more cause"), list(rows.slice(8)))];
+}
