@@ -38,6 +38,16 @@ archive:
 # Delete a job and its rollouts, archived ones too, this long after it ends. By default they are kept.
 retentionSeconds: null
 
+# Of the server and the operator: debug, info, warning or error.
+logLevel: info
+# Have the Prometheus Operator scrape the server and the operator. Its CRDs must be installed.
+serviceMonitor:
+  enabled: false
+  # Those that your Prometheus selects by, such as {release: kube-prometheus-stack}.
+  labels: {}
+  # By default, Prometheus's own.
+  interval: ""
+
 server:
   replicas: 1
   # How long a silent worker keeps its attempt.

@@ -1,7 +1,6 @@
 """kopf's part: watch RolloutJobs and their pods, and wake each job's controller."""
 
 import asyncio
-import logging
 import sys
 from typing import Any
 
@@ -11,18 +10,22 @@ from pydantic import ValidationError
 
 from rollyard.client.asynchronous import AsyncRolloutStore
 from rollyard.kube.api import GROUP, PLURAL, VERSION, Cluster, in_cluster
+from rollyard.logs import log_as_json
 from rollyard.schemas.errors import explain
+from rollyard_operator import metrics
 from rollyard_operator.controller import JobController
 from rollyard_operator.manifests import JOB_ID_LABEL
 from rollyard_operator.settings import Settings
 
 # Short, so that an outage shows in the status. Every loop then tries again by itself.
 _SERVER_PATIENCE_SECONDS = 5
+_METRICS_PORT = 8081
 
 
 def _handlers(settings: Settings, cluster: Cluster, store: AsyncRolloutStore) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
     controllers: dict[str, tuple[JobController, asyncio.Task[None]]] = {}
+    metrics.serve(_METRICS_PORT, lambda: [(job.phase, job.pods.all()) for job, _ in list(controllers.values())])
 
     @kopf.on.login(registry=registry)
     async def log_in(**arguments: Any) -> kopf.ConnectionInfo | None:
@@ -87,10 +90,7 @@ def main() -> None:
         settings = Settings()
     except ValidationError as error:
         sys.exit(f"bad ROLLYARD_ variables: {explain(error.errors())}")
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
-    # These log a line for every pod event and every probe.
-    for chatty in ("kopf.objects", "kopf.activities.probe", "aiohttp.access"):
-        logging.getLogger(chatty).setLevel(logging.WARNING)
+    log_as_json(settings.log_level)
     uvloop.run(_serve(settings))
 
 

@@ -13,12 +13,13 @@ from rollyard.schemas.errors import ErrorCode, RollyardError, explain
 from rollyard.schemas.jobs import Job, Phase
 from rollyard.schemas.spec import JobSpec
 from rollyard.schemas.status import JobStatus
+from rollyard_operator import metrics
 from rollyard_operator.manifests import STAGE_LABEL, TASKS_STAGE
 from rollyard_operator.pod_runner import PodRunner
 from rollyard_operator.pods import JobPods
 from rollyard_operator.pool import Pool
 from rollyard_operator.problems import CannotRun, Problem
-from rollyard_operator.resource import Resource, log
+from rollyard_operator.resource import Resource
 from rollyard_operator.runner import Context, Runner
 from rollyard_operator.settings import Settings
 from rollyard_operator.sources import TaskLoader
@@ -56,6 +57,10 @@ class JobController:
             self._resync.due()
         self.pods.watchers.append(self._pod_changed)
 
+    @property
+    def phase(self) -> Phase:
+        return self._resource.status.phase or "Pending"
+
     def _pod_changed(self, pod: JsonObject) -> None:
         if not self._loaded and pod["metadata"]["labels"].get(STAGE_LABEL) == TASKS_STAGE:
             self._wakeup.set()
@@ -78,10 +83,10 @@ class JobController:
                         await self._advance()
                     if self._resource.status.completion_time:
                         pause = await self._retire()
-                except RollyardError as error:
-                    log.warning("%s/%s: %s", self._owner.namespace, self._owner.name, error)
-                except Exception:
-                    log.exception("%s/%s: unexpected error", self._owner.namespace, self._owner.name)
+                except Exception as error:
+                    metrics.errors.inc()
+                    expected = isinstance(error, RollyardError)
+                    self._owner.log.warning("pass_failed", error=str(error), exc_info=not expected)
                 await self._wakeup.sleep(pause)
         finally:
             await self._stop_runners()
@@ -95,9 +100,7 @@ class JobController:
         except CannotRun as error:
             status = self._without_job("Failed", error.problem)
         except Exception as error:
-            await self._write(
-                self._without_job(self._resource.status.phase or "Pending", Problem("Retrying", str(error)))
-            )
+            await self._write(self._without_job(self.phase, Problem("Retrying", str(error))))
             self._resync = Every(_RESYNC_SECONDS)
             raise
         await self._write(status)

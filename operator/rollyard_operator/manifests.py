@@ -10,6 +10,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+import structlog
+from structlog.typing import FilteringBoundLogger
+
 from rollyard.kube.api import GROUP, VERSION
 from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.runner import Lease
@@ -63,6 +66,11 @@ class Owner:
     name: str
     namespace: str
     uid: str
+
+    @property
+    def log(self) -> FilteringBoundLogger:
+        log: FilteringBoundLogger = structlog.get_logger(job=self.name, job_id=self.uid, namespace=self.namespace)
+        return log
 
     @property
     def reference(self) -> JsonObject:

@@ -235,8 +235,14 @@ class PodRunner(Runner):
             if attempt.ending and not attempt.collecting
         }
         await self._client.finish(await asyncio.gather(*(report(name, *ended[name]) for name in ended)))
-        for name in ended:
+        for name, (lease, end) in ended.items():
             del self._attempts[name]
+            self._log_ending(name, lease, end)
+
+    def _log_ending(self, name: str, lease: Lease, end: Ending) -> None:
+        log = self._context.owner.log.bind(rollout=lease.rollout_id, stage=lease.stage, attempt=lease.attempt)
+        say = log.debug if end.exit_code == 0 or end.ending == "released" else log.warning
+        say("pod_ended", pod=name, ending=end.ending, exit_code=end.exit_code, error=end.message)
 
     def _room(self) -> int:
         """How many more pods may exist. One that is shutting down still counts."""

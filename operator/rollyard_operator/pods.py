@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from rollyard.kube.api import Cluster, KubeError, route
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode
-from rollyard_operator import verdicts
+from rollyard_operator import metrics, verdicts
 from rollyard_operator.manifests import GRACE_SECONDS, JOB_ID_LABEL, STAGE_LABEL, WARM_LABEL, Owner
 from rollyard_operator.problems import CannotRun, Problem
 from rollyard_operator.wakeup import Every
@@ -32,6 +32,9 @@ class JobPods:
 
     def get(self, name: str) -> JsonObject | None:
         return self._pods.get(name)
+
+    def all(self) -> list[JsonObject]:
+        return list(self._pods.values())
 
     def of_stages(self, *stages: str) -> dict[str, JsonObject]:
         return {name: pod for name, pod in self._pods.items() if pod["metadata"]["labels"].get(STAGE_LABEL) in stages}
@@ -75,11 +78,13 @@ class JobPods:
         try:
             try:
                 pod = await self._cluster.create(self._route(), manifest)
+                metrics.pods_created.inc()
             except KubeError as error:
                 if error.reason != "AlreadyExists":
                     raise
                 pod = await self._cluster.get(self._route(name))
         except KubeError as error:
+            metrics.pods_refused.inc()
             if error.code in (ErrorCode.INVALID, ErrorCode.TOO_LARGE):
                 raise CannotRun("InvalidPod", f"Kubernetes refused the pod; check podTemplate: {error}") from None
             return Problem("FailedCreate", f"cannot create a pod: {error}")

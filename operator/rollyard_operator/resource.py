@@ -1,6 +1,5 @@
 """Writing to one RolloutJob: its status, its Events and its finalizer."""
 
-import logging
 from collections import defaultdict
 from datetime import UTC, datetime
 
@@ -14,8 +13,6 @@ from rollyard_operator.wakeup import Every
 
 _FINALIZER = f"{GROUP}/cancel-job"
 _REPEAT_WARNING_SECONDS = 60
-
-log = logging.getLogger("rollyard.operator")
 
 
 class Resource:
@@ -54,10 +51,8 @@ class Resource:
         """While held, a deletion waits for the operator, which is how one made in its absence still cancels the job."""
         while held != self._held and not self.gone:
             metadata = self.body["metadata"]
-            finalizers = [other for other in metadata.get("finalizers", []) if other != _FINALIZER] + [
-                _FINALIZER
-            ] * held
-            change = {"finalizers": finalizers, "resourceVersion": metadata["resourceVersion"]}
+            others = [other for other in metadata.get("finalizers", []) if other != _FINALIZER]
+            change = {"finalizers": others + [_FINALIZER] * held, "resourceVersion": metadata["resourceVersion"]}
             try:
                 await self._cluster.patch(self._path, {"metadata": change})
                 self._held = held
@@ -78,7 +73,8 @@ class Resource:
 
     async def post(self, event: Event) -> None:
         owner, now = self.owner, datetime.now(UTC).isoformat(timespec="seconds")
-        log.info("%s/%s %s: %r", owner.namespace, owner.name, event.reason, event.message)
+        say = owner.log.info if event.type == "Normal" else owner.log.warning
+        say("job_event", reason=event.reason, message=event.message)
         body = event._asdict() | {
             "metadata": {"generateName": f"{owner.name.replace('.', '-')}-"},
             "involvedObject": owner.reference | {"namespace": owner.namespace},
@@ -90,7 +86,7 @@ class Resource:
         try:
             await self._cluster.create(route("events", owner.namespace), body)
         except KubeError as error:
-            log.warning("%s/%s: cannot post an Event: %s", owner.namespace, owner.name, error)
+            owner.log.warning("event_not_posted", error=str(error))
 
     async def delete(self) -> None:
         await self._cluster.delete(self._path, self.owner.uid)

@@ -3,6 +3,8 @@
 from pydantic import SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from rollyard.logs import Level
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="ROLLYARD_")
@@ -15,3 +17,4 @@ class Settings(BaseSettings):
     image_pull_secrets: list[str] = []
     namespaces: list[str] = []
     """Empty means all."""
+    log_level: Level = "info"

@@ -273,3 +273,17 @@ def test_the_chart_keeps_up_with_the_package():
     model = json.loads((CHART / "values.schema.json").read_text())["definitions"]["model"]["properties"]
     assert set(model["engine"]["enum"]) == set(get_args(Engine))
     assert model.keys() - {"apiKeySecret"} == Model.model_json_schema()["properties"].keys() - {"apiKey", "apiKeyEnv"}
+
+
+def test_each_service_monitor_reaches_a_port_of_its_own_pods():
+    assert not of_kind(render(), "ServiceMonitor")
+    items = render(serviceMonitor={"enabled": True, "labels": {"release": "true"}, "interval": "1m30s"})
+    monitors = of_kind(items, "ServiceMonitor")
+    assert [component(monitor) for monitor in monitors] == ["operator", "server"]
+    for monitor in monitors:
+        wanted, [endpoint] = monitor["spec"]["selector"]["matchLabels"], monitor["spec"]["endpoints"]
+        [service] = [each for each in of_kind(items, "Service") if wanted.items() <= each["metadata"]["labels"].items()]
+        [target] = [port["targetPort"] for port in service["spec"]["ports"] if port["name"] == endpoint["port"]]
+        assert service["spec"]["selector"] == wanted
+        assert any(target in port.values() for port in pods(items)[component(monitor)]["containers"][0]["ports"])
+        assert (monitor["metadata"]["labels"]["release"], endpoint["interval"]) == ("true", "1m30s")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -130,3 +131,22 @@ def test_the_math_example_completes_with_both_commands(release, tmp_path):
     assert release.status("math")["meanReward"] == pytest.approx(mean, abs=1e-4)
     assert [(each.state, bool(each.steps)) for each in release.rollouts("math-calculator")] == [("succeeded", True)] * 4
     release.no_pods("math")
+
+
+def test_the_operator_has_the_metrics_in_the_manual_and_logs_each_failed_pod(release):
+    release.wait("verified", phase="Complete")
+    [pod] = release.get("pods", "-l", "app.kubernetes.io/component=operator")["items"]
+    proxy = f"/api/v1/namespaces/{release.namespace}/pods/{pod['metadata']['name']}:8081/proxy/metrics"
+    text = release.kubectl("get", "--raw", proxy).stdout
+    documented = re.findall(r"^\| `(rollyard_operator\w+)", (MATH.parents[1] / "docs/operating.md").read_text(), re.M)
+    assert sorted(documented) == sorted(re.findall(r"^# TYPE (rollyard_\w+)", text, re.M))
+    values = dict(re.findall(r"^rollyard_operator_(\S+) (\S+)", text, re.M))
+    phases = [job.get("status", {}).get("phase") for job in release.get("rolloutjobs")["items"]]
+    assert float(values['jobs{phase="Complete"}']) == phases.count("Complete")
+    assert float(values["pods_created_total"]) >= 6
+
+    lines = map(json.loads, release.kubectl("logs", pod["metadata"]["name"]).stdout.splitlines())
+    ended = [line for line in lines if line["event"] == "pod_ended" and line["job"] == "verified"]
+    assert sorted((line["rollout"], line["stage"], line["attempt"], line["exit_code"]) for line in ended) == [
+        (rollout.id, "verifier", 1, 1) for rollout in release.rollouts("verified")
+    ]

@@ -14,7 +14,7 @@ READ_KEY = "test-read-key"
 JOB_SCOPES = ("tasks", "agent", "verifier", "runner")
 ANYONE = "anyone"
 WHO_MAY = {
-    ANYONE: ["GET /healthz", "GET /readyz", "GET /openapi.json"],
+    ANYONE: ["GET /healthz", "GET /readyz", "GET /metrics", "GET /openapi.json"],
     "admin read": [
         "GET /v1/jobs",
         "GET /v1/jobs/{job}/rollouts",

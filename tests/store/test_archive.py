@@ -203,3 +203,10 @@ def test_a_segments_runs_cover_its_numbers_and_exactly_if_they_are_few(values):
     assert len(found) <= 8
     assert set(covered) >= values
     assert len(found) == 8 or covered == sorted(values)
+
+
+async def test_an_archive_error_that_has_passed_is_forgotten(serving, redis):
+    async with serving(archive_after_seconds=1) as store:
+        job = await Driver.start(store)
+        redis.client.hset(keys.key(job.id, "job"), "archive_error", "Redis was away")
+        await until(lambda: not redis.client.hexists(keys.key(job.id, "job"), "archive_error"))

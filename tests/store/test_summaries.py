@@ -39,7 +39,12 @@ def test_a_histogram_holds_every_value_in_its_own_bin(values):
             "json.JSONDecodeError: b",
         ),
         ("agent", "the agent raised KeyError: 'x7'\nKeyError: 'x7'", "the agent raised KeyError", "KeyError: 'x7'"),
-        ("timeout", "the agent ran past its timeout\nValueError: old\nwaiting", "the agent ran past its timeout", "waiting"),
+        (
+            "timeout",
+            "the agent ran past its timeout\nValueError: old\nwaiting",
+            "the agent ran past its timeout",
+            "waiting",
+        ),
         ("infrastructure", "pod math-agent-0123456789ab was deleted", "its pod was deleted", ""),
         ("infrastructure", "x" * 900, "x" * 200, ""),
     ],

@@ -135,6 +135,7 @@ def installed(*options, adjust=lambda release: None):
             yield release
         log = release.kubectl("logs", "deployment/rollyard-operator").stdout
         assert "Traceback" not in log, log
+        assert all(json.loads(line)["event"] for line in log.splitlines())
     finally:
         _remove(release)
 

@@ -21,6 +21,7 @@ spec:
           command: [python, -m, rollyard_operator]
           env:
             {{- include "rollyard.clientEnv" . | nindent 12 }}
+            - {name: ROLLYARD_LOG_LEVEL, value: {{ .Values.logLevel }}}
             - name: ROLLYARD_PLATFORM_IMAGE
               value: {{ include "rollyard.image" .Values.image | quote }}
             - name: ROLLYARD_PLATFORM_PULL_POLICY
@@ -31,6 +32,7 @@ spec:
               value: {{ include "rollyard.namespaces" . | quote }}
           ports:
             - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 8081}
           startupProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 2

@@ -37,6 +37,7 @@ spec:
           env:
             - {name: ROLLYARD_HOST, value: 0.0.0.0}
             - {name: ROLLYARD_PORT, value: "8000"}
+            - {name: ROLLYARD_LOG_LEVEL, value: {{ .Values.logLevel }}}
             {{- include "rollyard.secretEnv" (list "ROLLYARD_ADMIN_KEY" (include "rollyard.secretName" .) "admin-key") | nindent 12 }}
             - name: ROLLYARD_READ_KEY
               valueFrom:

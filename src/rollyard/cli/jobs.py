@@ -1,7 +1,6 @@
 """`rollyard list`, `show`, `watch`, `logs`, `export`, `cancel` and `delete`."""
 
 import json
-import re
 import time
 from datetime import UTC, datetime
 from itertools import islice
@@ -17,14 +16,14 @@ from rollyard.cli.server import Server
 from rollyard.cli.summary import duration_text, exit_code, reward_text, say_job
 from rollyard.cli.transcript import say_logs, say_rollout
 from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.jobs import ROLLOUT_ID
 from rollyard.schemas.queries import Filters, RolloutQuery
 
 _LOOK_SECONDS = 0.5
-_ROLLOUT_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.\d+")
 
 
 def is_rollout_id(name: str) -> bool:
-    return bool(_ROLLOUT_ID.fullmatch(name))
+    return bool(ROLLOUT_ID.fullmatch(name))
 
 
 def list_jobs(server: Server, as_json: bool) -> None:

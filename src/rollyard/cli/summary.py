@@ -33,7 +33,9 @@ def say_job(store: RolloutStore, job: Job, as_json: bool, **more: str | None) ->
     """`more` adds rows to the summary, and keys to its JSON."""
     summary = store.get_summary(job.job_id)
     if as_json:
-        say_json(job.model_dump(mode="json") | summary.model_dump(mode="json", include={"failures", "pass_at_k"}) | more)
+        say_json(
+            job.model_dump(mode="json") | summary.model_dump(mode="json", include={"failures", "pass_at_k"}) | more
+        )
     else:
         say_table([*_job_rows(job, summary), *((key.capitalize(), value) for key, value in more.items() if value)])
 

@@ -26,7 +26,8 @@ def open_dashboard(server: Server, name: str | None, port: int | None, browse: b
         with RolloutStore.connect(url, key=key, patience=PATIENCE) as store:
             page = f"/ui/#/{_view(store, name)}" + (f"?key={viewer_key(key)}" if key else "")
         if server.url:
-            return _announce(url.rstrip("/") + page, browse, as_json)
+            _announce(url.rstrip("/") + page, browse, as_json)
+            return
         with _listen(port) as listener, suppress(KeyboardInterrupt):
             _announce(url_of(listener) + page, browse, as_json)
             note("Ctrl-C closes it.")

@@ -52,8 +52,8 @@ async def extract(engine: Engine, request: JsonObject, response: JsonObject, pos
 
 def usage(response: JsonObject) -> dict[str, int]:
     counts = response.get("usage")
-    names = ("prompt_tokens", "completion_tokens")
-    return {name: counts[name] for name in names if isinstance(counts, dict) and type(counts.get(name)) is int}
+    given = {name: counts.get(name) for name in ("prompt_tokens", "completion_tokens") if isinstance(counts, dict)}
+    return {name: count for name, count in given.items() if type(count) is int and 0 <= count < 1 << 32}
 
 
 def was_aborted(choice: JsonObject) -> bool:

@@ -9,7 +9,7 @@ import orjson
 import pydantic_core
 
 from rollyard.dialects import Dialect
-from rollyard.gateway import engines
+from rollyard.gateway import engines, metrics
 from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, without_key
 from rollyard.gateway.engines import Tokens
 from rollyard.gateway.upstream import Upstream
@@ -95,6 +95,8 @@ class Pipeline:
             }
             for index, tokens in enumerate(outcome.choices)
         ]
+        failed, trainable = bool(outcome.fault), all(step["trainable"] for step in steps)
+        metrics.count_call(name if model else "", seconds, outcome.usage, failed=failed, trainable=trainable)
         if not await self._store.calls.record(admission, steps, outcome.fault, outcome.usage, weights):
             raise RollyardError("a retry has taken this call's place", ErrorCode.UNAVAILABLE)
         return outcome

@@ -1,6 +1,5 @@
 """The server of a data directory, for `RolloutStore.open`, `rollyard run` and `rollyard serve`."""
 
-import ipaddress
 import json
 import os
 import secrets
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollyard.local.children import Program, failure, open_private, python_module
-from rollyard.local.network import LOOPBACK, answers, listen, url_of
+from rollyard.local.network import LOOPBACK, answers, is_loopback, listen, url_of
 from rollyard.local.redis import embedded_redis, redis_service
 from rollyard.local.service import Service
 from rollyard.schemas.errors import ErrorCode, RollyardError
@@ -40,7 +39,7 @@ def serve(
     data_dir: Path, host: str, port: int, redis_url: str | None, key: str | None, on_ready: Callable[[str], None]
 ) -> None:
     """Run the directory's server until SIGINT or SIGTERM. Users who attached meanwhile keep it until they leave."""
-    if not key and not _is_loopback(host):
+    if not key and not is_loopback(host):
         raise RollyardError(f"set ROLLYARD_ADMIN_KEY to listen on {host}: without a key, only loopback is allowed")
     with _until_signalled(), _use_server(data_dir, host, port, redis_url, lambda: key or None) as started:
         url = _read_address(data_dir).url
@@ -110,12 +109,6 @@ def _write_private(path: Path, text: str) -> None:
         draft.replace(path)
     except OSError as error:
         raise RollyardError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
 
 
 @contextmanager

@@ -1,6 +1,7 @@
-"""Listening sockets to hand to a child, so that no other program can take its port first."""
+"""Addresses and listening sockets. A child is handed its socket, so that no other program takes its port first."""
 
 import http.client
+import ipaddress
 import socket
 from contextlib import closing
 from urllib.parse import urlsplit
@@ -8,6 +9,13 @@ from urllib.parse import urlsplit
 from rollyard.schemas.errors import RollyardError
 
 LOOPBACK = "127.0.0.1"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:

@@ -1,5 +1,6 @@
 """Jobs and their tasks, as the API takes and shows them."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -10,7 +11,9 @@ from rollyard.schemas.records import Failure
 from rollyard.schemas.spec import MAX_PARALLELISM, MAX_SAMPLES, JobSpec, Text
 
 Phase = Literal["Pending", "Running", "Suspended", "Complete", "Failed", "Cancelled"]
-JobId = Annotated[str, Field(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
+JOB_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+ROLLOUT_ID = re.compile(rf"({JOB_ID.pattern})\.(0|[1-9][0-9]{{0,11}})")
+JobId = Annotated[str, Field(pattern=f"^{JOB_ID.pattern}$")]
 
 
 class NewJob(Request):

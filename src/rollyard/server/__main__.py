@@ -10,9 +10,12 @@ from contextlib import suppress
 import structlog
 import uvicorn
 import uvloop
+from prometheus_client import disable_created_metrics
 from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
+from rollyard.local.network import listen
+from rollyard.logs import log_as_json
 from rollyard.schemas.errors import ErrorCode, RollyardError, explain
 from rollyard.server.app import create_app
 from rollyard.server.services import Services
@@ -50,7 +53,8 @@ async def _prepare(services: Services) -> None:
 
 
 async def _serve(settings: Settings) -> None:
-    listener = _listen(settings)
+    log_as_json(settings.log_level)
+    listener = listen(settings.host, settings.port) if settings.fd is None else socket.socket(fileno=settings.fd)
     services = Services(settings)
     config = uvicorn.Config(
         create_app(services),
@@ -58,7 +62,7 @@ async def _serve(settings: Settings) -> None:
         http="httptools",
         ws="none",
         lifespan="off",
-        log_level="warning",
+        log_config=None,
         access_log=False,
         proxy_headers=False,
         server_header=False,
@@ -82,26 +86,8 @@ async def _serve(settings: Settings) -> None:
         await services.close()
 
 
-def _listen(settings: Settings) -> socket.socket:
-    if settings.fd is not None:
-        return socket.socket(fileno=settings.fd)
-    try:
-        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-        return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
-    except OSError as error:
-        raise RollyardError(f"cannot listen on {settings.host}:{settings.port}: {error.strerror}") from None
-
-
 def main() -> None:
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            structlog.processors.format_exc_info,
-            structlog.processors.JSONRenderer(),
-        ],
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
-    )
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     # Each model call in flight holds two sockets.
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

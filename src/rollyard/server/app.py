@@ -5,6 +5,8 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
@@ -72,6 +74,11 @@ def create_app(services: Services) -> FastAPI:
         if not services.ready:
             raise RollyardError("the server is waiting for Redis", ErrorCode.UNAVAILABLE)
         return "ok"
+
+    @app.get("/metrics", tags=["health"], response_class=PlainTextResponse, openapi_extra={"security": []})
+    async def metrics() -> Response:
+        """For Prometheus."""
+        return Response(await services.metrics.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return app
 

@@ -1,6 +1,7 @@
 """What the routes share within one server process."""
 
 from rollyard.gateway.upstream import Upstream
+from rollyard.server.metrics import Metrics
 from rollyard.server.settings import Settings
 from rollyard.store.archive.mover import Keeping
 from rollyard.store.store import Store
@@ -12,6 +13,7 @@ class Services:
         keeping = Keeping(settings.archive_url, settings.archive_after_seconds, settings.retention_seconds)
         self.store = Store(settings.redis_url, settings.redis_password, settings.lease_seconds, keeping)
         self.upstream = Upstream()
+        self.metrics = Metrics(self.store)
         self.ready = False
 
     async def close(self) -> None:

@@ -1,19 +1,13 @@
 """The server's settings, each read from ROLLYARD_<NAME>."""
 
-import ipaddress
 from typing import Self
 
 from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from rollyard.local.network import is_loopback
+from rollyard.logs import Level
 from rollyard.schemas.registry import Model
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Settings(BaseSettings):
@@ -32,6 +26,7 @@ class Settings(BaseSettings):
     archive_url: str | None = Field(None, repr=False, pattern=r"^(/|file:///|s3://)")
     archive_after_seconds: float = Field(600, ge=0)
     retention_seconds: float | None = Field(None, ge=0)
+    log_level: Level = "info"
 
     @model_validator(mode="after")
     def _private_without_key(self) -> Self:

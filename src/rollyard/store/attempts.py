@@ -8,7 +8,7 @@ from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import Failure
 from rollyard.schemas.runner import LeaseRequest, Report
-from rollyard.store import keys
+from rollyard.store import keys, outcomes
 from rollyard.store.calls import Calls
 from rollyard.store.jobs import StoredJob
 from rollyard.store.judge import Verdict, judge
@@ -87,17 +87,22 @@ class Attempts:
         posting = [rollout for rollout in live.values() if rollout.tries[-1].get("posted")]
         await self._reader.fill(job.id, posting, lambda rollout: [rollout.posted_result_field()])
         arguments: list[Argument] = []
+        verdicts: dict[AttemptId, Verdict] = {}
         for attempt, rollout in live.items():
             excuse = await self._excuse(job, attempt, rollout.tries[-1], reports[attempt])
             posted = rollout.data.get(rollout.posted_result_field())
-            verdict = judge(reports[attempt], attempt.stage, job.spec, posted, excuse)
+            verdicts[attempt] = verdict = judge(reports[attempt], attempt.stage, job.spec, posted, excuse)
             if rollout.tries[-1].get("capped") and verdict.ending.get("stop_reason") in ("completed", "crashed"):
                 verdict.ending["stop_reason"] = "limit"
             ran = reports[attempt].run_seconds
             ran_ms = "" if ran is None else round(min(ran, _LONGEST_RUN_SECONDS) * 1000)
             arguments += (attempt.number, attempt.fence, ran_ms, *verdict.encoded())
-        accepted = dict(zip(live, await self._link.run(_FINISH, job.id, *arguments), strict=True)) if live else {}
-        return [report.id for attempt, report in reports.items() if not accepted.get(attempt)]
+        states = await self._link.run(_FINISH, job.id, *arguments) if live else []
+        ended = {attempt: state.decode() for attempt, state in zip(live, states, strict=True) if state}
+        for attempt, state in ended.items():
+            lost = reports[attempt].ending == "lost"
+            outcomes.attempt_ended(job.id, job.name, live[attempt], verdicts[attempt], state, lost=lost)
+        return [report.id for attempt, report in reports.items() if attempt not in ended]
 
     async def _excuse(self, job: StoredJob, attempt: AttemptId, state: JsonObject, report: Report) -> Failure | None:
         """A failure of ours or the model server's that may have shaped how the attempt ended."""
@@ -125,5 +130,8 @@ class Attempts:
     async def reap(self, job_id: str) -> str:
         """End attempts whose leases ran out. Returns what the job needs next: nothing, sweep or ticks."""
         _, ending, failure, _ = _EXPIRED.encoded()
-        need: bytes = await self._link.run(_REAP, job_id, self._term_ms, _REAP_SIZE, ending, failure)
-        return need.decode()
+        reply = await self._link.run(_REAP, job_id, self._term_ms, _REAP_SIZE, ending, failure)
+        for number, state in reply[2:]:
+            rollout = StoredRollout(int(number), orjson.loads(state))
+            outcomes.attempt_ended(job_id, reply[1].decode(), rollout, _EXPIRED, rollout.state["state"], lost=True)
+        return str(reply[0].decode())

@@ -4,8 +4,9 @@ import hmac
 from typing import NamedTuple
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import JOB_ID
 from rollyard.store.jobs import Jobs, StoredJob
-from rollyard.store.keys import JOB_ID, AttemptId
+from rollyard.store.keys import AttemptId
 from rollyard.store.link import patiently
 
 PREFIX = "ry-"

@@ -10,11 +10,12 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Literal
 
+from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
-from rollyard.schemas.jobs import Counts, Job, JobChange, NewJob, Phase, StageLoad, Usage
+from rollyard.schemas.jobs import JOB_ID, Counts, Job, JobChange, NewJob, Phase, StageLoad, Usage
 from rollyard.schemas.records import Failure
 from rollyard.schemas.spec import JobSpec
-from rollyard.store import keys
+from rollyard.store import keys, outcomes
 from rollyard.store.ledger import Ledger
 from rollyard.store.link import Link, RedisFullError, Script
 from rollyard.store.registry import Registry
@@ -98,7 +99,7 @@ class Jobs:
         return job
 
     async def find(self, name_or_id: str) -> StoredJob:
-        if keys.JOB_ID.fullmatch(name_or_id) and (job := await self.by_id(name_or_id)):
+        if JOB_ID.fullmatch(name_or_id) and (job := await self.by_id(name_or_id)):
             return job
         for entry in reversed(await self._named(name_or_id)):
             if job := await self.indexed(entry):
@@ -126,6 +127,11 @@ class Jobs:
             problem = f"rollouts cannot be archived: {fields['archive_error']}"
             status.message = f"{status.message}; {problem}" if status.message else problem
         return status
+
+    async def active_loads(self) -> list[dict[Stage, StageLoad]]:
+        active = await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)
+        replies = await asyncio.gather(*(self._link.run(_READ, job_id.decode()) for job_id in active))
+        return [_loads(sizes) for _, sizes, _ in replies]
 
     async def counters(self, job_id: str, *names: str) -> list[int]:
         exists, *values = await self._link.call("HMGET", keys.key(job_id, "job"), "name", *names)
@@ -162,12 +168,15 @@ class Jobs:
         await self.sweep(job.id)
 
     async def sweep(self, job_id: str) -> None:
-        while await self._link.run(_SWEEP, job_id, _SWEEP_SIZE) == _SWEEP_SIZE:
-            pass
+        swept = _SWEEP_SIZE
+        while swept == _SWEEP_SIZE:
+            swept, state = await self._link.run(_SWEEP, job_id, _SWEEP_SIZE)
+            outcomes.rollouts_cut_short(state.decode(), swept)
 
     async def cancel_rollouts(self, job: StoredJob, numbers: list[int], *, stragglers: bool = False) -> None:
         for start in range(0, len(numbers), _SWEEP_SIZE):
-            await self._link.run(_CANCEL, job.id, int(stragglers), *numbers[start : start + _SWEEP_SIZE])
+            cancelled = await self._link.run(_CANCEL, job.id, int(stragglers), *numbers[start : start + _SWEEP_SIZE])
+            outcomes.rollouts_cut_short("cancelled", cancelled)
 
     async def exclude_rollout(self, job: StoredJob, number: int, reason: str) -> None:
         await self._link.run(_EXCLUDE, job.id, number, reason)
@@ -192,14 +201,21 @@ class Jobs:
         return None
 
 
+def _loads(sizes: list[int]) -> dict[Stage, StageLoad]:
+    return {
+        "agent": StageLoad(queued=sizes[0], running=sizes[1]),
+        "verifier": StageLoad(queued=sizes[2], running=sizes[3]),
+    }
+
+
 def _status(job: StoredJob, fields: dict[str, str], sizes: list[int]) -> Job:
     def count(name: str) -> int:
         return int(fields.get(name, 0))
 
-    agent, verifier = StageLoad(queued=sizes[0], running=sizes[1]), StageLoad(queued=sizes[2], running=sizes[3])
+    stages = _loads(sizes)
     counts = Counts(
-        queued=agent.queued + verifier.queued,
-        running=agent.running + verifier.running,
+        queued=sum(load.queued for load in stages.values()),
+        running=sum(load.running for load in stages.values()),
         **{name: count(name) for name in ("total", "succeeded", "failed", "cancelled")},
     )
     # The sum may be past the range of a float, though the mean is not.
@@ -213,7 +229,7 @@ def _status(job: StoredJob, fields: dict[str, str], sizes: list[int]) -> Job:
         message=fields.get("stop_message") or ("no rollout succeeded" if phase == "Failed" else None),
         closed=bool(count("closed")),
         counts=counts,
-        stages={"agent": agent, "verifier": verifier},
+        stages=stages,
         rewarded=count("rewarded"),
         mean_reward=mean if math.isfinite(mean) else None,
         usage=Usage(**{name: count(name) for name in Usage.model_fields}),

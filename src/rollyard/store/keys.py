@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import ROLLOUT_ID
 
 FORMAT = 1
 FORMAT_KEY = "rollyard:format"
@@ -42,9 +43,7 @@ JOB_KEYS = (
     "leases_verifier",
 )
 
-JOB_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_ROLLOUT_ID = re.compile(rf"({JOB_ID.pattern})\.(0|[1-9][0-9]{{0,11}})")
-_ATTEMPT_ID = re.compile(rf"{_ROLLOUT_ID.pattern}\.((?:agent|verifier)\.[0-9a-f]+)")
+_ATTEMPT_ID = re.compile(rf"{ROLLOUT_ID.pattern}\.((?:agent|verifier)\.[0-9a-f]+)")
 
 
 def check_format(found: bytes) -> None:
@@ -83,7 +82,7 @@ def rollout_id(job_id: str, number: int) -> str:
 
 
 def parse_rollout_id(text: str) -> tuple[str, int]:
-    if not (match := _ROLLOUT_ID.fullmatch(text)):
+    if not (match := ROLLOUT_ID.fullmatch(text)):
         raise RollyardError(f"there is no rollout {text!r}: an id looks like <job id>.<number>", ErrorCode.NOT_FOUND)
     return match[1], int(match[2])
 

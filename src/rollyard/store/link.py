@@ -119,6 +119,17 @@ class Link:
             found.update((field, value) for field, value in zip(part, values, strict=True) if value is not None)
         return found
 
+    async def memory(self) -> list[dict[str, int]]:
+        """INFO memory of each primary."""
+        redis = self._redis or await self._connect()
+        if isinstance(redis, Redis):
+            return [await self.call("INFO", "memory")]
+        nodes = sorted(redis.get_primaries(), key=lambda node: node.name)
+        try:
+            return await asyncio.gather(*(redis.execute_command("INFO", "memory", target_nodes=node) for node in nodes))
+        except Exception as error:
+            raise _translated(error) from None
+
     async def _connect(self) -> Redis | RedisCluster:
         async with self._connecting:
             try:

@@ -6,11 +6,10 @@ from typing import Annotated
 from fastapi import Query
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
-from rollyard.schemas.jobs import Group, Job, JobChange, NewJob, TaskBatch
+from rollyard.schemas.jobs import JOB_ID, Group, Job, JobChange, NewJob, TaskBatch
 from rollyard.schemas.runner import MAX_WAIT_SECONDS
 from rollyard.server.access import ADMIN, READ, NamedJob, Shared, router
 from rollyard.store import tasks
-from rollyard.store.keys import JOB_ID
 
 admin = router("jobs", ADMIN)
 reader = router("jobs", ADMIN, READ)

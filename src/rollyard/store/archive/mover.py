@@ -101,7 +101,8 @@ class Mover:
                 await self._move(job, int(plan[0]), *plan[1].decode().split())
         except Exception as error:
             expected = isinstance(error, RollyardError)
-            log.warning("archive_failed", job=job and job.id, error=str(error), exc_info=not expected)
+            names = {"job": job.name, "job_id": job.id} if job else {}
+            log.warning("archive_failed", **names, error=str(error), exc_info=not expected)
             # Another replica may do better meanwhile.
             self._due[entry] = time.monotonic() + 2 * _PAUSE_SECONDS
             if job:

@@ -1,4 +1,4 @@
--- Ends attempts as the server has judged them. Returns 1 for each that was live, and 0 for each that was not.
+-- Ends attempts as the server has judged them. Returns for each its rollout's new state, or 0 if it was not live.
 -- keys: all
 local accepted = {}
 for i = 1, #ARGV, 7 do
@@ -8,7 +8,7 @@ for i = 1, #ARGV, 7 do
     try.ran = tonumber(ran_ms)
     end_attempt(number, rollout, outcome, ending, failure, reward)
   end
-  table.insert(accepted, rollout and 1 or 0)
+  table.insert(accepted, rollout and rollout.state or 0)
 end
 announce()
 return accepted

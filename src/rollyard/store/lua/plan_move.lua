@@ -7,14 +7,19 @@ local mover, term, token, now = ARGV[4], tonumber(ARGV[5]), ARGV[6], now_ms()
 local ended, archived = setting('finished_at'), setting('archived')
 if setting('deleting') == 1 or (retention and ended > 0 and now >= ended + retention) then return {'delete'} end
 
+local function nothing_due(need)
+  redis.call('HDEL', K.job, 'archive_error')
+  return {need}
+end
+
 local function completed(entry) return tonumber(entry[2][4]) end
 local oldest = after and redis.call('XRANGE', K.complete, '-', '+', 'COUNT', 1)[1]
-if not oldest then return {ended > 0 and not retention and 'rest' or 'wait'} end
+if not oldest then return nothing_due(ended > 0 and not retention and 'rest' or 'wait') end
 if tonumber(string.match(oldest[1], '%d+')) <= archived then return {'evict', archived} end
 if redis.call('HGET', K.job, 'mover') ~= mover and setting('mover_until') > now then return {'wait'} end
 
 if redis.call('HEXISTS', K.job, 'plan') == 0 then
-  if completed(oldest) > now - after then return {'wait'} end
+  if completed(oldest) > now - after then return nothing_due('wait') end
   local last, rollouts = archived, 0
   for _, entry in ipairs(redis.call('XRANGE', K.complete, '-', '+', 'COUNT', max_rollouts)) do
     -- Those of half the age go along, or each group would get a file of its own.

@@ -1,8 +1,8 @@
--- Finalizes up to `limit` rollouts of a stopped job. Returns how many.
+-- Finalizes up to `limit` rollouts of a stopped job. Returns how many, and their state.
 -- keys: all
 local limit, swept = tonumber(ARGV[1]), 0
 local state = redis.call('HGET', K.job, 'stopped')
-if not state then return 0 end
+if not state then return {0, 'cancelled'} end
 for _, group in ipairs(redis.call('ZRANGE', K.waiting, 0, limit)) do
   if redis.call('ZCARD', K.queue_agent) >= limit then break end
   start_group(group)
@@ -17,4 +17,4 @@ for _, kind in ipairs({'leases_', 'queue_', 'delayed_'}) do
   end
 end
 announce()
-return swept
+return {swept, state}

@@ -1,0 +1,39 @@
+"""Counting model calls."""
+
+from prometheus_client import Counter, Histogram
+
+# Names come from the registry alone, but a trainer might register a new one for each run.
+_MOST_MODELS = 100
+_BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+
+_seconds = Histogram("rollyard_model_call_seconds", "How long model calls took.", ["model"], buckets=_BUCKETS)
+_failures = Counter("rollyard_model_failures", "Model calls that the model server failed.", ["model"])
+_untrainable = Counter("rollyard_untrainable_calls", "Model calls that cannot be trained on.", ["model"])
+_tokens = Counter("rollyard_model_tokens", "Tokens, as the model server counted them.", ["model", "kind"])
+
+
+class _Meters:
+    """One model's, since looking up a label costs more than counting."""
+
+    def __init__(self, model: str) -> None:
+        self.seconds = _seconds.labels(model)
+        self.failures = _failures.labels(model)
+        self.untrainable = _untrainable.labels(model)
+        self.tokens = {f"{kind}_tokens": _tokens.labels(model, kind) for kind in ("prompt", "completion")}
+
+
+_meters: dict[str, _Meters] = {}
+
+
+def count_call(model: str, seconds: float, usage: dict[str, int], *, failed: bool, trainable: bool) -> None:
+    """`model` is empty if it is not registered."""
+    if model not in _meters and len(_meters) >= _MOST_MODELS:
+        model = ""
+    meters = _meters.get(model) or _meters.setdefault(model, _Meters(model))
+    meters.seconds.observe(seconds)
+    for name, tokens in usage.items():
+        meters.tokens[name].inc(tokens)
+    if failed:
+        meters.failures.inc()
+    if not trainable:
+        meters.untrainable.inc()

@@ -1,0 +1,64 @@
+"""What a scrape returns: this process's counters, and gauges read from Redis."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import get_args
+
+from prometheus_client import generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from rollyard.schemas.base import Stage
+from rollyard.schemas.errors import RollyardError
+from rollyard.store.store import Store
+
+# A scrape needs no key, so a flood of them must not reach Redis.
+_FRESH_SECONDS = 1
+# Well inside a scrape's timeout: in an outage of Redis the counters matter most.
+_PATIENCE_SECONDS = 2
+
+
+class Metrics(Collector):
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._gauges: list[GaugeMetricFamily] = []
+        self._read_at = -math.inf
+        self._reading = asyncio.Lock()
+
+    async def scrape(self) -> bytes:
+        async with self._reading:
+            if time.monotonic() > self._read_at + _FRESH_SECONDS:
+                self._gauges = await self._read()
+                self._read_at = time.monotonic()
+        return generate_latest() + generate_latest(self)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        return iter(self._gauges)
+
+    async def _read(self) -> list[GaugeMetricFamily]:
+        gauges: list[GaugeMetricFamily] = []
+        with suppress(RollyardError, TimeoutError):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                gauges = [*await self._loads(), *await self._memory()]
+        return [*gauges, GaugeMetricFamily("rollyard_redis_up", "Whether all of Redis answers.", bool(gauges))]
+
+    async def _loads(self) -> list[GaugeMetricFamily]:
+        jobs = await self._store.jobs.active_loads()
+        queued = GaugeMetricFamily("rollyard_rollouts_queued", "Rollouts that wait for an attempt.", labels=["stage"])
+        running = GaugeMetricFamily("rollyard_rollouts_running", "Rollouts with a live attempt.", labels=["stage"])
+        for stage in get_args(Stage):
+            queued.add_metric([stage], sum(job[stage].queued for job in jobs))
+            running.add_metric([stage], sum(job[stage].running for job in jobs))
+        return [queued, running]
+
+    async def _memory(self) -> list[GaugeMetricFamily]:
+        used = GaugeMetricFamily("rollyard_redis_memory_bytes", "Memory that Redis uses.", labels=["shard"])
+        limit = GaugeMetricFamily("rollyard_redis_memory_limit_bytes", "Its maxmemory, if set.", labels=["shard"])
+        for shard, memory in enumerate(await self._store.link.memory()):
+            used.add_metric([str(shard)], memory["used_memory"])
+            if memory.get("maxmemory"):
+                limit.add_metric([str(shard)], memory["maxmemory"])
+        return [used, limit]
