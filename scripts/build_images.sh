@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Build rollyard/platform:dev, then rollyard/ENVIRONMENT:dev from each images/ENVIRONMENT/Dockerfile named.
 # One with a repo.Dockerfile also gets rollyard/ENVIRONMENT-REPO:dev for each examples/ENVIRONMENT/repos/REPO.
+# A FOLDER of your own, written with a slash as in ./my-env, is built from its Dockerfile as my-env:dev.
 #
-#   scripts/build_images.sh [--target TARGET] [ENVIRONMENT...]
+#   scripts/build_images.sh [--target TARGET] [ENVIRONMENT...] [FOLDER...]
 #
 # Targets:
 #   minikube      build on minikube's nodes (the default; MINIKUBE_PROFILE picks the cluster)
@@ -11,6 +12,7 @@
 #   testcluster   build into scripts/testcluster, with the Redis image that it cannot pull
 set -euo pipefail
 SELF=$(cd "$(dirname "$0")" && pwd)/$(basename "$0")
+CALLED_FROM=$PWD
 cd "$(dirname "$SELF")/.."
 
 die() { echo "build_images: $2" >&2; exit "$1"; }
@@ -50,16 +52,22 @@ build() {
 
 target=minikube
 wanted=""
+folders=()
 while (($#)); do
   case $1 in
-    -h | --help) sed -n '2,11s/^# \{0,1\}//p' "$SELF"; printf '\nEnvironments: %s\n' "$(environments | xargs)"; exit ;;
+    -h | --help) sed -n '2,12s/^# \{0,1\}//p' "$SELF"; printf '\nEnvironments: %s\n' "$(environments | xargs)"; exit ;;
     --target) (($# > 1)) || die 2 "--target needs a value (see --help)."; target=$2; shift ;;
     --target=*) target=${1#*=} ;;
     -*) die 2 "unknown option $1 (see --help)." ;;
     platform) ;;
+    */*)
+      folder=$(cd "$CALLED_FROM" && cd "$1" 2>/dev/null && [[ -f Dockerfile ]] && pwd -P) ||
+        die 2 "there is no Dockerfile in $1. 'rollyard init' writes one."
+      folders+=("$folder")
+      ;;
     *)
       environments | grep -Fx -- "$1" >/dev/null ||
-        die 2 "there is no images/$1/Dockerfile. The environments are: $(environments | xargs)."
+        die 2 "there is no images/$1/Dockerfile. The environments are: $(environments | xargs). For a folder, write ./$1."
       wanted="$wanted $1"
       ;;
   esac
@@ -81,6 +89,11 @@ for name in $wanted; do
   for repo in "examples/$name/repos"/*/; do
     build "rollyard/$name-$(basename "$repo"):dev" "images/$name/repo.Dockerfile" "${repo%/}"
   done
+done
+for folder in ${folders[@]+"${folders[@]}"}; do
+  # The name that `rollyard init` puts in job.yaml.
+  name=$(basename "$folder" | LC_ALL=C tr '[:upper:]' '[:lower:]' | LC_ALL=C tr -cs 'a-z0-9' - | cut -c 1-63 | sed 's/^-//; s/-$//')
+  build "${name:-my-env}:dev" "$folder/Dockerfile" "$folder"
 done
 echo "Built. A Rollyard that is already running takes the new platform image after:"
 echo "  kubectl rollout restart deployment -l app.kubernetes.io/name=rollyard"

@@ -11,6 +11,8 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from rollyard.cli.init import write_environment
+
 ROOT = Path(__file__).parents[2]
 
 # As the real one does, it reads the Dockerfile from the context, and exits 0 whether or not the build worked.
@@ -37,7 +39,7 @@ def build(tmp_path):
 
     def run(*arguments, fails=""):
         env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "STATE": str(tmp_path), "FAILS": fails}
-        return subprocess.run([script, *arguments], env=env, capture_output=True, text=True)
+        return subprocess.run([script, *arguments], env=env, cwd=tmp_path, capture_output=True, text=True)
 
     return run
 
@@ -62,6 +64,15 @@ def test_kind_gets_the_platform_first(build, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("name", ["my-env", "_My Énv.2_", "世界"])
+def test_a_folder_gets_the_image_that_init_names(build, tmp_path, name):
+    write_environment(tmp_path / name, as_json=True)
+    image = yaml.safe_load((tmp_path / name / "job.yaml").read_text())["spec"]["image"]
+    assert build(f"./{name}/", "--target=docker").returncode == 0
+    built = (tmp_path / "calls").read_text().splitlines()[-1]
+    assert built == f"docker build --tag {image} --file {tmp_path / name}/Dockerfile {tmp_path / name}"
+
+
 def test_each_coding_row_gets_the_image_that_it_names(build, tmp_path):
     assert build("coding", "--target=docker").returncode == 0
     _, shared, *own = (tmp_path / "calls").read_text().splitlines()
@@ -75,7 +86,7 @@ def test_each_coding_row_gets_the_image_that_it_names(build, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
-    [(["maths"], "The environments are"), (["--target", "k3s"], "unknown target"), (["--target"], "needs a value")],
+    [(["maths"], "The environments are"), (["--target", "k3s"], "unknown target"), (["--target"], "needs a value"), (["./bin"], "no Dockerfile in ./bin")],
 )
 def test_bad_arguments_build_nothing(build, arguments, complaint):
     done = build(*arguments)

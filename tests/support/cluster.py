@@ -113,12 +113,16 @@ class Release:
         return list(self.store.iter_rollouts(name))
 
 
+def chosen_context():
+    if not (context := os.environ.get("ROLLYARD_E2E_CONTEXT")):
+        pytest.fail("set ROLLYARD_E2E_CONTEXT to the kube context that the cluster tests may use", pytrace=False)
+    return context
+
+
 @contextmanager
 def installed(*options, adjust=lambda release: None):
     """`options` are Helm's. `adjust` can change the release before it is waited for."""
-    context = os.environ.get("ROLLYARD_E2E_CONTEXT")
-    if not context:
-        pytest.fail("set ROLLYARD_E2E_CONTEXT to the kube context that the cluster tests may use", pytrace=False)
+    context = chosen_context()
     values = os.environ.get("ROLLYARD_E2E_VALUES")
     release = Release(context, f"rollyard-e2e-{uuid.uuid4().hex[:6]}")
     release.kubectl("create", "namespace", release.namespace)
@@ -137,10 +141,10 @@ def installed(*options, adjust=lambda release: None):
         assert "Traceback" not in log, log
         assert all(json.loads(line)["event"] for line in log.splitlines())
     finally:
-        _remove(release)
+        remove(release)
 
 
-def _remove(release):
+def remove(release):
     # A failed test may have left no operator to take the finalizers off.
     for job in release.kubectl("get", "rolloutjobs", "-o", "name", check=False).stdout.split():
         release.kubectl("patch", job, "--type=merge", "-p", '{"metadata": {"finalizers": null}}', check=False)

@@ -42,6 +42,7 @@ def list_jobs(server: Server, as_json: bool) -> None:
 def show(server: Server, name: str, as_json: bool) -> None:
     with server.store() as store:
         if not is_rollout_id(name):
+            server.wait_for_operator(name)
             say_job(store, store.get_job(name), as_json)
         elif as_json:
             say_json(store.get_rollout(name).model_dump(mode="json"))
@@ -52,6 +53,7 @@ def show(server: Server, name: str, as_json: bool) -> None:
 def watch(server: Server, name: str, as_json: bool) -> int:
     """Returns the exit code."""
     with server.store() as store:
+        server.wait_for_operator(name)
         job = store.get_job(name)
         with progress(job.name) as show_progress:
             while not job.finished:

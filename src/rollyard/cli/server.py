@@ -77,6 +77,13 @@ class Server:
             raise RollyardError(f"there is no data directory at {self.data_dir}; `rollyard run` makes one")
         return embedded_server(self.data_dir)
 
+    def wait_for_operator(self, name: str) -> None:
+        """So that a command can follow `kubectl apply` at once."""
+        if self.is_cluster:
+            from rollyard.kube.resources import wait_for_operator
+
+            wait_for_operator(name, self.context, self.namespace)
+
     @contextmanager
     def store(self, *, create: bool = False) -> Iterator[RolloutStore]:
         with self.locate(create=create) as (url, key), RolloutStore.connect(url, key=key, patience=PATIENCE) as store:

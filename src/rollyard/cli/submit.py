@@ -1,6 +1,5 @@
 """`rollyard submit`."""
 
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,15 +7,12 @@ from rollyard.cli.output import note, report
 from rollyard.cli.server import Server
 from rollyard.cli.upload import checked_now, upload
 from rollyard.client.blocking import RolloutStore
-from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Task
 from rollyard.schemas.spec import RolloutJob
 from rollyard.tasks.files import read_tasks
 from rollyard.tasks.jobfile import job_tasks, read_job_file
 from rollyard.tasks.manifests import read_documents
-
-_OPERATOR_SECONDS = 60
-_POLL_SECONDS = 0.25
 
 
 def submit_job(server: Server, job_file: Path, task_file: Path | None, as_json: bool) -> None:
@@ -31,7 +27,7 @@ def submit_job(server: Server, job_file: Path, task_file: Path | None, as_json: 
         _send(server, store, job_id, tasks, spec.tasks.keep_open)
         job = store.get_job(job_id)
     if server.is_cluster:
-        next_step = f"Follow it with:\n  {server.command('show', name)}"
+        next_step = f"Follow it with:\n  {server.command('watch', name)}"
     else:
         next_step = (
             f"This server runs no attempts itself. Run them with:\n  {server.command('run', job_file, '--resume')}"
@@ -67,19 +63,12 @@ def create(server: Server, store: RolloutStore, manifest: RolloutJob) -> str:
 
     resource = manifest.model_dump(mode="json", exclude_none=True)
     job_id = create_rollout_job(resource, server.context, server.namespace)
-    deadline = time.monotonic() + _OPERATOR_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            return store.get_job(job_id).job_id
-        except RollyardError as error:
-            if error.code != ErrorCode.NOT_FOUND:
-                raise
-        time.sleep(_POLL_SECONDS)
-    raise RollyardError(
-        f"the operator has not taken up RolloutJob {name} after {_OPERATOR_SECONDS} s; "
-        f"see `kubectl describe rolloutjob {name}`, then delete it and submit again",
-        ErrorCode.TIMEOUT,
-    )
+    try:
+        server.wait_for_operator(name)
+    except RollyardError:
+        note(f"No task was sent. Before you try again, run: kubectl delete rolloutjob {name}")
+        raise
+    return job_id
 
 
 def _send(server: Server, store: RolloutStore, job_id: str, tasks: Iterator[Task], keep_open: bool) -> None:

@@ -24,7 +24,7 @@ _USUAL_PORT = 8471
 def open_dashboard(server: Server, name: str | None, port: int | None, browse: bool, as_json: bool) -> None:
     with server.locate() as (url, key):
         with RolloutStore.connect(url, key=key, patience=PATIENCE) as store:
-            page = f"/ui/#/{_view(store, name)}" + (f"?key={viewer_key(key)}" if key else "")
+            page = f"/ui/#/{_view(server, store, name)}" + (f"?key={viewer_key(key)}" if key else "")
         if server.url:
             _announce(url.rstrip("/") + page, browse, as_json)
             return
@@ -34,13 +34,14 @@ def open_dashboard(server: Server, name: str | None, port: int | None, browse: b
             asyncio.run(_relay(listener, url))
 
 
-def _view(store: RolloutStore, name: str | None) -> str:
+def _view(server: Server, store: RolloutStore, name: str | None) -> str:
     """Asks the server, so that a wrong name or key is an error here and not an empty page."""
     if name is None:
         store.list_models()
         return ""
     if is_rollout_id(name):
         return f"rollouts/{store.get_rollout(name).id}"
+    server.wait_for_operator(name)
     return f"jobs/{quote(store.get_job(name).job_id)}"
 
 

@@ -1,8 +1,13 @@
 """Creating and deleting RolloutJobs."""
 
+import time
+
 from rollyard.kube.api import PLURAL, Cluster, KubeError, blocking_cluster, route
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
+
+_OPERATOR_SECONDS = 60
+_POLL_SECONDS = 0.25
 
 
 def create_rollout_job(manifest: JsonObject, context: str | None = None, namespace: str | None = None) -> str:
@@ -20,6 +25,27 @@ def create_rollout_job(manifest: JsonObject, context: str | None = None, namespa
             if error.code == ErrorCode.NOT_FOUND and not error.reason:
                 raise RollyardError("this cluster has no RolloutJob resource: install the chart", error.code) from None
             raise
+
+
+def wait_for_operator(name: str, context: str | None = None, namespace: str | None = None) -> None:
+    """Until the server has this RolloutJob, if there is one. Before that, the name may mean an older job."""
+    deadline = time.monotonic() + _OPERATOR_SECONDS
+    with blocking_cluster(context, namespace) as (cluster, wait):
+        while time.monotonic() < deadline:
+            try:
+                status = wait(cluster.get(route(PLURAL, cluster.namespace, name))).get("status", {})
+            except KubeError as error:
+                if error.code in (ErrorCode.FORBIDDEN, ErrorCode.NOT_FOUND, ErrorCode.INVALID):
+                    return
+                raise
+            if status.get("jobId"):
+                return
+            if status.get("completionTime"):
+                raise RollyardError(f"RolloutJob {name} could not run: {status.get('message')}")
+            time.sleep(_POLL_SECONDS)
+    advice = f"see `kubectl describe rolloutjob {name}`"
+    message = f"the operator has not taken up RolloutJob {name} after {_OPERATOR_SECONDS} s; {advice}"
+    raise RollyardError(message, ErrorCode.TIMEOUT)
 
 
 def delete_rollout_job(name: str, job_id: str, context: str | None = None, namespace: str | None = None) -> None:

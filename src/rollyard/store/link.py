@@ -126,7 +126,8 @@ class Link:
             return [await self.call("INFO", "memory")]
         nodes = sorted(redis.get_primaries(), key=lambda node: node.name)
         try:
-            return await asyncio.gather(*(redis.execute_command("INFO", "memory", target_nodes=node) for node in nodes))
+            asked = (redis.execute_command("INFO", "memory", target_nodes=node) for node in nodes)
+            return list(await asyncio.gather(*asked))
         except Exception as error:
             raise _translated(error) from None
 
