@@ -71,8 +71,8 @@ def _wait_for(process: subprocess.Popen[str], port: int) -> None:
     expect(process.returncode, None, f"the exit code of {process.args!r}")
 
 
-async def open_job(store: AsyncRolloutStore, name: str, parallelism: int) -> str:
-    spec = {"config": {"command": ["agent"]}, "tasks": {"keepOpen": True}, "parallelism": parallelism}
+async def open_job(store: AsyncRolloutStore, name: str, parallelism: int, **config: int) -> str:
+    spec = {"config": {"command": ["agent"], **config}, "tasks": {"keepOpen": True}, "parallelism": parallelism}
     return (await store.create_job(name, spec)).job_id
 
 

@@ -86,7 +86,12 @@ def test_each_coding_row_gets_the_image_that_it_names(build, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
-    [(["maths"], "The environments are"), (["--target", "k3s"], "unknown target"), (["--target"], "needs a value"), (["./bin"], "no Dockerfile in ./bin")],
+    [
+        (["maths"], "The environments are"),
+        (["--target", "k3s"], "unknown target"),
+        (["--target"], "needs a value"),
+        (["./bin"], "no Dockerfile in ./bin"),
+    ],
 )
 def test_bad_arguments_build_nothing(build, arguments, complaint):
     done = build(*arguments)

@@ -11,7 +11,8 @@ from rollyard.cli.transcript import say_rollout
 from rollyard.schemas.records import EnvStep, ModelCall
 from rollyard.store.tally import pass_at_k
 from tests.support.conversations import rollout_of
-from tests.support.jobs import Driver
+from tests.support.jobs import Driver, http
+from tests.support.servers import free_port
 
 SCRIPT = """
 case "$ROLLYARD_INPUT" in *bad*) test -e mended || { echo "out of cheese"; exit 3; };; esac
@@ -88,3 +89,18 @@ async def test_a_summary_grows_with_its_job_and_keeps_splits_apart(admin):
     assert [(each.kind, each.cause, each.count) for each in summary.failures] == [
         ("infrastructure", "no such image", 2)
     ]
+
+
+async def test_ui_serves_a_data_directory_with_a_key_that_only_reads(shell):
+    shell.write_job()
+    job_id = shell.json("run", "job.yaml")["job_id"]
+    assert "there is no job 'nope'" in shell.run("ui", "nope", code=2)[1]
+    port = free_port()
+    serving = shell.start("ui", "j", "--port", str(port))
+    page, _, key = serving.stdout.readline().split()[-1].partition("?key=")
+    assert page == f"http://127.0.0.1:{port}/ui/#/jobs/{job_id}"
+    assert "cannot listen" in shell.run("ui", "--port", str(port), code=2)[1]
+    job = f"http://127.0.0.1:{port}/v1/jobs/j"
+    assert [(await http(*how))[0] for how in [("GET", job), ("GET", job, key), ("DELETE", job, key)]] == [401, 200, 403]
+    serving.terminate()
+    assert "Traceback" not in serving.communicate()[1]

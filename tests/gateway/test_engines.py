@@ -92,3 +92,23 @@ async def test_text_completions_of_several_prompts():
     found = await engines.extract("vllm", {"prompt": ["a", "b"]}, reply, None)
     assert found == [([1], [9], [-1.5], None), ([2, 3], [9], [-1.5], None)]
     assert reply["choices"] == [{"logprobs": None}] * 2
+
+
+@pytest.mark.parametrize(
+    ("logprobs", "texts"),
+    [
+        ({"content": [{"token": "é", "logprob": -1}, {"token": "", "logprob": -1}]}, ["é", ""]),
+        ({"tokens": ["a", "b"], "token_logprobs": [-1, -1]}, ["a", "b"]),
+        ({"tokens": ["a"], "token_logprobs": [-1, -1]}, None),
+        ({"content": [{"token": None, "logprob": -1}, {"logprob": -1}]}, None),
+    ],
+)
+async def test_token_texts_are_kept_if_they_line_up_and_training_does_without_them(admin, model, logprobs, texts):
+    async def answer(_):
+        return without(logprobs=logprobs)
+
+    job, _, chat = await start(admin, model)
+    model.answer = answer
+    await chat.create(model="any", messages=HELLO)
+    [step] = (await job.rollouts())[0].steps
+    assert (step.completion_token_texts, step.trainable) == (texts, True)

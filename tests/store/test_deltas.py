@@ -9,7 +9,9 @@ from rollyard.store import deltas
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
 values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=4)
 long_values = st.builds(
-    lambda part, times: part * times, st.text() | st.lists(scalars, max_size=3), st.sampled_from([0, 1, 130, 260])
+    lambda part, times: part * times,
+    st.text() | st.lists(scalars, max_size=3) | st.lists(st.text(), max_size=3),
+    st.sampled_from([0, 1, 130, 260]),
 )
 bodies = st.dictionaries(st.sampled_from(["messages", "tools", "prompt", "choices"]), values | long_values)
 calls = st.fixed_dictionaries(

@@ -58,7 +58,8 @@ def run_job(server: Server, job_file: Path, model: ModelFlags, out: Path | None,
             if out:
                 exports.export(store.iter_rollouts(job.job_id), out, exports.FORMATS["jsonl"])
             export = server.command("export", job.job_id, "--out", "rollouts.jsonl")
-            say_job(store, job, as_json, records=str(out) if out else None, export=None if out else export)
+            where = {"records": str(out) if out else None, "export": None if out else export}
+            say_job(store, job, as_json, **where, dashboard=server.command("ui", job.job_id))
     except (KeyboardInterrupt, asyncio.CancelledError):
         again = shlex.join(["rollyard", *sys.argv[1:], *["--resume"] * (not resume)])
         note(f"Interrupted. Finished rollouts are kept. Continue with:\n  {again}" if job else "Interrupted.")

@@ -17,7 +17,9 @@ export function rewardByVersion(splits, filtered) {
   const all = Object.values(splits).flatMap(({ bins }) => bins);
   if (!all.length) return note("No rollout with a reward has called a model.");
   const x = axis(all.flatMap(({ low, high }) => [low, high]), 1);
-  const y = axis(all.map(({ mean }) => mean), 0, true);
+  const means = all.map(({ mean }) => mean);
+  // A flat line has no range of its own to show.
+  const y = axis(new Set(means).size > 1 ? means : [0, means[0] || 1], 0, true);
   const lines = Object.entries(splits).map(([split, { bins }], index) => {
     const points = bins.map((bin) => [x.across((bin.low + bin.high) / 2), y.up(bin.mean)]);
     return h(`g.series-${index % SERIES_COLOURS}`,
