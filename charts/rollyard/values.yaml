@@ -28,7 +28,7 @@ archive:
     # Make a claim, which is kept on uninstall.
     enabled: false
     size: 20Gi
-    className: ""
+    storageClassName: ""
     # Use this claim, and make none.
     existingClaim: ""
     # Of either claim. ReadWriteOnce keeps the server's pods on one node; ReadWriteMany lets them spread.
@@ -91,7 +91,7 @@ redis:
   # Kubernetes does not let these change after the first install.
   storage:
     size: 8Gi
-    className: ""
+    storageClassName: ""
   resources:
     requests: {cpu: 100m, memory: 2Gi}
     limits: {memory: 2Gi}

@@ -3,10 +3,8 @@
 import asyncio
 import base64
 import math
-import tempfile
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from rollyard.client.asynchronous import AsyncRolloutStore
 from rollyard.client.runner import RunnerClient
@@ -15,7 +13,7 @@ from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import Task
 from rollyard.schemas.spec import ConfigMapFile, JobSpec
-from rollyard.tasks.files import read_tasks
+from rollyard.tasks.files import tasks_from_bytes
 from rollyard.tasks.rows import inline_tasks
 from rollyard_operator import verdicts
 from rollyard_operator.in_pod.upload_tasks import BAD_TASKS, BAD_TASKS_EXIT_CODE, add_all
@@ -72,14 +70,7 @@ class TaskLoader:
             message = f"waiting for ConfigMap {source.name} to have {need}; it has {', '.join(files) or 'none'}"
             self.problem = Problem("ConfigMapKeyNotFound", message)
             return False
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, key)
-            file.write_bytes(files[key])
-            try:
-                await self._add(spec, lambda: read_tasks(file, spec))
-            except CannotRun as error:
-                message = str(error).replace(str(file), f"ConfigMap {source.name}, {key}")
-                raise CannotRun(error.problem.reason, message) from None
+        await self._add(spec, lambda: tasks_from_bytes(f"ConfigMap {source.name}, {key}", files[key], spec))
         return True
 
     async def _upload_file(self, spec: JobSpec) -> bool:

@@ -12,13 +12,15 @@ if TYPE_CHECKING:
     from rollyard.client.blocking import RolloutStore
     from rollyard.schemas.errors import ErrorCode, RollyardError
     from rollyard.schemas.groups import GroupBatch, RolloutGroup
-    from rollyard.schemas.jobs import Group, Job, Task
-    from rollyard.schemas.records import AttemptRecord, EnvStep, Event, ModelCall, Result, Rollout
+    from rollyard.schemas.jobs import AddedGroup, Job, Task
+    from rollyard.schemas.records import AttemptRecord, EnvStep, Event, Failure, ModelCall, Result, Rollout, RolloutPage
     from rollyard.schemas.registry import Model
     from rollyard.schemas.spec import JobSpec
+    from rollyard.schemas.summary import Summary
     from rollyard.sequences import TokenSequence, to_sequences
 
 __all__ = [
+    "AddedGroup",
     "AsyncRolloutStore",
     "Attempt",
     "AttemptRecord",
@@ -26,7 +28,7 @@ __all__ = [
     "EnvStep",
     "ErrorCode",
     "Event",
-    "Group",
+    "Failure",
     "GroupBatch",
     "Job",
     "JobSpec",
@@ -35,10 +37,12 @@ __all__ = [
     "Result",
     "Rollout",
     "RolloutGroup",
+    "RolloutPage",
     "RolloutStore",
     "RollyardError",
     "Session",
     "SessionFactory",
+    "Summary",
     "Task",
     "TokenSequence",
     "run_agent",
@@ -54,10 +58,20 @@ _HOMES = {
     "client.blocking": ["RolloutStore"],
     "schemas.errors": ["ErrorCode", "RollyardError"],
     "schemas.groups": ["GroupBatch", "RolloutGroup"],
-    "schemas.jobs": ["Group", "Job", "Task"],
-    "schemas.records": ["AttemptRecord", "EnvStep", "Event", "ModelCall", "Result", "Rollout"],
+    "schemas.jobs": ["AddedGroup", "Job", "Task"],
+    "schemas.records": [
+        "AttemptRecord",
+        "EnvStep",
+        "Event",
+        "Failure",
+        "ModelCall",
+        "Result",
+        "Rollout",
+        "RolloutPage",
+    ],
     "schemas.registry": ["Model"],
     "schemas.spec": ["JobSpec"],
+    "schemas.summary": ["Summary"],
     "sequences": ["TokenSequence", "to_sequences"],
 }
 

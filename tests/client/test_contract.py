@@ -100,3 +100,9 @@ def test_every_public_name_loads_and_none_pulls_in_the_server():
     program = "import sys; from rollyard import *; print({'fastapi', 'redis', 'kubernetes'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
     assert sorted(rollyard.__all__) == sorted(name for names in rollyard._HOMES.values() for name in names)
+
+
+async def test_a_closed_store_stays_closed(store):
+    await settled(store.close())
+    with pytest.raises(RollyardError, match="closed"):
+        await settled(store.list_jobs())

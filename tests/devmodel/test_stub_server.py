@@ -132,7 +132,7 @@ def test_the_stub_serves_an_inherited_socket_without_torch():
 
 def test_a_failure_to_start_is_one_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        for name, port, words in [("stub", taken.getsockname()[1], "Cannot listen"), ("a/b", 0, "pip install")]:
+        for name, port, words in [("stub", taken.getsockname()[1], "cannot listen"), ("a/b", 0, "pip install")]:
             command = [sys.executable, "-c", WITHOUT_TORCH, name, "--port", str(port)]
             done = subprocess.run(command, capture_output=True, text=True)
             [line] = done.stderr.splitlines()

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollyard import EnvStep, Event, ModelCall, Rollout
-from rollyard.schemas.columns import SCHEMA, to_record, to_row
+from rollyard.schemas.columns import SCHEMA, to_row
+from tests.support.columns import to_record
 from tests.support.conversations import rollout_of
 
 numbers = st.floats(allow_nan=False, allow_infinity=False)

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollyard import RolloutStore
-from rollyard.schemas.columns import to_record
 from tests.cli.conftest import Shell
+from tests.support.columns import to_record
 
 STEPS = [
     {"kind": "env_step", "observation": [[n, 0.5]], "action": n, "reward": n / 2, "next_observation": [[n + 1, 0.5]]}
@@ -36,7 +36,7 @@ def shell(tmp_path_factory):
     with RolloutStore.open(shell.folder / ".rollyard") as store:
         summary = shell.json("run", "job.yaml", "--local-model", "stub", code=1)
         assert summary["counts"]["failed"] == 1, summary
-        shell.snapshot = store.snapshot("j")
+        shell.snapshot = store.get_snapshot("j")
         store.exclude_rollout(list(store.iter_rollouts("j"))[-1].id, "it read the answers")
         shell.rollouts = [rollout.model_dump(mode="json") for rollout in store.iter_rollouts("j")]
         yield shell
@@ -78,7 +78,7 @@ def test_filters(shell):
     assert tasks("--format", "sft", "--min-reward", "1", "--snapshot", shell.snapshot) == "016"
     assert tasks("--max-reward", "1", "--min-policy-version", "0", "--max-policy-version", "0") == "0126"
     assert tasks("--state", "failed", "--split", "train") == "5"
-    assert tasks("--task", "3") == "3"
+    assert tasks("--task-id", "3") == "3"
     assert "--state: " in shell.run("export", "j", "--state", "done", code=2)[1]
 
 

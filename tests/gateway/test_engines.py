@@ -90,7 +90,7 @@ async def test_text_completions_of_several_prompts():
     ]
     reply = {"choices": choices, "usage": {"prompt_tokens": 3, "completion_tokens": 2}}
     found = await engines.extract("vllm", {"prompt": ["a", "b"]}, reply, None)
-    assert found == [([1], [9], [-1.5], None), ([2, 3], [9], [-1.5], None)]
+    assert found == [engines.Tokens([1], [9], [-1.5]), engines.Tokens([2, 3], [9], [-1.5])]
     assert reply["choices"] == [{"logprobs": None}] * 2
 
 

@@ -95,3 +95,13 @@ async def test_a_token_cap_larger_than_the_context_is_not_an_error(admin, model)
 
     model.answer = answer
     assert (await chat.create(**ASK)).choices[0].message.content == "hi"
+
+
+async def test_two_models_on_one_endpoint_each_get_their_own_calls(admin, model):
+    model.listed, chats = [f"{model.name}-base", f"{model.name}-adapter"], []
+    for name in model.listed:
+        model.name = name
+        chats.append((await start(admin, model))[2])
+    for chat in chats * 2:
+        await chat.create(**ASK)
+    assert [request["model"] for request in model.requests] == model.listed * 2

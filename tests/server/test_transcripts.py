@@ -34,6 +34,7 @@ async def test_a_transcript_has_each_message_once_and_every_attempt_within_reach
     said = [(turn["message"]["content"], turn["step"]) for turn in conversation["turns"]]
     assert said == [("hello", None), ("hi", 0), ("hello", None), ("bye", 2)]
     assert [(step["status"], bool(step["response"])) for step in found["steps"]] == [(200, 0), (400, 1), (200, 0)]
+    assert [step["request"] and step["request"]["messages"] for step in found["steps"]] == [None, HELLO * 2, None]
     assert [[tuple(run.values()) for run in runs] for runs in found["sequences"]] == [
         [
             (None, [1, 2, 3], None, None),

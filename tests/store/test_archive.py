@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollyard import AsyncRolloutStore, RollyardError, Task
-from rollyard.schemas.columns import SCHEMA, to_record
+from rollyard.schemas.columns import SCHEMA
 from rollyard.schemas.runner import Report
 from rollyard.store import keys
 from rollyard.store.archive.segments import runs
 from tests.support import s3
+from tests.support.columns import to_record
 from tests.support.jobs import Driver
 from tests.support.sample_job import TASKS, everything, sample_job
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess

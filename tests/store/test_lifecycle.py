@@ -1,10 +1,12 @@
 import asyncio
 import json
 import random
+import re
 
 import pytest
 
-from rollyard import ErrorCode, Job, RollyardError, Task
+from rollyard import ErrorCode, Model, RollyardError, Task
+from rollyard.client.transport import Transport
 from tests.support.jobs import VERIFIER, Driver, http
 
 
@@ -212,11 +214,24 @@ async def test_a_repeated_lease_request_gets_the_same_leases(admin):
     assert (await job.status()).counts.running == 2
 
 
-async def test_a_client_reads_a_job_whose_spec_has_newer_fields(admin):
-    status = await (await Driver.start(admin)).status()
-    newer = json.loads(status.model_dump_json())
-    newer["spec"]["config"]["later"] = 1
-    assert Job.model_validate_json(json.dumps(newer)) == status
+async def test_a_client_reads_what_has_newer_fields(admin, monkeypatch):
+    async def newer(*arguments):
+        return re.sub(rb'"(command|kind|engine)":', rb'"later":1,\g<0>', await request(*arguments))
+
+    async def read():
+        return (
+            await job.status(),
+            await job.rollouts(),
+            await admin.list_attempts(lease.rollout_id),
+            await admin.list_models(),
+        )
+
+    job = await Driver.start(admin)
+    await job.post(lease := await job.next(), "steps", {"steps": [{"kind": "event", "name": "e"}]})
+    await admin.add_model(Model(name=job.name, endpoints=["http://127.0.0.1:1"]), check=False)
+    before, request = await read(), Transport.request
+    monkeypatch.setattr(Transport, "request", newer)
+    assert await read() == before
 
 
 async def test_on_failure_verify_scores_a_timed_out_episode_with_its_artifacts(admin):

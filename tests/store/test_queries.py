@@ -29,8 +29,8 @@ async def test_filters_and_pages(admin, job):
     assert await listed(admin, job, max_reward=2) == [0, 2]
     assert await listed(admin, job, min_reward=0, task_id="0") == [0]
     assert await listed(admin, job, min_policy_version=0) == []
-    first = await admin.list_rollouts(job.id, limit=2, state="succeeded")
-    last = await admin.list_rollouts(job.id, limit=2, state="succeeded", cursor=first.cursor)
+    first = await admin.get_rollout_page(job.id, limit=2, state="succeeded")
+    last = await admin.get_rollout_page(job.id, limit=2, state="succeeded", cursor=first.cursor)
     assert ([rollout.reward for rollout in first.rollouts + last.rollouts], last.cursor) == ([0, 2, 3], None)
     for wrong in ({"state": "done"}, {"reward": 1}, {"min_reward": float("nan")}, {"snapshot": f"{job.id}-9-0"}):
         with pytest.raises(RollyardError, match=next(iter(wrong))):
@@ -39,12 +39,12 @@ async def test_filters_and_pages(admin, job):
 
 async def test_a_snapshot_reads_the_same_while_the_job_goes_on(admin, job):
     await admin.exclude_rollout(f"{job.id}.0", "before")
-    snapshot = await admin.snapshot(job.id)
-    before = (await admin.list_rollouts(job.id, snapshot=snapshot)).rollouts
+    snapshot = await admin.get_snapshot(job.id)
+    before = (await admin.get_rollout_page(job.id, snapshot=snapshot)).rollouts
     await job.finish(job.leases[1])
     for number in (0, 2):
         await admin.exclude_rollout(f"{job.id}.{number}", "after")
-    assert (await admin.list_rollouts(job.id, snapshot=snapshot)).rollouts == before
+    assert (await admin.get_rollout_page(job.id, snapshot=snapshot)).rollouts == before
     assert [rollout.excluded for rollout in before] == ["before", None, None]
     assert [rollout.excluded for rollout in await job.rollouts()][:3] == ["before", None, "after"]
 

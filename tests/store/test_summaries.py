@@ -46,6 +46,18 @@ def test_a_histogram_holds_every_value_in_its_own_bin(values):
             "waiting",
         ),
         ("infrastructure", "pod math-agent-0123456789ab was deleted", "its pod was deleted", ""),
+        (
+            "verifier",
+            f"it exited with code 1\nError: again\n{TRACEBACK}KeyError: 1\n{TRACEBACK}    wait()\nhttpx.ReadTimeout\n",
+            "it exited with code 1 after httpx.ReadTimeout",
+            "httpx.ReadTimeout",
+        ),
+        (
+            "agent",
+            "it exited with code 1\nTypeError: x\n  at a.js:1",
+            "it exited with code 1 after TypeError",
+            "TypeError: x",
+        ),
         ("infrastructure", "x" * 900, "x" * 200, ""),
     ],
 )
@@ -63,6 +75,15 @@ async def test_each_cause_finds_its_rollouts(admin):
         rollouts = [rollout.task_id async for rollout in admin.iter_rollouts(job.id, cause=failure.cause)]
         found[failure.log_line] = failure.count, rollouts
     assert found == {"KeyError: 1": (2, ["0", "2"]), "ValueError: 2": (1, ["1"])}
+
+
+async def test_a_job_that_fails_under_a_live_attempt_says_why(admin):
+    job = await Driver.start(admin, [{}] * 3)
+    await job.next(expires=False)
+    await job.runner.fail_job("cannot pull the image")
+    [failure] = (await admin.get_summary(job.id)).failures
+    assert (failure.kind, failure.cause, failure.count) == ("infrastructure", "cannot pull the image", 3)
+    assert len([rollout async for rollout in admin.iter_rollouts(job.id, cause=failure.cause)]) == 3
 
 
 async def test_rewards_by_version_and_where_the_time_went(admin):

@@ -68,6 +68,6 @@ async def everything(store, job_id):
         "groups": [[rollout.id for rollout in group.rollouts] for group in batch.groups],
         "waited": [rollout.reward for rollout in await store.wait_for_rollouts(ids[5::-1])],
         "filtered": await listed(store.iter_rollouts(job_id, task_id="t1", min_policy_version=3, steps=False)),
-        "snapshot": await listed(store.iter_rollouts(job_id, snapshot=await store.snapshot(job_id), steps=False)),
+        "snapshot": await listed(store.iter_rollouts(job_id, snapshot=await store.get_snapshot(job_id), steps=False)),
         "version": await store.get_policy_version((await store.get_job(job_id)).spec.model.name),
     }

@@ -37,7 +37,7 @@ def vllm_reply(text="hi", prompt=(1, 2, 3), completion=(4, 5)):
 class ScriptedModel:
     def __init__(self):
         self.name = f"model-{uuid.uuid4().hex[:8]}"
-        self.requests, self.headers = [], []
+        self.requests, self.headers, self.listed = [], [], ["served"]
         self.frozen, self.unanswered_probes = False, 0
 
     async def answer(self, request):
@@ -68,7 +68,7 @@ class ScriptedModel:
         if self.frozen:
             self.unanswered_probes += 1
             await asyncio.Event().wait()
-        return web.json_response({"data": [{"id": "served"}]})
+        return web.json_response({"data": [{"id": name} for name in self.listed]})
 
     @asynccontextmanager
     async def serving(self):

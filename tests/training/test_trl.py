@@ -149,7 +149,7 @@ def test_failures_stay_out_of_the_baseline_of_a_group_that_two_processes_share(s
     # The four rewards average 3, although a second reward function scores all six rows.
     assert first["advantages"] == [-2, 0, -1, 0, 0, 3]
     assert first["log"]["rollouts/left_out"] == pytest.approx(2 / 6)
-    assert first["log"]["rollouts/split"] == pytest.approx(1 / 6)
+    assert first["log"]["rollouts/with_breaks"] == pytest.approx(1 / 6)
     assert 0 < first["log"]["grad_norm"] < math.inf
     assert first["loads"] == second["loads"] == [0, 1, 2]
     stored = list(store.iter_rollouts(job))

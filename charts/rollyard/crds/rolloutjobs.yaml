@@ -618,10 +618,10 @@ spec:
                     description: Finished with a result.
                     type: integer
                   failed:
-                    description: Out of attempts.
+                    description: Out of attempts, or unfinished when the job failed.
                     type: integer
                   cancelled:
-                    description: Unfinished when the job was cancelled.
+                    description: 'Cancelled before finishing: with the job, by id, or as a straggler.'
                     type: integer
               meanReward:
                 type: number

@@ -16,7 +16,7 @@ metadata:
     helm.sh/resource-policy: keep
 spec:
   accessModes: [{{ $archive.volume.accessMode }}]
-  {{- with $archive.volume.className }}
+  {{- with $archive.volume.storageClassName }}
   storageClassName: {{ quote . }}
   {{- end }}
   resources:

@@ -77,7 +77,7 @@ spec:
         name: data
       spec:
         accessModes: [ReadWriteOnce]
-        {{- with .Values.redis.storage.className }}
+        {{- with .Values.redis.storage.storageClassName }}
         storageClassName: {{ quote . }}
         {{- end }}
         resources:

@@ -11,6 +11,7 @@ from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import Task
 from rollyard.schemas.spec import JobSpec
 from rollyard.tasks.files import read_tasks
+from rollyard.tasks.rows import in_parts
 
 BAD_TASKS_EXIT_CODE = 2
 BAD_TASKS = (ErrorCode.INVALID, ErrorCode.TOO_LARGE)
@@ -18,7 +19,8 @@ BAD_TASKS = (ErrorCode.INVALID, ErrorCode.TOO_LARGE)
 
 async def add_all(store: AsyncRolloutStore, job_id: str, spec: JobSpec, tasks: Iterable[Task]) -> None:
     """Can be repeated from the start, since each task has the same `group_id` every time."""
-    await store.add_tasks(job_id, tasks)
+    for part in in_parts(tasks):
+        await store.add_tasks(job_id, part)
     if not spec.tasks.keep_open:
         await store.close_job(job_id)
 

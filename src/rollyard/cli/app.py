@@ -199,21 +199,21 @@ def export(
     format_name: Annotated[
         str, Option("--format", help="jsonl or parquet; to train on: sequences, sft, rllib, lance, atif or tunix.")
     ] = "jsonl",
-    task: Annotated[str | None, Option(metavar="ID", help="Only this task's rollouts.")] = None,
+    task_id: Annotated[str | None, Option(metavar="ID", help="Only this task's rollouts.")] = None,
     state: Annotated[str | None, Option(help="Only queued, running, succeeded, failed or cancelled ones.")] = None,
     split: Annotated[str | None, Option(help="Only this split, such as train. Default: all.")] = None,
     min_reward: Annotated[float | None, Option(help="Only those with at least this reward.")] = None,
     max_reward: Annotated[float | None, Option(help="Only those with at most this reward.")] = None,
     min_policy_version: Annotated[int | None, Option(help="Only those whose oldest call is of this or later.")] = None,
     max_policy_version: Annotated[int | None, Option(help="Only those whose oldest call is of this or before.")] = None,
-    snapshot: Annotated[str | None, Option(help="Read the job as it was when store.snapshot() gave this.")] = None,
+    snapshot: Annotated[str | None, Option(help="Read the job as it was when get_snapshot gave this.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write a job's rollouts, in task then sample order."""
     from rollyard.cli import jobs
 
     filters = jobs.checked_filters(
-        task_id=task,
+        task_id=task_id,
         state=state,
         split=split,
         min_reward=min_reward,

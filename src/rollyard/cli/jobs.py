@@ -89,7 +89,7 @@ def checked_filters(**flags: object) -> Filters:
         query = RolloutQuery.model_validate(given)
     except ValidationError as error:
         problem = error.errors()[0]
-        flag = str(problem["loc"][0]).removesuffix("_id").replace("_", "-")
+        flag = str(problem["loc"][0]).replace("_", "-")
         raise RollyardError(f"--{flag}: {problem['msg']}") from None
     for name, low, high in (
         ("reward", query.min_reward, query.max_reward),

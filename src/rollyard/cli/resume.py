@@ -8,10 +8,9 @@ from rollyard.cli.upload import checked_now
 from rollyard.client.blocking import RolloutStore
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import Job, Task
-from rollyard.schemas.spec import JobSpec, RolloutJob
+from rollyard.schemas.spec import MUTABLE_FIELDS, JobSpec, RolloutJob
 from rollyard.tasks.jobfile import job_tasks
 
-_MUTABLE = {"parallelism", "suspend", "ttl_seconds_after_finished"}
 _SOURCE = {"file", "inline", "config_map", "limit", "keep_open"}
 _START_AGAIN = "undo that, or drop --resume to start a new job"
 
@@ -34,7 +33,7 @@ def find_job(store: RolloutStore, job_file: Path, manifest: RolloutJob) -> tuple
 
 
 def _fixed(spec: JobSpec, ignored_in_tasks: set[str]) -> dict[str, Any]:
-    return spec.model_dump(exclude=_MUTABLE) | {"tasks": spec.tasks.model_dump(exclude=ignored_in_tasks)}
+    return spec.model_dump(exclude=MUTABLE_FIELDS) | {"tasks": spec.tasks.model_dump(exclude=ignored_in_tasks)}
 
 
 def _differences(old: Any, new: Any, where: str) -> Iterator[str]:

@@ -92,4 +92,4 @@ class Server:
 
 def _has_kubeconfig() -> bool:
     files = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
-    return "KUBERNETES_SERVICE_HOST" in os.environ or any(Path(file).expanduser().is_file() for file in files)
+    return any(Path(file).expanduser().is_file() for file in files)

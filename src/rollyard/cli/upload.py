@@ -5,8 +5,7 @@ from itertools import chain, islice
 
 from rollyard.client.blocking import RolloutStore
 from rollyard.schemas.jobs import Task
-
-_TASKS_PER_CALL = 10_000
+from rollyard.tasks.rows import in_parts
 
 
 def checked_now(tasks: Iterator[Task]) -> Iterator[Task]:
@@ -15,8 +14,7 @@ def checked_now(tasks: Iterator[Task]) -> Iterator[Task]:
 
 
 def upload(store: RolloutStore, job_id: str, tasks: Iterator[Task], *, keep_open: bool) -> None:
-    # In several calls, because each returns all of its groups.
-    for first in tasks:
-        store.add_tasks(job_id, chain([first], islice(tasks, _TASKS_PER_CALL - 1)))
+    for part in in_parts(tasks):
+        store.add_tasks(job_id, part)
     if not keep_open:
         store.close_job(job_id)

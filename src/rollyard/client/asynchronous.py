@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from rollyard.client import lookups
 from rollyard.client.batches import Batches
@@ -16,7 +16,7 @@ from rollyard.client.transport import Transport, path
 from rollyard.client.weights import updating
 from rollyard.schemas.errors import RollyardError, explain
 from rollyard.schemas.groups import GroupBatch, OnFailure, Take
-from rollyard.schemas.jobs import Group, Job, JobChange, NewJob, Task, TaskBatch
+from rollyard.schemas.jobs import AddedGroup, Job, JobChange, NewJob, Task, TaskBatch
 from rollyard.schemas.queries import Exclusion, Filters, RolloutIds, Snapshot
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
 from rollyard.schemas.registry import Model, PolicyVersion, UpdateEnd
@@ -26,11 +26,6 @@ from rollyard.schemas.summary import Summary
 DEFAULT_PATIENCE = 600.0
 _CHUNK_BYTES = 1 << 20
 _CHUNK_TASKS = 1000
-
-_JOBS = TypeAdapter(list[Job])
-_GROUPS = TypeAdapter(list[Group])
-_ATTEMPTS = TypeAdapter(list[AttemptRecord])
-_MODELS = TypeAdapter(list[Model])
 
 
 class AsyncRolloutStore:
@@ -79,38 +74,38 @@ class AsyncRolloutStore:
         """Create an empty, open job; `add_tasks` and `close_job` follow. Repeating a `job_id` changes nothing."""
         with _checked():
             new = NewJob(job_id=job_id or str(uuid.uuid4()), name=name, spec=JobSpec.model_validate(spec))
-        return Job.model_validate_json(await self._transport.request("POST", path("jobs"), new))
+        return await self._transport.fetch(Job, "POST", path("jobs"), new)
 
     async def get_job(self, job: str) -> Job:
-        return Job.model_validate_json(await self._transport.request("GET", path("jobs", job)))
+        return await self._transport.fetch(Job, "GET", path("jobs", job))
 
     async def get_summary(self, job: str) -> Summary:
         """Failures by cause, and pass@k, over the rollouts that have finished."""
         found = await self.get_job(job)
         while True:
-            reply = await self._transport.request("GET", path("jobs", found.job_id, "summary"))
-            if (summary := Summary.model_validate_json(reply)).rollouts >= found.counts.finished:
+            summary = await self._transport.fetch(Summary, "GET", path("jobs", found.job_id, "summary"))
+            if summary.rollouts >= found.counts.finished:
                 return summary
             # Raises if the job has been deleted meanwhile.
             await self.get_job(found.job_id)
 
     async def list_jobs(self) -> list[Job]:
         """Every job, newest first."""
-        return _JOBS.validate_json(await self._transport.request("GET", path("jobs")))
+        return await self._transport.fetch(list[Job], "GET", path("jobs"))
 
     async def update_job(self, job: str, *, parallelism: int | None = None, suspend: bool | None = None) -> Job:
         """Change a live job. On a cluster, change the RolloutJob instead: the operator keeps the job to it."""
         with _checked():
             change = JobChange(parallelism=parallelism, suspend=suspend)
-        return Job.model_validate_json(await self._transport.request("PATCH", path("jobs", job), change))
+        return await self._transport.fetch(Job, "PATCH", path("jobs", job), change)
 
     async def close_job(self, job: str) -> Job:
         """Say that no more tasks will come, so that the job can complete."""
-        return Job.model_validate_json(await self._transport.request("POST", path("jobs", job, "close")))
+        return await self._transport.fetch(Job, "POST", path("jobs", job, "close"))
 
     async def cancel_job(self, job: str) -> Job:
         """Cancel every unfinished rollout. Finished ones are kept."""
-        return Job.model_validate_json(await self._transport.request("POST", path("jobs", job, "cancel")))
+        return await self._transport.fetch(Job, "POST", path("jobs", job, "cancel"))
 
     async def delete_job(self, job: str) -> None:
         """Delete the job and all its rollouts, for good."""
@@ -122,7 +117,7 @@ class AsyncRolloutStore:
         deadline = Deadline(timeout)
         while True:
             query = {"wait_seconds": deadline.wait_seconds}
-            found = Job.model_validate_json(await self._transport.request("GET", path("jobs", job), query=query))
+            found = await self._transport.fetch(Job, "GET", path("jobs", job), query=query)
             if found.finished:
                 return found
             if deadline.passed:
@@ -144,23 +139,21 @@ class AsyncRolloutStore:
         sampling: Mapping[str, Any] | None = None,
         split: str = "train",
         priority: int = 0,
-    ) -> list[Group]:
+    ) -> list[AddedGroup]:
         """Add a group of rollouts for each task, which is a row or a `Task`. Higher `priority` runs first."""
-        groups: list[Group] = []
+        groups: list[AddedGroup] = []
         with _checked():
             options = TaskBatch(
                 tasks=[], samples=samples, sampling=dict(sampling or {}), split=split, priority=priority
             )
             for chunk in _chunks(tasks):
                 batch = options.model_copy(update={"tasks": chunk})
-                groups += _GROUPS.validate_json(
-                    await self._transport.request("POST", path("jobs", job, "tasks"), batch)
-                )
+                groups += await self._transport.fetch(list[AddedGroup], "POST", path("jobs", job, "tasks"), batch)
                 # Stay with this job even if a newer one takes its name meanwhile.
                 job = groups[0].rollout_ids[0].partition(".")[0]
         return groups
 
-    async def list_rollouts(
+    async def get_rollout_page(
         self, job: str, *, cursor: str | None = None, limit: int = 100, steps: bool = True, **filters: Unpack[Filters]
     ) -> RolloutPage:
         """Up to `limit` of `iter_rollouts`' rollouts. Pass the page's `cursor` for the next, until it is None."""
@@ -186,7 +179,7 @@ class AsyncRolloutStore:
     async def _page(self, route: str, query: dict[str, Any]) -> RolloutPage:
         """Empty only if it is the last."""
         while True:
-            page = RolloutPage.model_validate_json(await self._transport.request("GET", route, query=query))
+            page = await self._transport.fetch(RolloutPage, "GET", route, query=query)
             if page.rollouts or page.cursor is None:
                 return page
             query = query | {"cursor": page.cursor}
@@ -199,8 +192,7 @@ class AsyncRolloutStore:
         cursor: str | None = str(after)
         while cursor:
             query = {"cursor": cursor, "steps": steps, "wait_seconds": deadline.wait_seconds}
-            reply = await self._transport.request("GET", path("jobs", job_id, "results"), query=query)
-            page = RolloutPage.model_validate_json(reply)
+            page = await self._transport.fetch(RolloutPage, "GET", path("jobs", job_id, "results"), query=query)
             for rollout in page.rollouts:
                 yield rollout
                 deadline = Deadline(timeout)
@@ -223,11 +215,9 @@ class AsyncRolloutStore:
         with _checked():
             await self._transport.request("PUT", path("rollouts", rollout_id, "exclusion"), Exclusion(reason=reason))
 
-    async def snapshot(self, job: str) -> str:
+    async def get_snapshot(self, job: str) -> str:
         """A value for the filter `snapshot`: the rollouts that have finished so far, which will always read as now."""
-        return Snapshot.model_validate_json(
-            await self._transport.request("GET", path("jobs", job, "snapshot"))
-        ).snapshot
+        return (await self._transport.fetch(Snapshot, "GET", path("jobs", job, "snapshot"))).snapshot
 
     async def take_groups(
         self,
@@ -279,11 +269,11 @@ class AsyncRolloutStore:
         await self._transport.request("DELETE", path("jobs", job, "consumers", consumer))
 
     async def get_rollout(self, rollout_id: str) -> Rollout:
-        return Rollout.model_validate_json(await self._transport.request("GET", path("rollouts", rollout_id)))
+        return await self._transport.fetch(Rollout, "GET", path("rollouts", rollout_id))
 
     async def list_attempts(self, rollout_id: str) -> list[AttemptRecord]:
         """Every attempt at a rollout's stages, oldest first, each with its own steps and log."""
-        return _ATTEMPTS.validate_json(await self._transport.request("GET", path("rollouts", rollout_id, "attempts")))
+        return await self._transport.fetch(list[AttemptRecord], "GET", path("rollouts", rollout_id, "attempts"))
 
     async def get_artifact(self, rollout_id: str, name: str) -> bytes:
         """The content of one of the rollout's `artifacts`."""
@@ -294,15 +284,14 @@ class AsyncRolloutStore:
         await self._transport.request("POST", path("registry"), model, {"check": check})
 
     async def list_models(self) -> list[Model]:
-        return _MODELS.validate_json(await self._transport.request("GET", path("registry")))
+        return await self._transport.fetch(list[Model], "GET", path("registry"))
 
     async def remove_model(self, name: str) -> None:
         await self._transport.request("DELETE", path("registry", name))
 
     async def get_policy_version(self, model: str) -> int:
         """The last version that `updating_weights` committed, or 0."""
-        reply = await self._transport.request("GET", path("registry", model, "version"))
-        return PolicyVersion.model_validate_json(reply).version
+        return (await self._transport.fetch(PolicyVersion, "GET", path("registry", model, "version"))).version
 
     def updating_weights(
         self, model: str, *, version: int, rolled_back: bool = False, timeout: float | None = None

@@ -23,7 +23,7 @@ class Batches:
         try:
             while True:
                 asked = asked.model_copy(update={"wait_seconds": deadline.wait_seconds, "holding": list(self._held)})
-                taken = Taken.model_validate_json(await self._transport.request("POST", route, asked))
+                taken = await self._transport.fetch(Taken, "POST", route, asked)
                 if taken.groups or taken.exhausted:
                     break
                 if deadline.passed:

@@ -1,16 +1,13 @@
 """`AsyncRolloutStore`'s methods without `await`, run on an event loop of their own."""
 
-import asyncio
 import functools
 import os
-import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from concurrent.futures import CancelledError
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rollyard.client.asynchronous import DEFAULT_PATIENCE, AsyncRolloutStore
-from rollyard.schemas.errors import RollyardError
+from rollyard.client.loop import LoopThread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,7 +17,7 @@ def _blocking(
     method: Callable[Concatenate[AsyncRolloutStore, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["RolloutStore", P], T]:
     def call(self: "RolloutStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._wait(method(self._store, *args, **kwargs))
+        return self._loop.wait(method(self._store, *args, **kwargs))
 
     functools.update_wrapper(call, method)
     return call
@@ -35,7 +32,7 @@ def _iterating(
         async def take() -> T | None:
             return await anext(items, None)
 
-        while (item := self._wait(take())) is not None:
+        while (item := self._loop.wait(take())) is not None:
             yield item
 
     functools.update_wrapper(call, method)
@@ -48,13 +45,13 @@ def _entering(
     @contextmanager
     def call(self: "RolloutStore", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
         manager = method(self._store, *args, **kwargs)
-        value = self._wait(manager.__aenter__())
+        value = self._loop.wait(manager.__aenter__())
         try:
             yield value
         except BaseException as error:
-            self._wait(manager.__aexit__(type(error), error, error.__traceback__))
+            self._loop.wait(manager.__aexit__(type(error), error, error.__traceback__))
             raise
-        self._wait(manager.__aexit__(None, None, None))
+        self._loop.wait(manager.__aexit__(None, None, None))
 
     functools.update_wrapper(call, method)
     return call
@@ -69,11 +66,9 @@ class RolloutStore:
 
     def __init__(self, store: AsyncRolloutStore) -> None:
         self._store = store
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="rollyard-client", daemon=True)
-        self._thread.start()
+        self._loop = LoopThread()
         try:
-            self._wait(store.__aenter__())
+            self._loop.wait(store.__aenter__())
         except BaseException:
             self.close()
             raise
@@ -99,33 +94,7 @@ class RolloutStore:
 
     def close(self) -> None:
         """Let go of the server. An embedded one stops when its last user has."""
-        if self._loop.is_closed():
-            return
-        self._wait(self._shut_down())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    async def _shut_down(self) -> None:
-        # Calls that other threads are waiting on would otherwise never return.
-        calls = asyncio.all_tasks() - {asyncio.current_task()}
-        for call in calls:
-            call.cancel()
-        await asyncio.gather(*calls, return_exceptions=True)
-        await self._loop.shutdown_asyncgens()
-        await self._store.close()
-
-    def _wait(self, call: Coroutine[Any, Any, T]) -> T:
-        if self._loop.is_closed():
-            call.close()
-            raise RollyardError("this store is closed")
-        future = asyncio.run_coroutine_threadsafe(call, self._loop)
-        try:
-            return future.result()
-        except CancelledError:
-            raise RollyardError("this store is closed") from None
-        finally:
-            future.cancel()
+        self._loop.close(self._store.close)
 
     create_job = _blocking(AsyncRolloutStore.create_job)
     get_job = _blocking(AsyncRolloutStore.get_job)
@@ -138,11 +107,11 @@ class RolloutStore:
     wait_for_job = _blocking(AsyncRolloutStore.wait_for_job)
     add_tasks = _blocking(AsyncRolloutStore.add_tasks)
     iter_rollouts = _iterating(AsyncRolloutStore.iter_rollouts)
-    list_rollouts = _blocking(AsyncRolloutStore.list_rollouts)
+    get_rollout_page = _blocking(AsyncRolloutStore.get_rollout_page)
     wait_for_rollouts = _blocking(AsyncRolloutStore.wait_for_rollouts)
     cancel_rollouts = _blocking(AsyncRolloutStore.cancel_rollouts)
     exclude_rollout = _blocking(AsyncRolloutStore.exclude_rollout)
-    snapshot = _blocking(AsyncRolloutStore.snapshot)
+    get_snapshot = _blocking(AsyncRolloutStore.get_snapshot)
     take_groups = _blocking(AsyncRolloutStore.take_groups)
     acknowledge = _blocking(AsyncRolloutStore.acknowledge)
     release = _blocking(AsyncRolloutStore.release)

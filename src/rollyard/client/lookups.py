@@ -35,9 +35,7 @@ async def finished(
     for job_id, ids in by_job(wanted):
         while ids := [rollout_id for rollout_id in ids if rollout_id not in found]:
             asked = Lookup(ids=ids, steps=steps, wait_seconds=deadline.wait_seconds)
-            reply = LookedUp.model_validate_json(
-                await transport.request("POST", path("jobs", job_id, "lookups"), asked)
-            )
+            reply = await transport.fetch(LookedUp, "POST", path("jobs", job_id, "lookups"), asked)
             found |= {rollout.id: rollout for rollout in reply.rollouts}
             if reply.unfinished and deadline.passed:
                 unfinished |= reply.unfinished
@@ -45,6 +43,6 @@ async def finished(
     if unfinished:
         named = [f"{rollout_id} is {state}" for rollout_id, state in unfinished.items()]
         listing = ", ".join(named[:_NAMED]) + ", ..." * (len(named) > _NAMED)
-        job = Job.model_validate_json(await transport.request("GET", path("jobs", named[0].partition(".")[0])))
+        job = await transport.fetch(Job, "GET", path("jobs", named[0].partition(".")[0]))
         raise deadline.error(f"{len(named)} of {len(wanted)} rollouts have not finished: {listing}; {backlog(job)}")
     return [found[rollout_id] for rollout_id in wanted]

@@ -29,19 +29,18 @@ class RunnerClient:
         return self._transport.url
 
     async def lease(self, request: LeaseRequest) -> Leases:
-        return Leases.model_validate_json(await self._transport.request("POST", self._path("leases"), request))
+        return await self._transport.fetch(Leases, "POST", self._path("leases"), request)
 
     async def live_leases(self) -> list[Lease]:
         """Every attempt that is live, whoever leased it."""
-        return Leases.model_validate_json(await self._transport.request("GET", self._path("leases"))).leases
+        return (await self._transport.fetch(Leases, "GET", self._path("leases"))).leases
 
     async def heartbeat(self, ids: list[str]) -> dict[str, float]:
         """Seconds to add to the timeout of each attempt that is still live."""
         held: dict[str, float] = {}
         for start in range(0, len(ids), MAX_BATCH):
             beat = Heartbeat(ids=ids[start : start + MAX_BATCH])
-            reply = await self._transport.request("POST", self._path("heartbeats"), beat)
-            held |= LiveAttempts.model_validate_json(reply).held_seconds
+            held |= (await self._transport.fetch(LiveAttempts, "POST", self._path("heartbeats"), beat)).held_seconds
         return held
 
     async def finish(self, reports: list[Report]) -> None:
@@ -51,13 +50,11 @@ class RunnerClient:
 
     async def fail_job(self, message: str) -> Job:
         """End a job that cannot run. Its unfinished rollouts fail as `infrastructure`, with this message."""
-        reply = await self._transport.request("POST", self._path("fail"), JobFailure(message=message))
-        return Job.model_validate_json(reply)
+        return await self._transport.fetch(Job, "POST", self._path("fail"), JobFailure(message=message))
 
     async def make_key(self, scope: Scope) -> str:
         """A key that is good only for this job and scope, and is the same each time."""
-        reply = await self._transport.request("POST", self._path("keys"), KeyRequest(scope=scope))
-        return Key.model_validate_json(reply).key
+        return (await self._transport.fetch(Key, "POST", self._path("keys"), KeyRequest(scope=scope))).key
 
     def _path(self, leaf: str) -> str:
         return path("jobs", self._job_id, leaf)

@@ -4,18 +4,22 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import aiohttp
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from rollyard.client.loop import closed_error
 from rollyard.schemas.errors import ErrorCode, ErrorReply, RollyardError
 
+T = TypeVar("T")
 Locate = Callable[[], AbstractContextManager[tuple[str, str | None]]]
 """Gives a server's URL and key, and holds on to whatever keeps it reachable."""
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def path(*parts: str) -> str:
@@ -29,12 +33,14 @@ class Transport:
         self._held = ExitStack()
         self._opening = asyncio.Lock()
         self._session: aiohttp.ClientSession | None = None
-        self._answered_once = False
+        self._answered_once = self._closed = False
         self.url = ""
         self.key: str | None = None
 
     async def open(self) -> aiohttp.ClientSession:
         async with self._opening:
+            if self._closed:
+                raise closed_error()
             if self._session is None:
                 url, self.key = await asyncio.to_thread(lambda: self._held.enter_context(self._locate()))
                 self.url = url.rstrip("/")
@@ -50,10 +56,23 @@ class Transport:
             return self._session
 
     async def close(self) -> None:
+        self._closed = True
         if self._session is not None:
             await self._session.close()
             self._session = None
         await asyncio.to_thread(self._held.close)
+
+    async def fetch(
+        self,
+        kind: type[T],
+        method: str,
+        route: str,
+        body: BaseModel | None = None,
+        query: Mapping[str, Any] | None = None,
+    ) -> T:
+        """Fields that a newer server has added are ignored, also in the models that refuse them in a request."""
+        reply: T = _adapter(kind).validate_json(await self.request(method, route, body, query), extra="ignore")
+        return reply
 
     async def request(
         self, method: str, route: str, body: BaseModel | None = None, query: Mapping[str, Any] | None = None

@@ -19,7 +19,7 @@ async def updating(transport: Transport, model: str, end: UpdateEnd, timeout: fl
 
     async def hold(wait: float = 0) -> UpdateState:
         asked = UpdateHold(wait_seconds=wait, **end.model_dump())
-        return UpdateState.model_validate_json(await transport.request("PUT", route, asked))
+        return await transport.fetch(UpdateState, "PUT", route, asked)
 
     async def keep_holding(pause: float) -> None:
         while True:

@@ -9,17 +9,8 @@ import sys
 from rollyard.devmodel.engine import Engine
 from rollyard.devmodel.serving import create_server
 from rollyard.devmodel.stub import stub_engine
+from rollyard.local.network import listen, url_of
 from rollyard.schemas.errors import RollyardError
-
-
-def _listen(host: str, port: int, fd: int | None) -> socket.socket:
-    try:
-        if fd is not None:
-            return socket.socket(fileno=fd)
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError, ValueError) as error:
-        where = f"{host}:{port}" if fd is None else f"file descriptor {fd}"
-        raise RollyardError(f"Cannot listen on {where}: {error}. Choose another with --host and --port.") from error
 
 
 def _load(name: str) -> Engine:
@@ -46,14 +37,13 @@ def main() -> int:
     where.add_argument("--fd", type=int, help="an inherited listening socket")
     args = parser.parse_args()
     try:
-        listener = _listen(args.host, args.port, args.fd)
+        listener = listen(args.host, args.port) if args.fd is None else socket.socket(fileno=args.fd)
         engine = _load(args.name)
     except RollyardError as error:
         print(" ".join(str(error).split()), file=sys.stderr)
         return 2
-    host, port = listener.getsockname()[:2]
     what = "the stub (fixed rules, not a language model)" if args.name == "stub" else args.name
-    print(f"Serving {what} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr, flush=True)
+    print(f"Serving {what} at {url_of(listener)}/v1", file=sys.stderr, flush=True)
     create_server(engine).run([listener])
     return 0
 

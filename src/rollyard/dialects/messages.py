@@ -1,11 +1,10 @@
 """A chat reply as an Anthropic Messages reply, whole or streamed."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from rollyard.dialects.messages_request import RAW_ARGUMENTS, assistant_message
 from rollyard.dialects.turns import Turn, Usage, new_id
-from rollyard.dialects.wire import named_events
+from rollyard.dialects.wire import as_object, named_events
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 
@@ -65,10 +64,7 @@ def _blocks(turn: Turn) -> Iterator[JsonObject]:
 
 
 def _input(arguments: str) -> JsonObject:
-    with suppress(ValueError):
-        if isinstance(parsed := jsontext.loads_untrusted(arguments or "{}"), dict):
-            return parsed
-    return {RAW_ARGUMENTS: arguments}
+    return {RAW_ARGUMENTS: arguments} if (parsed := as_object(arguments)) is None else parsed
 
 
 def to_events(request: JsonObject, reply: JsonObject) -> bytes:

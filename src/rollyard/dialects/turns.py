@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rollyard.dialects.wire import pick
+from rollyard.dialects.wire import pick, was_aborted
 from rollyard.schemas.base import JsonObject
 
 # Chat's own names, which an SDK sends as arguments or through `extra_body`.
@@ -38,7 +38,7 @@ class Turn:
 
     @classmethod
     def sampled(cls, choice: JsonObject) -> "Turn":
-        if choice.get("finish_reason") in ("abort", "error"):
+        if was_aborted(choice):
             raise ValueError(f"the engine gave up, with finish_reason {choice['finish_reason']!r}")
         message = choice["message"]
         return cls(

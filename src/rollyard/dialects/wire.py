@@ -1,13 +1,28 @@
-"""Checking a request's fields, and framing server-sent events."""
+"""What dialects share: checking fields, and framing server-sent events."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any
 
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 
+# What a pure translation raises on JSON of a shape that it did not expect.
+MISSHAPEN = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 _KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
+
+
+def was_aborted(choice: JsonObject) -> bool:
+    return choice.get("finish_reason") in ("abort", "error")
+
+
+def as_object(arguments: str) -> JsonObject | None:
+    """A tool call's arguments, if the model wrote them as an object."""
+    with suppress(ValueError):
+        if isinstance(parsed := jsontext.loads_untrusted(arguments or "{}"), dict):
+            return parsed
+    return None
 
 
 def refusal(feature: str, advice: str = "leave it out") -> RollyardError:

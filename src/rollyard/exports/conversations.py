@@ -1,11 +1,10 @@
 """A rollout's model calls, in any dialect, as conversations in chat format. Pure."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rollyard.dialects import DIALECTS
-from rollyard.dialects.wire import pick
+from rollyard.dialects.wire import MISSHAPEN, as_object, pick, was_aborted
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
@@ -43,7 +42,7 @@ def to_conversations(rollout: Rollout) -> tuple[list[Conversation], list[str]]:
             later = _conversation(step)
         except RollyardError as error:
             problems.append(str(error))
-        except (LookupError, TypeError, ValueError, AttributeError):
+        except MISSHAPEN:
             problems.append(f"the call cannot be read as {step.dialect}")
         else:
             open_ones = (conversation for conversation in conversations if conversation.leads_to(later))
@@ -61,7 +60,7 @@ def as_text(value: Any) -> str:
 def _conversation(call: ModelCall) -> Conversation:
     if call.status != 200:
         raise RollyardError(f"the call failed with status {call.status}")
-    if "choices" in call.response and call.response["choices"][call.choice].get("finish_reason") in ("abort", "error"):
+    if "choices" in call.response and was_aborted(call.response["choices"][call.choice]):
         raise RollyardError("the engine gave up on the call")
     dialect = DIALECTS[call.dialect]
     request = dialect.to_upstream(call.request) | call.sampling
@@ -101,9 +100,8 @@ def _plain(message: JsonObject) -> JsonObject:
 def _function(function: JsonObject) -> JsonObject:
     """Chat templates want the arguments as an object. What a model wrote that is not one stays text."""
     arguments = function.get("arguments") or {}
-    with suppress(ValueError):
-        if isinstance(arguments, str) and isinstance(parsed := jsontext.loads_untrusted(arguments), dict):
-            arguments = parsed
+    if isinstance(arguments, str) and (parsed := as_object(arguments)) is not None:
+        arguments = parsed
     return {"name": function["name"], "arguments": arguments}
 
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from rollyard.dialects.wire import without
 from rollyard.exports.batches import batches
 from rollyard.exports.conversations import Message, as_text, to_conversations
-from rollyard.exports.tally import Tally, unfit
+from rollyard.exports.tally import Tally
 from rollyard.exports.written import Written
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import ModelCall, Rollout
+from rollyard.sequences import unfit
 
 _GRADE = {"job", "task_id", "sample", "split", "state", "stop_reason", "error", "output", "metrics"}
 

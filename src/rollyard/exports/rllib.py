@@ -59,7 +59,7 @@ def _tables(rollouts: Iterable[Rollout], tally: Tally) -> Iterator["pa.Table"]:
             if (observations, actions) != ({first[0]}, {first[1]}):
                 raise RollyardError(
                     f"rollout {rollout.id} has an observation or action whose shape is not that of the first step "
-                    f"({first[0]} and {first[1]}), and a table holds one environment; choose one with --task or --split"
+                    f"({first[0]} and {first[1]}), and a table holds one environment; choose with --task-id or --split"
                 )
             tally.keep(rollout)
             yield _table(rollout.id, steps, *first)

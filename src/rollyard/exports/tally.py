@@ -6,13 +6,7 @@ from dataclasses import dataclass, field
 
 from rollyard.exports.written import Written
 from rollyard.schemas.records import Rollout
-
-
-def unfit(rollout: Rollout) -> str | None:
-    """Why no format may offer this rollout for training."""
-    if rollout.state != "succeeded":
-        return rollout.state
-    return None if rollout.excluded is None else "excluded"
+from rollyard.sequences import unfit
 
 
 @dataclass

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from starlette.types import Receive, Scope, Send
 
 from rollyard.dialects import DIALECTS, Dialect, model_card, model_list
+from rollyard.dialects.wire import MISSHAPEN
 from rollyard.gateway import retries
 from rollyard.gateway.http import Reply, parse_body, read_body, send_reply
-from rollyard.gateway.pipeline import MISSHAPEN, Ask, Outcome, Pipeline
+from rollyard.gateway.pipeline import Ask, Outcome, Pipeline
 from rollyard.gateway.upstream import Upstream
 from rollyard.schemas import jsontext
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError

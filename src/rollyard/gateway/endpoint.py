@@ -37,7 +37,8 @@ class Endpoint:
     def __init__(self, url: str) -> None:
         self.url = url
         self.up = True
-        self.listed_name: str | None = None
+        self.listed_names: dict[str, str] = {}
+        """What it calls each of our models. One endpoint can serve several, such as a base and its adapters."""
         self._session = _new_session()
         self._in_flight = 0
         self._wanted_at = 0.0
@@ -69,8 +70,8 @@ class Endpoint:
             raise ModelFailure(
                 f"model {model.name}: {self.url} serves {names[:10]}; set its served name to one of them"
             )
-        self.listed_name = names[0] if len(names) == 1 else model.name
-        return self.listed_name
+        self.listed_names[model.name] = names[0] if len(names) == 1 else model.name
+        return self.listed_names[model.name]
 
     def watch(self, model: Model) -> None:
         """Keep `up` true to life for as long as the endpoint is in use."""

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from rollyard.dialects.wire import was_aborted
 from rollyard.gateway.endpoint import ModelFailure
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.registry import Engine
@@ -54,10 +55,6 @@ def usage(response: JsonObject) -> dict[str, int]:
     counts = response.get("usage")
     given = {name: counts.get(name) for name in ("prompt_tokens", "completion_tokens") if isinstance(counts, dict)}
     return {name: count for name, count in given.items() if type(count) is int and 0 <= count < 1 << 32}
-
-
-def was_aborted(choice: JsonObject) -> bool:
-    return choice.get("finish_reason") in ("abort", "error")
 
 
 def _tokens(engine: Engine, choice: JsonObject, prompt: list[int] | None) -> Tokens:

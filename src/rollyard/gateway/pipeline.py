@@ -9,6 +9,7 @@ import orjson
 import pydantic_core
 
 from rollyard.dialects import Dialect
+from rollyard.dialects.wire import MISSHAPEN, was_aborted
 from rollyard.gateway import engines, metrics
 from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, without_key
 from rollyard.gateway.engines import Tokens
@@ -24,8 +25,6 @@ from rollyard.store.link import patiently
 from rollyard.store.store import Store
 from rollyard.store.weights import View
 
-# What a pure translation raises on JSON of a shape that it did not expect.
-MISSHAPEN = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 # The agent's request was at fault; any other error is the model server's.
 _AGENT_STATUSES = (400, 413, 422)
 _TOKEN_LIMITS = ("max_completion_tokens", "max_tokens")
@@ -142,7 +141,7 @@ class Pipeline:
             cause = f"{error}; " if isinstance(error, RollyardError) else ""
             excerpt = without_key(model, answer.content)[:200]
             raise ModelFailure(f"the reply of model {model.name} cannot be used: {cause}{excerpt!r}") from None
-        fault = f"model {model.name} aborted a call" if any(map(engines.was_aborted, reply["choices"])) else None
+        fault = f"model {model.name} aborted a call" if any(map(was_aborted, reply["choices"])) else None
         return Outcome(200, response, None, choices, engines.usage(reply), fault)
 
 

@@ -48,8 +48,8 @@ class Upstream:
 
 
 async def _ask(endpoint: Endpoint, model: Model, route: str, request: JsonObject) -> Answer:
-    name = model.served_name or endpoint.listed_name or await endpoint.look_up_name(model)
+    name = model.served_name or endpoint.listed_names.get(model.name) or await endpoint.look_up_name(model)
     answer = await endpoint.post(model, endpoint.url + route, jsontext.dumps(request | {"model": name}))
     if answer.status == 404:
-        endpoint.listed_name = None
+        endpoint.listed_names.pop(model.name, None)
     return answer

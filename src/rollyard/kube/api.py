@@ -1,10 +1,8 @@
 """The API server in plain dictionaries: the client's typed models would drop fields of a user's pod template."""
 
-import asyncio
-import threading
-from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any
 from urllib.parse import quote, urlencode
 
 import aiohttp
@@ -12,10 +10,9 @@ import orjson
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
+from rollyard.client.loop import LoopThread
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError
-
-T = TypeVar("T")
 
 GROUP, VERSION, PLURAL = "rollyard.dev", "v1alpha1", "rolloutjobs"
 _TIMEOUT_SECONDS = 20
@@ -28,10 +25,6 @@ class KubeError(RollyardError):
     def __init__(self, message: str, code: ErrorCode, reason: str = "") -> None:
         super().__init__(message, code)
         self.reason = reason
-
-
-class Wait(Protocol):
-    def __call__(self, call: Coroutine[Any, Any, T]) -> T: ...
 
 
 def route(plural: str, namespace: str | None, *rest: str) -> str:
@@ -137,30 +130,10 @@ async def from_kubeconfig(context: str | None, namespace: str | None) -> Cluster
 
 
 @contextmanager
-def blocking_cluster(context: str | None, namespace: str | None) -> Iterator[tuple[Cluster, Wait]]:
-    """A cluster on an event loop of its own, and a function that waits for a call on it."""
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, name="rollyard-kube", daemon=True)
-    thread.start()
-
-    def wait(call: Coroutine[Any, Any, Any]) -> Any:
-        return asyncio.run_coroutine_threadsafe(call, loop).result()
-
+def blocking_cluster(context: str | None, namespace: str | None) -> Iterator[tuple[Cluster, LoopThread]]:
+    loop, cluster = LoopThread(), None
     try:
-        cluster = wait(from_kubeconfig(context, namespace))
-        try:
-            yield cluster, wait
-        finally:
-            wait(_shut_down(cluster))
+        cluster = loop.wait(from_kubeconfig(context, namespace))
+        yield cluster, loop
     finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
-
-
-async def _shut_down(cluster: Cluster) -> None:
-    others = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in others:
-        task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)
-    await cluster.close()
+        loop.close(cluster.close if cluster else None)

@@ -18,14 +18,14 @@ _KEY = "admin-key"
 @contextmanager
 def cluster_server(context: str | None = None, namespace: str | None = None) -> Iterator[tuple[str, str]]:
     """A loopback URL and the admin key of the server in `namespace`, or else of the cluster's only one."""
-    with blocking_cluster(context, namespace) as (cluster, wait):
-        service = wait(_find_service(cluster))
-        key = wait(_read_key(cluster, service))
-        listener = wait(forward(cluster, service))
+    with blocking_cluster(context, namespace) as (cluster, loop):
+        service = loop.wait(_find_service(cluster))
+        key = loop.wait(_read_key(cluster, service))
+        listener = loop.wait(forward(cluster, service))
         try:
             yield f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}", key
         finally:
-            wait(_close(listener))
+            loop.wait(_close(listener))
 
 
 async def _close(listener: asyncio.Server) -> None:

@@ -13,10 +13,10 @@ _POLL_SECONDS = 0.25
 def create_rollout_job(manifest: JsonObject, context: str | None = None, namespace: str | None = None) -> str:
     """Returns the UID, which is the job's id. The namespace defaults to the manifest's, then the context's."""
     metadata = manifest["metadata"]
-    with blocking_cluster(context, namespace or metadata.get("namespace")) as (cluster, wait):
+    with blocking_cluster(context, namespace or metadata.get("namespace")) as (cluster, loop):
         placed = manifest | {"metadata": metadata | {"namespace": cluster.namespace}}
         try:
-            return str(wait(cluster.create(route(PLURAL, cluster.namespace), placed))["metadata"]["uid"])
+            return str(loop.wait(cluster.create(route(PLURAL, cluster.namespace), placed))["metadata"]["uid"])
         except KubeError as error:
             if error.reason == "AlreadyExists":
                 delete = f"kubectl delete rolloutjob {metadata['name']} -n {cluster.namespace}"
@@ -30,10 +30,10 @@ def create_rollout_job(manifest: JsonObject, context: str | None = None, namespa
 def wait_for_operator(name: str, context: str | None = None, namespace: str | None = None) -> None:
     """Until the server has this RolloutJob, if there is one. Before that, the name may mean an older job."""
     deadline = time.monotonic() + _OPERATOR_SECONDS
-    with blocking_cluster(context, namespace) as (cluster, wait):
+    with blocking_cluster(context, namespace) as (cluster, loop):
         while time.monotonic() < deadline:
             try:
-                status = wait(cluster.get(route(PLURAL, cluster.namespace, name))).get("status", {})
+                status = loop.wait(cluster.get(route(PLURAL, cluster.namespace, name))).get("status", {})
             except KubeError as error:
                 if error.code in (ErrorCode.FORBIDDEN, ErrorCode.NOT_FOUND, ErrorCode.INVALID):
                     return
@@ -50,9 +50,9 @@ def wait_for_operator(name: str, context: str | None = None, namespace: str | No
 
 def delete_rollout_job(name: str, job_id: str, context: str | None = None, namespace: str | None = None) -> None:
     """Delete the RolloutJob whose UID is `job_id`, if there is one. Another of the same name is left alone."""
-    with blocking_cluster(context, namespace) as (cluster, wait):
-        if home := wait(_namespace_of(cluster, name, job_id)):
-            wait(cluster.delete(route(PLURAL, home, name), job_id))
+    with blocking_cluster(context, namespace) as (cluster, loop):
+        if home := loop.wait(_namespace_of(cluster, name, job_id)):
+            loop.wait(cluster.delete(route(PLURAL, home, name), job_id))
 
 
 async def _namespace_of(cluster: Cluster, name: str, job_id: str) -> str | None:

@@ -96,14 +96,18 @@ def owned(program: Program, log: Path) -> Iterator[subprocess.Popen[bytes]]:
             process.wait()
 
 
-def failure(what: str, log: Path, *, keep: bool = True) -> RollyardError:
-    """An error that ends with a child's last words, and names the log if that is to be kept."""
+def log_tail(log: Path) -> str:
+    """Less anything that a terminal would act on."""
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-            tail = file.read().decode(errors="replace")
+            text = file.read().decode(errors="replace")
     except OSError:
-        tail = ""
-    cause = tail.strip().rpartition("\n")[2] or "it left no message"
-    printable = "".join(filter(str.isprintable, cause))
-    return RollyardError(f"{what}: {printable}" + f" (see {log})" * keep, ErrorCode.UNAVAILABLE)
+        return ""
+    return "".join(letter for letter in text if letter.isprintable() or letter == "\n").rstrip()
+
+
+def failure(what: str, log: Path, *, keep: bool = True) -> RollyardError:
+    """An error that ends with a child's last words, and names the log if that is to be kept."""
+    cause = log_tail(log).rpartition("\n")[2] or "it left no message"
+    return RollyardError(f"{what}: {cause}" + f" (see {log})" * keep, ErrorCode.UNAVAILABLE)

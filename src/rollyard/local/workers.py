@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rollyard.client.asynchronous import AsyncRolloutStore
 from rollyard.client.runner import RunnerClient
-from rollyard.local.children import Program, owned
+from rollyard.local.children import Program, log_tail, owned
 from rollyard.local.journal import Journal, new_journal
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
@@ -27,7 +27,7 @@ _LOOK_SECONDS = 0.05
 _LEAST_START_SECONDS = 60
 _HEALTHY_SECONDS = 600
 _IDLE_CRASHES = 3
-_TAIL_BYTES = 2000
+_TAIL_CHARACTERS = 2000
 _LOG_BYTES = 16 << 20
 
 
@@ -38,10 +38,7 @@ class Worker:
     log: Path
 
     def tail(self) -> str:
-        with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
-            text = file.read().decode(errors="replace")
-        return "".join(letter for letter in text if letter.isprintable() or letter == "\n").rstrip()
+        return log_tail(self.log)[-_TAIL_CHARACTERS:]
 
     def trim_log(self) -> None:
         """Sessions print straight to the log, of which only the end is ever read."""

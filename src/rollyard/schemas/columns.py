@@ -3,12 +3,10 @@
 Free-form JSON is kept as text, so any rollouts fit the one schema and integers of any size survive.
 """
 
-from collections.abc import Iterable
 from datetime import datetime
 
 import pyarrow as pa
 from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
 
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
@@ -97,18 +95,6 @@ def to_row(record: JsonObject) -> JsonObject:
     return row
 
 
-def to_record(row: JsonObject) -> JsonObject:
-    """The inverse of `to_row`, with `finished_at` as text. A row read without its `steps` column has none."""
-    record = _decoded(row, (name for name in _ROLLOUT_FIELDS if name != "steps"))
-    record["finished_at"] = to_jsonable_python(record["finished_at"])
-    record["steps"] = [_decoded(step, _STEP_FIELDS[step["kind"]]) for step in row.get("steps", ())]
-    return record
-
-
 def _encoded(source: JsonObject, defaults: JsonObject) -> JsonObject:
     values = ((name, source.get(name, default)) for name, default in defaults.items())
     return {name: jsontext.dumps(value).decode() if name in _JSON_TEXT else value for name, value in values}
-
-
-def _decoded(source: JsonObject, names: Iterable[str]) -> JsonObject:
-    return {name: jsontext.loads(source[name]) if name in _JSON_TEXT else source[name] for name in names}

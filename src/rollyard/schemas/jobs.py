@@ -4,7 +4,7 @@ import re
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from rollyard.schemas.base import JobName, JsonObject, Reply, Request, Sampling, Stage
 from rollyard.schemas.records import Failure
@@ -76,7 +76,7 @@ class Consumer(Reply):
 class Job(Reply):
     job_id: str
     name: str
-    spec: Annotated[JobSpec, BeforeValidator(lambda spec: JobSpec.model_validate(spec, extra="ignore"))]
+    spec: JobSpec
     """With its current parallelism and suspend. Inline rows are left out: they are in the rollouts."""
     phase: Phase
     """Complete once closed with every rollout final; Failed if then none succeeded, or if it could not run."""
@@ -121,8 +121,8 @@ class TaskBatch(Request):
     """Higher runs first."""
 
 
-class Group(Reply):
-    """The samples of a task that were asked for together."""
+class AddedGroup(Reply):
+    """The ids that `add_tasks` gave a task and its samples."""
 
     group_id: str
     task_id: str

@@ -10,6 +10,7 @@ from rollyard.schemas.base import JobName, JsonObject, Manifest, ModelName, Samp
 MAX_SAMPLES = 1024
 MAX_PARALLELISM = 100_000
 MAX_ARTIFACTS = 64
+MUTABLE_FIELDS = {"parallelism", "suspend", "ttl_seconds_after_finished"}
 MAX_ARTIFACT_BYTES = 32 << 20
 RESERVED_ENV_PREFIX = "ROLLYARD_"
 _ATTEMPTS_PER_POD = {"Pod": 1, "Process": 8, "Session": 64}

@@ -44,9 +44,9 @@ class RolloutCounts(_Observed):
     succeeded: int
     """Finished with a result."""
     failed: int
-    """Out of attempts."""
+    """Out of attempts, or unfinished when the job failed."""
     cancelled: int
-    """Unfinished when the job was cancelled."""
+    """Cancelled before finishing: with the job, by id, or as a straggler."""
 
 
 class JobStatus(_Observed):

@@ -43,6 +43,7 @@ class TimeSpent(Reply):
     environment: float = 0
     """The rest of the agent's run."""
     verifier: float = 0
+    """The whole of the verifier's attempts, their start included."""
 
 
 class Summary(Reply):

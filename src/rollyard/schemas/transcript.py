@@ -22,8 +22,9 @@ class CallOutline(Reply):
     policy_version: int | None
     untrainable_reason: str | None
     seconds: float | None
+    request: JsonObject | None
     response: JsonObject | None
-    """Only of a call that is in no conversation, such as one that failed."""
+    """These two only of a call that is in no conversation, such as one that failed."""
 
 
 class Turn(Reply):

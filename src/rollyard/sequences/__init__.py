@@ -54,6 +54,13 @@ class _Chain:
         self.spans.append(PolicySpan(start=len(prompt), end=len(self.token_ids), version=version))
 
 
+def unfit(rollout: Rollout) -> str | None:
+    """Why this rollout must not be trained on."""
+    if rollout.state != "succeeded":
+        return rollout.state
+    return None if rollout.excluded is None else "excluded"
+
+
 def to_sequences(rollout: Rollout) -> list[TokenSequence]:
     """The rollout's trainable calls, merged wherever a prompt begins with all the tokens of an earlier sequence.
 

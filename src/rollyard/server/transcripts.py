@@ -64,6 +64,7 @@ def _outline(call: ModelCall, spoken: bool) -> CallOutline:
         policy_version=call.policy_version,
         untrainable_reason=call.untrainable_reason,
         seconds=call.seconds,
+        request=None if spoken else call.request,
         response=None if spoken else call.response,
     )
 

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from rollyard.schemas.base import JsonObject
 
 _CAUSE_CHARACTERS = 200
-_EXCEPTION = re.compile(r"^((?:[A-Za-z_][\w.]{0,100})?(?:Error|Exception))(?::.*)?$", re.MULTILINE)
+# Python's follows an indented traceback, whatever its name. In other languages only the name tells.
+_AFTER_TRACEBACK = re.compile(r"^  File .*\n(?: .*\n){0,20}(?P<line>(?P<name>[A-Za-z_][\w.<>]{0,100})(?::.*)?)$", re.M)
+_BY_NAME = re.compile(r"^(?P<line>(?P<name>(?:[A-Za-z_][\w.]{0,100})?(?:Error|Exception))(?::.*)?)$", re.M)
 _OWN_WORDS = (
     (re.compile(r"\bpod \S+-[0-9a-f]{12}\b"), "its pod"),
     (re.compile(r"^(the \w+ raised [\w.]+).*"), r"\1"),
@@ -25,8 +27,8 @@ def cause_of(error: JsonObject) -> Cause:
     for pattern, replacement in _OWN_WORDS:
         text = pattern.sub(replacement, text)
     text = text[:_CAUSE_CHARACTERS]
-    exceptions = list(_EXCEPTION.finditer(log)) if error["kind"] in ("agent", "verifier") else []
-    if not exceptions:
+    exceptions = list(_AFTER_TRACEBACK.finditer(log)) or list(_BY_NAME.finditer(log))
+    if not exceptions or error["kind"] not in ("agent", "verifier"):
         return Cause(text, log.strip().rpartition("\n")[2])
-    line, name = exceptions[-1].group(0, 1)
+    line, name = exceptions[-1].group("line", "name")
     return Cause(f"{text} after {name}" if " exited with code " in text else text, line.strip())

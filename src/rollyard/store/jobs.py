@@ -2,23 +2,20 @@
 
 import asyncio
 import hashlib
-import math
 import secrets
 import time
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from decimal import Decimal
 from typing import Literal
 
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
-from rollyard.schemas.jobs import JOB_ID, Counts, Job, JobChange, NewJob, Phase, StageLoad, Usage
-from rollyard.schemas.records import Failure
-from rollyard.schemas.spec import JobSpec
+from rollyard.schemas.jobs import JOB_ID, Job, JobChange, NewJob, StageLoad
+from rollyard.schemas.spec import MUTABLE_FIELDS, JobSpec
 from rollyard.store import keys, outcomes
 from rollyard.store.ledger import Ledger
 from rollyard.store.link import Link, RedisFullError, Script
 from rollyard.store.registry import Registry
+from rollyard.store.status import job_status, stage_loads
 
 _CREATE = Script("create_job", when_full=False)
 _CHANGE = Script("change_job")
@@ -32,7 +29,6 @@ _PROBE_ROOM = Script("probe_room", when_full=False)
 _SWEEP_SIZE = 50
 _CACHE_SECONDS = 2
 _CACHE_SIZE = 1024
-_MUTABLE = {"parallelism", "suspend", "ttl_seconds_after_finished"}
 
 
 @dataclass(frozen=True)
@@ -50,10 +46,6 @@ def missing_job(job: str) -> RollyardError:
     return RollyardError(f"there is no job {job!r}; `rollyard list` shows those there are", ErrorCode.NOT_FOUND)
 
 
-def moment(milliseconds: float) -> datetime:
-    return datetime.fromtimestamp(milliseconds / 1000, UTC)
-
-
 class Jobs:
     def __init__(self, link: Link, registry: Registry) -> None:
         self._link = link
@@ -65,7 +57,7 @@ class Jobs:
         if spec.tasks.inline is not None:
             spec.tasks.inline = []
         # Defaults are left out, so that a field added in a later version leaves the digest as it was.
-        fixed = spec.model_dump_json(exclude=_MUTABLE, exclude_defaults=True)
+        fixed = spec.model_dump_json(exclude=MUTABLE_FIELDS, exclude_defaults=True)
         digest = hashlib.sha256(f"{new.name} {fixed}".encode()).hexdigest().encode()
         fields: dict[str, str | bytes | int] = {
             "name": new.name,
@@ -116,7 +108,7 @@ class Jobs:
         if not pairs:
             raise missing_job(job.id)
         fields = {name.decode(): value.decode() for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
-        status = _status(job, fields, sizes)
+        status = job_status(job.id, job.spec, fields, sizes)
         for name, ledger in sorted(zip(consumers[::2], map(Ledger.parse, consumers[1::2]), strict=True)):
             split = keys.split_key(ledger.split)
             counts = (int(fields.get(f"{counter}.{split}", 0)) for counter in ("started", "complete"))
@@ -131,7 +123,7 @@ class Jobs:
     async def active_loads(self) -> list[dict[Stage, StageLoad]]:
         active = await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)
         replies = await asyncio.gather(*(self._link.run(_READ, job_id.decode()) for job_id in active))
-        return [_loads(sizes) for _, sizes, _ in replies]
+        return [stage_loads(sizes) for _, sizes, _ in replies]
 
     async def counters(self, job_id: str, *names: str) -> list[int]:
         exists, *values = await self._link.call("HMGET", keys.key(job_id, "job"), "name", *names)
@@ -157,8 +149,10 @@ class Jobs:
         return bool(exists and not deleting)
 
     async def change(self, job: StoredJob, change: JobChange) -> None:
-        for name, value in change.model_dump(exclude_none=True).items():
-            await self._link.run(_CHANGE, job.id, name, int(value))
+        if pairs := [
+            part for name, value in change.model_dump(exclude_none=True).items() for part in (name, int(value))
+        ]:
+            await self._link.run(_CHANGE, job.id, *pairs)
 
     async def close(self, job: StoredJob) -> None:
         await self._link.run(_CHANGE, job.id, "closed", 1)
@@ -199,49 +193,3 @@ class Jobs:
             return await self.by_id(job_id)
         await self._link.call("ZREM", keys.JOB_INDEX, entry)
         return None
-
-
-def _loads(sizes: list[int]) -> dict[Stage, StageLoad]:
-    return {
-        "agent": StageLoad(queued=sizes[0], running=sizes[1]),
-        "verifier": StageLoad(queued=sizes[2], running=sizes[3]),
-    }
-
-
-def _status(job: StoredJob, fields: dict[str, str], sizes: list[int]) -> Job:
-    def count(name: str) -> int:
-        return int(fields.get(name, 0))
-
-    stages = _loads(sizes)
-    counts = Counts(
-        queued=sum(load.queued for load in stages.values()),
-        running=sum(load.running for load in stages.values()),
-        **{name: count(name) for name in ("total", "succeeded", "failed", "cancelled")},
-    )
-    # The sum may be past the range of a float, though the mean is not.
-    mean = float(Decimal(fields["reward_sum"]) / count("rewarded")) if count("rewarded") else math.nan
-    phase = _phase(fields, counts)
-    return Job(
-        job_id=job.id,
-        name=job.name,
-        spec=job.spec.model_copy(update={"parallelism": count("parallelism"), "suspend": bool(count("suspend"))}),
-        phase=phase,
-        message=fields.get("stop_message") or ("no rollout succeeded" if phase == "Failed" else None),
-        closed=bool(count("closed")),
-        counts=counts,
-        stages=stages,
-        rewarded=count("rewarded"),
-        mean_reward=mean if math.isfinite(mean) else None,
-        usage=Usage(**{name: count(name) for name in Usage.model_fields}),
-        last_error=Failure.model_validate_json(fields["last_error"]) if "last_error" in fields else None,
-        created_at=moment(count("created_us") // 1000),
-        finished_at=moment(count("finished_at")) if "finished_at" in fields else None,
-    )
-
-
-def _phase(fields: dict[str, str], counts: Counts) -> Phase:
-    if "finished_at" not in fields:
-        return "Suspended" if fields["suspend"] == "1" else "Running" if "started" in fields else "Pending"
-    if fields.get("stopped") == "cancelled":
-        return "Cancelled"
-    return "Failed" if "stopped" in fields or (counts.failed and not counts.succeeded) else "Complete"

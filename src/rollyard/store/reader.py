@@ -54,7 +54,8 @@ class Reader:
             finished = (rollout for rollout in rollouts if "sequence" in rollout.state)
             lacking = {r.number: missing for r in finished if (missing := [n for n in wanted(r) if n not in data])}
             data |= await self._archive.fields(job_id, lacking)
-        if names and not data:
+        # An attempt that was cut short has no ending, so finding nothing is no proof.
+        if names and not data and not await self._link.call("EXISTS", keys.key(job_id, "job")):
             raise missing_job(job_id)
         for rollout in rollouts:
             rollout.data = data

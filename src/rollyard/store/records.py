@@ -3,8 +3,9 @@
 from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.store import keys
-from rollyard.store.jobs import StoredJob, moment
+from rollyard.store.jobs import StoredJob
 from rollyard.store.rollout import StoredRollout
+from rollyard.store.status import moment
 
 
 def record(

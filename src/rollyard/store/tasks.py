@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rollyard.schemas import jsontext
 from rollyard.schemas.errors import ErrorCode, RollyardError
-from rollyard.schemas.jobs import Group, Task, TaskBatch
+from rollyard.schemas.jobs import AddedGroup, Task, TaskBatch
 from rollyard.schemas.rows import row_fields
 from rollyard.store import keys
 from rollyard.store.jobs import StoredJob, missing_job
@@ -28,7 +28,7 @@ class _Prepared(NamedTuple):
     row: bytes
 
 
-async def add_tasks(link: Link, job: StoredJob, batch: TaskBatch) -> list[Group]:
+async def add_tasks(link: Link, job: StoredJob, batch: TaskBatch) -> list[AddedGroup]:
     samples = batch.samples or job.spec.samples_per_task
     groups = []
     for chunk in _chunks([_prepare(job, batch, task, samples) for task in batch.tasks], samples):
@@ -48,7 +48,7 @@ async def add_tasks(link: Link, job: StoredJob, batch: TaskBatch) -> list[Group]
         for task, entry in zip(chunk, entries, strict=True):
             first, position = map(int, entry.split()[:2])
             ids = [keys.rollout_id(job.id, number) for number in range(first, first + samples)]
-            groups.append(Group(group_id=task.group_id, task_id=task.task_id or str(position), rollout_ids=ids))
+            groups.append(AddedGroup(group_id=task.group_id, task_id=task.task_id or str(position), rollout_ids=ids))
     return groups
 
 

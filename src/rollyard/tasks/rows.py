@@ -5,7 +5,7 @@ import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from rollyard.schemas import jsontext
@@ -103,3 +103,10 @@ def _unfit_part(row: dict[str, Any]) -> str:
 def _fields(row: dict[str, Any]) -> str:
     names = [f"{name!r:.40}" for name in islice(row, _FIELDS_SHOWN)] + ["..."] * (len(row) > _FIELDS_SHOWN)
     return f" (found {', '.join(names) or 'no fields'})"
+
+
+def in_parts(tasks: Iterable[Task]) -> Iterator[Iterator[Task]]:
+    """For `add_tasks`, each call of which returns all its groups."""
+    rest = iter(tasks)
+    for first in rest:
+        yield chain([first], islice(rest, 9_999))

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.groups import RolloutGroup
 from rollyard.schemas.records import Rollout
+from rollyard.sequences import unfit
 from rollyard.training.connectors import LearnerConnector, as_groups, build_connectors
 
 Columns: TypeAlias = dict[str, NDArray[Any]]
-"""One sequence or episode: arrays of one length, named as the batch's fields."""
+"""One sequence or episode: arrays of one length."""
 
 # Keeps rewards that differ only by rounding from being scaled up to a full signal.
 _EPSILON = 1e-6
@@ -126,10 +127,8 @@ class Pipeline(ABC, Generic[BatchT]):
     def _filter(self, group: RolloutGroup, dropped: Counter[str]) -> list[_Scored]:
         usable = []
         for rollout in group.rollouts:
-            if rollout.excluded is not None:
-                dropped["excluded"] += 1
-            elif rollout.state != "succeeded":
-                dropped[rollout.state] += 1
+            if cause := unfit(rollout):
+                dropped[cause] += 1
             elif rollout.reward is None:
                 dropped["no_reward"] += 1
             elif not math.isfinite(rollout.reward):

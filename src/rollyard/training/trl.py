@@ -85,7 +85,7 @@ class GRPORollouts:
         """The reward function: each rollout's own reward, or None for one that is left out."""
         for reward, sequences in zip(rollout_reward, rollout_sequences, strict=True):
             log_metric("rollouts/left_out", float(reward is None))
-            log_metric("rollouts/split", float(sequences > 1))
+            log_metric("rollouts/with_breaks", float(sequences > 1))
         return rollout_reward
 
     def _attach(self, trainer: Any) -> None:

@@ -58,7 +58,10 @@ export function otherSteps(transcript) {
 
 function stepRow([number, { kind, ...step }]) {
   if (kind === "event") return [number, h("span.text", step.name), fields(step.data ?? "")];
-  if (kind === "model_call") return [number, h("span.bad", `model call, status ${step.status}`), fields(step.response)];
+  if (kind === "model_call") {
+    const details = [fields(step.response), folded("What was asked", fields(step.request))];
+    return [number, h("span.bad", `model call, status ${step.status}`), details];
+  }
   const { observation, action, next_observation, info } = step;
   const ending = (step.terminated ? ", terminated" : "") + (step.truncated ? ", truncated" : "");
   const details = { observation, action, "next observation": next_observation, ...(Object.keys(info).length && { info }) };

@@ -33,6 +33,9 @@ async function show() {
     if (view.content) {
       draw(view, !arrived);
       arrived = true;
+    } else if (!arrived) {
+      // Or the last page would stand under this one's address.
+      draw({ title: "Waiting", content: [] }, true);
     }
     if (!view.live && !view.behind && !view.trouble) return;
     const rest = view.trouble ? REFRESH_MS : Math.max(REFRESH_MS, REST_FACTOR * (performance.now() - started));

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import Query
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
-from rollyard.schemas.jobs import JOB_ID, Group, Job, JobChange, NewJob, TaskBatch
+from rollyard.schemas.jobs import JOB_ID, AddedGroup, Job, JobChange, NewJob, TaskBatch
 from rollyard.schemas.runner import MAX_WAIT_SECONDS
 from rollyard.server.access import ADMIN, READ, NamedJob, Shared, router
 from rollyard.store import tasks
@@ -65,7 +65,7 @@ async def delete_job(job: str, shared: Shared) -> None:
 
 
 @uploader.post("/jobs/{job}/tasks")
-async def add_tasks(found: NamedJob, batch: TaskBatch, shared: Shared) -> list[Group]:
+async def add_tasks(found: NamedJob, batch: TaskBatch, shared: Shared) -> list[AddedGroup]:
     """Add a group of rollouts for each task. A task whose `group_id` is known is not added again."""
     return await tasks.add_tasks(shared.store.link, found, batch)
 
