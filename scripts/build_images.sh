@@ -11,7 +11,7 @@
 #   kind          build with Docker and load into kind (KIND_CLUSTER_NAME picks the cluster)
 #   testcluster   build into scripts/testcluster, with the Redis image that it cannot pull
 set -euo pipefail
-SELF=$(cd "$(dirname "$0")" && pwd)/$(basename "$0")
+SELF=$(cd "$(dirname "$0")" && pwd -P)/$(basename "$0")
 CALLED_FROM=$PWD
 cd "$(dirname "$SELF")/.."
 

@@ -34,7 +34,7 @@ def retry_job(server: Server, name: str, job_file: Path | None, as_json: bool) -
         job = store.close_job(job_id)
     words = ("watch", job.name) if server.is_cluster else ("run", job_file or "JOB.yaml", "--resume")
     count = sum(map(len, splits.values()))
-    text = f"Job {job.name} ({job_id}) has the {count:,} tasks that failed. Next:\n  {server.command(*words)}"
+    text = f"Job {job.name} ({job_id}) has the failed tasks, {count:,} in all. Next:\n  {server.command(*words)}"
     report(as_json, job.model_dump(mode="json"), text)
 
 
