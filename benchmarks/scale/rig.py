@@ -56,6 +56,7 @@ def start(redis_program: str | None) -> Iterator[Rig]:
     redis_url = f"redis://127.0.0.1:{redis_port}"
     env = {name: value for name, value in os.environ.items() if not name.startswith("ROLLYARD_")}
     env |= {"ROLLYARD_PORT": str(port), "ROLLYARD_REDIS_URL": redis_url, "ROLLYARD_ADMIN_KEY": KEY}
+    env["ROLLYARD_LOG_LEVEL"] = "error"
     with (
         tempfile.TemporaryDirectory() as folder,
         background([redis_program or _find_binary(), *flags, "--dir", folder], stdout=subprocess.DEVNULL) as store,

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from rollyard import RollyardError
+from rollyard import RollyardError, Task
 from tests.support.jobs import Driver, http
 from tests.support.servers import ADMIN_KEY
 
@@ -81,3 +81,13 @@ async def test_pages_from_the_last_task_back(job, filters, expected, limit):
         numbers += [int(rollout["id"].partition(".")[2]) for rollout in page["rollouts"]]
         cursor = page["cursor"]
     assert numbers == expected
+
+
+async def test_a_task_is_found_among_groups_of_any_size(admin):
+    job, wanted = await Driver.start(admin, [], close=False), []
+    for samples in (7, 1, 3, 480, 1, 64, 2):
+        tasks = [Task(input={}, task_id=name) for name in ("other", "wanted")]
+        wanted += (await admin.add_tasks(job.id, tasks, samples=samples))[1].rollout_ids
+    assert [rollout.id async for rollout in admin.iter_rollouts(job.id, task_id="wanted", steps=False)] == wanted
+    url = f"{job.runner.url}/v1/jobs/{job.id}/rollouts?task_id=wanted&descending=true&limit=500"
+    assert [each["id"] for each in (await http("GET", url, ADMIN_KEY))[1]["rollouts"]] == wanted[::-1][:500]

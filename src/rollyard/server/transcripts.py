@@ -21,7 +21,7 @@ async def read_transcript(reader: Reader, job: StoredJob, number: int, query: Tr
     shown = query.attempt or max(stored.tries_of("agent"), default=None)
     if shown and shown not in tries:
         raise RollyardError(f"there is no attempt {shown}; this rollout has had {len(tries)}", ErrorCode.NOT_FOUND)
-    members = await reader.states(job.id, range(stored.state["group"], stored.state["group"] + stored.state["size"]))
+    members = await reader.states(job.id, stored.group_numbers)
     group = [Sample(id=keys.rollout_id(job.id, m.number), state=m.state["state"], reward=m.reward) for m in members]
     [record] = await reader.as_json(job, [stored], steps=False)
     attempts = [AttemptRecord.model_validate(attempt_record(stored, index, steps=False)) for index in tries]

@@ -69,14 +69,22 @@ class Queries:
     async def _matching(
         self, job: StoredJob, numbers: range, query: RolloutQuery, finished: int | None
     ) -> list[StoredRollout]:
-        found = [rollout for rollout in await self._reader.states(job.id, numbers) if _fits(rollout, query, finished)]
-        if query.task_id:
-            await self._reader.fill(job.id, found, StoredRollout.label_fields)
-            found = [rollout for rollout in found if rollout.labels["task_id"] == query.task_id]
+        wanted = await self._of_task(job, numbers, query.task_id) if query.task_id else numbers
+        found = [rollout for rollout in await self._reader.states(job.id, wanted) if _fits(rollout, query, finished)]
         if query.cause:
             errors = await self._reader.errors(job.id, found)
             found = [r for r in found if r.number in errors and cause_of(errors[r.number]).text == query.cause]
         return found
+
+    async def _of_task(self, job: StoredJob, numbers: range, task_id: str) -> list[int]:
+        """One rollout tells its whole group's task, and groups are mostly of one size."""
+        [first] = await self._reader.exactly(job, numbers[:1])
+        read = await self._reader.states(job.id, numbers[:: first.state["size"]])
+        covered = {number for rollout in read for number in rollout.group_numbers}
+        read += await self._reader.states(job.id, (number for number in numbers if number not in covered))
+        await self._reader.fill(job.id, read, StoredRollout.label_fields)
+        wanted = {number for each in read if each.labels["task_id"] == task_id for number in each.group_numbers}
+        return [number for number in numbers if number in wanted]
 
 
 def _read_snapshot(job: StoredJob, text: str, now: list[int]) -> tuple[int, int]:
@@ -87,13 +95,13 @@ def _read_snapshot(job: StoredJob, text: str, now: list[int]) -> tuple[int, int]
 
 
 def _fits(rollout: StoredRollout, query: RolloutQuery, finished: int | None) -> bool:
-    state = rollout.state
+    state, versions = rollout.state, (query.min_policy_version, query.max_policy_version)
     return (
         (finished is None or state.get("sequence", math.inf) <= finished)
         and query.state in (None, state["state"])
         and (query.split is None or keys.split_key(query.split) == state["split"])
         and _between(rollout.reward, query.min_reward, query.max_reward)
-        and _between(rollout.policy_version, query.min_policy_version, query.max_policy_version)
+        and (versions == (None, None) or _between(rollout.policy_version, *versions))
     )
 
 

@@ -34,6 +34,10 @@ class StoredRollout:
         return self.number - int(self.state["group"])
 
     @property
+    def group_numbers(self) -> range:
+        return range(self.state["group"], self.state["group"] + self.state["size"])
+
+    @property
     def row(self) -> bytes:
         return self.data[f"row.{self.state['group']}"]
 
