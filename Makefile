@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # What reads our exports back. RLlib's own extra would hold gymnasium back, so its imports are named.
 JUDGES := trl==1.20.0 datasets==5.2.0 lance-context==0.6.7 atif==1.8.0 ray==2.61.0 dm_tree lz4 ormsgpack scipy tensorboardX
+# WITHOUT=long leaves the tests with that mark out of test-heavy and e2e.
+LESS = $(if $(WITHOUT), and not $(WITHOUT))
 
 .PHONY: demo test test-heavy e2e bench bench-gateway bench-scale lint
 
@@ -32,12 +34,12 @@ test: .venv/dev
 
 # The tests that need torch, a downloaded model, helm, or minutes of CPU.
 test-heavy: .venv/heavy
-	$(BIN)/pytest -m 'heavy and not e2e'
+	$(BIN)/pytest -m 'heavy and not e2e$(LESS)'
 
 # Installs the chart into a namespace of its own. Build the images first: see docs/contributing.md.
 e2e: .venv/dev
 	@test -n "$(CONTEXT)" || { echo "Name the kube context to test on: make e2e CONTEXT=minikube" >&2; exit 2; }
-	ROLLYARD_E2E_CONTEXT="$(CONTEXT)" ROLLYARD_E2E_VALUES="$(VALUES)" $(BIN)/pytest -m e2e tests/e2e
+	ROLLYARD_E2E_CONTEXT="$(CONTEXT)" ROLLYARD_E2E_VALUES="$(VALUES)" $(BIN)/pytest -m 'e2e$(LESS)' tests/e2e
 
 # Needs the test cluster: see docs/benchmarks.md.
 bench: .venv/base

@@ -123,6 +123,7 @@ rollyard.run_agent(agent)
 @needs_gsm8k
 @pytest.mark.heavy
 @pytest.mark.timeout(900)
+@pytest.mark.long
 async def test_all_of_gsm8ks_recorded_solutions_get_their_published_labels(run_job, admin):
     script = """
 import os, rollyard, runpy, sys

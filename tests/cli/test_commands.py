@@ -141,6 +141,7 @@ def test_a_failed_export_leaves_the_old_file(tmp_path):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_init_and_run_from_a_wheel_in_a_fresh_environment(shell):
     def call(*words):
         subprocess.run(words, cwd=shell.folder, env=shell.env, check=True)

@@ -76,6 +76,7 @@ def leftovers(release, job_ids):
     return [f"{each['kind']}/{each['metadata']['name']}" for each in objects] + stored
 
 
+@pytest.mark.long
 def test_cluster_faults_lose_nothing():
     dice = random.Random(SEED)
     with installed("--set", VALUES, adjust=expose) as release:

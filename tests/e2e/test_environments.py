@@ -57,6 +57,7 @@ def coding(release):
     release.kubectl("delete", "pod", "coder", "--wait=false")
 
 
+@pytest.mark.long
 def test_the_right_patch_scores_1_in_each_rows_own_image(coding):
     results = coding(scripted_coder.FIX)
     assert {rollout.task_id: rollout.reward for rollout, _ in results} == {"intervals": 1, "durations": 1, "cache": 1}
@@ -67,17 +68,20 @@ def test_the_right_patch_scores_1_in_each_rows_own_image(coding):
         assert shown == (EXAMPLES / "coding/repos" / rollout.task_id / file).read_text() + "[exit code 0]"
 
 
+@pytest.mark.long
 def test_an_empty_patch_scores_0(coding):
     [(rollout, patch)] = coding(scripted_coder.IDLE, limit=1)
     assert (patch, rollout.reward, rollout.metrics["tests_passed"]) == ("", 0, 2)
 
 
+@pytest.mark.long
 def test_a_patch_that_plants_a_reward_file_scores_0(coding):
     [(rollout, patch)] = coding(scripted_coder.PLANT, limit=1)
     assert '+{"reward": 1}' in patch
     assert (rollout.reward, rollout.metrics["patch_applied"], rollout.metrics["tests_passed"]) == (0, 1, 0)
 
 
+@pytest.mark.long
 def test_a_coding_image_does_not_hold_the_hidden_tests(release):
     search = "grep -rlE 'test_nested|def merge' /app /repo /home"
     options = ["--image=rollyard/coding-intervals:dev", "--restart=Never", "--command"]
@@ -98,6 +102,7 @@ def test_gymnasium_episodes_replay_from_their_seeds(release, job_file, name, tru
     assert endings(rollouts, seed=truncated_seed) == {(False, True)}
 
 
+@pytest.mark.long
 def test_the_openenv_sidecar_scores_each_answer_of_an_episode(release):
     rollouts = run(release, example("openenv/job.yaml"))
     scores, quizzes = set(), set()

@@ -112,11 +112,15 @@ def test_a_pod_template_applies_and_its_sidecar_holds_nothing_up(release):
     release.no_pods("templated")
 
 
-def test_the_math_example_completes_with_both_commands(release, tmp_path):
+@pytest.mark.parametrize("tasks", [2, pytest.param(30, marks=pytest.mark.long)])
+def test_the_math_example_completes_with_both_commands(release, tmp_path, tasks):
+    release.kubectl("delete", "rolloutjob", "math", "math-calculator", "--ignore-not-found")
+    job = yaml.safe_load((MATH / "job.yaml").read_text())
+    job["spec"]["tasks"]["limit"] = tasks
     calculator = yaml.safe_load((MATH / "job-calculator.yaml").read_text())
     calculator["spec"]["tasks"]["limit"] = 2
     release.kubectl("apply", "-f", "-", stdin=calculator)
-    release.kubectl("apply", "-f", MATH / "job.yaml")
+    release.kubectl("apply", "-f", "-", stdin=job)
     release.kubectl(
         "wait", "--for=condition=Complete", "--timeout=800s", "rolloutjob/math", "rolloutjob/math-calculator"
     )
@@ -124,10 +128,10 @@ def test_the_math_example_completes_with_both_commands(release, tmp_path):
     out = tmp_path / "math.jsonl"
     release.rollyard("export", "math", "--out", out, cwd=tmp_path)
     records = [json.loads(line) for line in out.read_text().splitlines()]
-    assert [(each["task_id"], each["sample"]) for each in records] == [(str(n // 4), n % 4) for n in range(120)]
+    assert [(each["task_id"], each["sample"]) for each in records] == [(str(n // 4), n % 4) for n in range(4 * tasks)]
     assert all(each["state"] == "succeeded" and each["reward"] in (0, 1) for each in records)
     assert all(each["steps"][0]["trainable"] and each["steps"][0]["completion_token_ids"] for each in records)
-    mean = sum(each["reward"] for each in records) / 120
+    mean = sum(each["reward"] for each in records) / len(records)
     assert release.status("math")["meanReward"] == pytest.approx(mean, abs=1e-4)
     assert [(each.state, bool(each.steps)) for each in release.rollouts("math-calculator")] == [("succeeded", True)] * 4
     release.no_pods("math")

@@ -70,6 +70,7 @@ def test_grading_agrees_with_every_published_label():
 @needs_gsm8k
 @pytest.mark.heavy
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_replayed_gsm8k_rollouts_get_the_published_labels(tmp_path):
     tasks = tmp_path / "gsm8k.jsonl"
     assert download("--from", GSM8K, "--limit", "30", "--out", tasks).returncode == 0

@@ -13,6 +13,7 @@ from rollyard import AsyncRolloutStore, RollyardError, Task
 from rollyard.schemas.columns import SCHEMA
 from rollyard.schemas.runner import Report
 from rollyard.store import keys
+from rollyard.store.archive.files import Files
 from rollyard.store.archive.segments import runs
 from tests.support import s3
 from tests.support.columns import to_record
@@ -211,3 +212,15 @@ async def test_an_archive_error_that_has_passed_is_forgotten(serving, redis):
         job = await Driver.start(store)
         redis.client.hset(keys.key(job.id, "job"), "archive_error", "Redis was away")
         await until(lambda: not redis.client.hexists(keys.key(job.id, "job"), "archive_error"))
+
+
+def test_a_deletion_that_leaves_a_file_is_to_be_repeated(tmp_path, monkeypatch):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/segment.parquet").touch()
+    archive = Files(str(tmp_path))
+    monkeypatch.setattr(archive, "delete", lambda _: None)
+    with pytest.raises(RollyardError, check=lambda error: error.code == "unavailable"):
+        archive.delete_job("job")
+    monkeypatch.undo()
+    archive.delete_job("job")
+    assert not list(tmp_path.iterdir())

@@ -25,6 +25,7 @@ def mean_return(weights, episodes):
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_the_example_learns_to_balance_within_twenty_iterations():
     done = subprocess.run([sys.executable, TRAIN, "--iterations", "20"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -193,6 +193,7 @@ def test_a_run_that_gets_nothing_to_train_on_stops_and_says_why(store, job, tmp_
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_the_example_moves_the_weights_and_the_policy_version(tmp_path):
     pytest.importorskip("trl", reason=WHY)
     import torch

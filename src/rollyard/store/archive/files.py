@@ -75,6 +75,14 @@ class Files:
         with _explained(folder), suppress(FileNotFoundError):
             self.system.delete_dir(f"{self.root}/{folder}")
 
+    def delete_job(self, job_id: str) -> None:
+        """Looks afterwards, since a deletion in S3 can return with a file left, and nothing would come back for it."""
+        self.delete(job_id)
+        everything = pyarrow.fs.FileSelector(f"{self.root}/{job_id}", recursive=True, allow_not_found=True)
+        with _explained(job_id), suppress(FileNotFoundError):
+            if any(found.is_file for found in self.system.get_file_info(everything)):
+                raise OSError("some of its files have not been deleted yet")
+
     def _rows(self, name: str) -> dict[int, Row]:
         """By rollout number."""
         columns = ["sequence", "stored.number", "stored.receipt", "stored.state"]

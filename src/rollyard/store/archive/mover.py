@@ -81,7 +81,7 @@ class Mover:
         await self._link.run(_MARK, job.id, "deleting", 1)
         archived, planned = await self._link.call("HMGET", keys.key(job.id, "job"), "archived", "plan")
         if self._archive.url and (archived or planned):
-            await asyncio.to_thread(lambda: self._archive.files.delete(job.id))
+            await asyncio.to_thread(lambda: self._archive.files.delete_job(job.id))
         await self._jobs.delete(job)
 
     async def _tend(self, entry: bytes) -> bool:
@@ -133,7 +133,7 @@ class Mover:
             await self._link.run(_COMMIT, job.id, f"{last} {token}", last, segment)
         finally:
             if not await self._jobs.is_kept(job.id):
-                await asyncio.to_thread(lambda: self._archive.files.delete(job.id))
+                await asyncio.to_thread(lambda: self._archive.files.delete_job(job.id))
 
     async def _write(self, job: StoredJob, name: str, rollouts: list[StoredRollout], receipts: dict[int, int]) -> None:
         def begin() -> "Draft":
