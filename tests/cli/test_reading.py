@@ -1,13 +1,17 @@
 """Following a job, finding out why it failed, and running those tasks again."""
 
 import shlex
+import signal
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
 import pytest
 
+from rollyard import RolloutStore
 from rollyard.cli.progress import Pace
 from rollyard.cli.transcript import say_rollout
+from rollyard.local.network import answers
 from rollyard.schemas.records import EnvStep, ModelCall
 from rollyard.store.tally import pass_at_k
 from tests.support.conversations import rollout_of
@@ -104,3 +108,20 @@ async def test_ui_serves_a_data_directory_with_a_key_that_only_reads(shell):
     assert [(await http(*how))[0] for how in [("GET", job), ("GET", job, key), ("DELETE", job, key)]] == [401, 200, 403]
     serving.terminate()
     assert "Traceback" not in serving.communicate()[1]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_ui_stops_quietly_while_a_browser_is_busy(shell, tmp_path, stop):
+    with RolloutStore.open(tmp_path / ".rollyard"):
+        port = free_port()
+        serving = shell.start("ui", "--port", str(port))
+        assert serving.stderr.readline() == "Ctrl-C closes it.\n"
+
+        def browse(count):
+            if count == 40:
+                serving.send_signal(stop)
+            return answers(f"http://127.0.0.1:{port}", "/healthz")
+
+        with ThreadPoolExecutor(8) as browser:
+            assert all(list(browser.map(browse, range(200)))[:8])
+        assert (serving.communicate(timeout=60)[1], serving.returncode) == ("", 0)

@@ -1,11 +1,12 @@
 """`rollyard ui`."""
 
-import asyncio
 import os
 import socket
 import sys
 import threading
+import time
 import webbrowser
+from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import quote, urlsplit
 
@@ -28,10 +29,15 @@ def open_dashboard(server: Server, name: str | None, port: int | None, browse: b
         if server.url:
             _announce(url.rstrip("/") + page, browse, as_json)
             return
-        with _listen(port) as listener, suppress(KeyboardInterrupt):
+        listener = _listen(port)
+        with suppress(KeyboardInterrupt):
+            # This thread only waits: an interrupt that lands in busy code, such as a finalizer, can be lost.
+            relay = _in_background(_relay, listener, url)
             _announce(url_of(listener) + page, browse, as_json)
             note("Ctrl-C closes it.")
-            asyncio.run(_relay(listener, url))
+            # A signal that a starting thread takes wakes nobody.
+            while relay.is_alive():
+                time.sleep(0.2)
 
 
 def _view(server: Server, store: RolloutStore, name: str | None) -> str:
@@ -58,27 +64,32 @@ def _announce(link: str, browse: bool, as_json: bool) -> None:
     has_display = sys.platform == "darwin" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
     if browse and (os.environ.get("BROWSER") or (has_display and sys.stdout.isatty())):
         # Some browsers' commands return only when the window closes.
-        opening = threading.Thread(target=webbrowser.open, args=(link,), daemon=True)
-        opening.start()
-        opening.join(timeout=2)
+        _in_background(webbrowser.open, link).join(timeout=2)
 
 
-async def _relay(listener: socket.socket, url: str) -> None:
+def _in_background(work: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _relay(listener: socket.socket, url: str) -> None:
     target = urlsplit(url)
 
-    async def pipe(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def pipe(source: socket.socket, sink: socket.socket) -> None:
         with suppress(OSError):
-            while data := await reader.read(1 << 16):
-                writer.write(data)
-                await writer.drain()
-        writer.close()
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
 
-    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError, asyncio.CancelledError):
-            replies, requests = await asyncio.open_connection(target.hostname, target.port)
-            await asyncio.gather(pipe(reader, requests), pipe(replies, writer))
-        writer.close()
+    def serve(browser: socket.socket) -> None:
+        with suppress(OSError), browser, socket.create_connection((target.hostname, target.port or 80)) as server:
+            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            replies = _in_background(pipe, server, browser)
+            pipe(browser, server)
+            replies.join()
 
-    # Not `serve_forever`, which on Ctrl-C would wait for the browser to close its connections.
-    await asyncio.start_server(serve, sock=listener)
-    await asyncio.Event().wait()
+    while True:
+        with suppress(ConnectionAbortedError):
+            _in_background(serve, listener.accept()[0])
