@@ -41,6 +41,17 @@ def test_a_fork_of_the_owner_does_not_keep_the_child(tmp_path):
     assert child.returncode == 128 + signal.SIGTERM
 
 
+@pytest.mark.parametrize(("log_bytes", "whole"), [(0, True), (200_000, False)])
+def test_a_log_is_cut_only_if_asked_and_keeps_the_last_words(tmp_path, log_bytes, whole):
+    printed = "".join(f"{number}\n" for number in range(1, 300_001)) + "last words\n"
+    program = Program(["sh", "-c", "seq 300000; echo last words >&2"], log_bytes=log_bytes)
+    with owned(program, tmp_path / "child.log") as child:
+        child.wait()
+    kept = (tmp_path / "child.log").read_text()
+    assert printed.endswith(kept)
+    assert kept == printed if whole else 1 << 16 <= len(kept) <= log_bytes
+
+
 def test_redis_is_private_and_keeps_acknowledged_writes(tmp_path):
     data_dir = tmp_path / ("long name " * 15) / 'it\'s "é"'
     with embedded_redis(data_dir) as url, redis.from_url(url) as client:

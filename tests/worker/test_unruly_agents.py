@@ -111,7 +111,7 @@ def test_printing_and_forking_harm_nothing_else(shell, isolation):
     records = shell.records("out.jsonl")
     assert [record["reward"] for record in records] == [1, 1, 1]
     assert records[0]["output"] < 200 << 20
-    assert most_disk < 1 << 30
+    assert most_disk < 17 << 20
     assert disk_use(shell.folder / "tmp") < 1 << 20
     assert not any(map(is_alive, pids_in(shell.folder / "pids", 50)))
 

@@ -27,6 +27,8 @@ class Program:
     """Descriptors that it inherits."""
     grace_seconds: float = 10
     """From SIGTERM to SIGKILL."""
+    log_bytes: int = 0
+    """The size past which its log is cut back to the end. 0 keeps it all."""
 
 
 def python_module(name: str, *arguments: str) -> list[str]:
@@ -65,7 +67,7 @@ def start(program: Program, lifeline: Path, log: Path) -> subprocess.Popen[bytes
     with open_private(lifeline) as watched, open_private(log) as output:
         script = [sys.executable, "-I", "-S", tether.__file__, str(watched.fileno()), str(program.grace_seconds)]
         process = subprocess.Popen(
-            [*script, *program.command],
+            [*script, str(program.log_bytes), *program.command],
             env=program.env,
             cwd=program.cwd,
             stdin=subprocess.DEVNULL,

@@ -28,6 +28,7 @@ _LEAST_START_SECONDS = 60
 _HEALTHY_SECONDS = 600
 _IDLE_CRASHES = 3
 _TAIL_CHARACTERS = 2000
+# Sessions print straight to the log, of which only the end is ever read.
 _LOG_BYTES = 16 << 20
 
 
@@ -39,14 +40,6 @@ class Worker:
 
     def tail(self) -> str:
         return log_tail(self.log)[-_TAIL_CHARACTERS:]
-
-    def trim_log(self) -> None:
-        """Sessions print straight to the log, of which only the end is ever read."""
-        if self.log.stat().st_size > _LOG_BYTES:
-            tail = self.tail()
-            os.truncate(self.log, 0)
-            with self.log.open("ab") as file:
-                file.write(f"{tail}\n".encode())
 
 
 @asynccontextmanager
@@ -63,7 +56,7 @@ async def running(job: Job, command: Sequence[str], env: Mapping[str, str], work
         log = journal.folder / "worker.log"
         try:
             process = held.enter_context(
-                owned(Program(command, env, workdir, [journal.descriptor], _STOP_SECONDS), log)
+                owned(Program(command, env, workdir, [journal.descriptor], _STOP_SECONDS, _LOG_BYTES), log)
             )
         except OSError as error:
             raise RollyardError(f"cannot start the worker in {workdir}: {error.strerror}") from None
@@ -100,7 +93,6 @@ async def keep_session_process(
             while (code := worker.process.returncode) is None:
                 if time.monotonic() - started > start_seconds and not worker.journal.begun:
                     raise _hopeless(f"{what} has not called rollyard.run_agent in {start_seconds} s", worker.tail())
-                worker.trim_log()
                 await asyncio.sleep(_LOOK_SECONDS)
             tail, leased = worker.tail(), worker.journal.has_leases
             if not code and not worker.journal.begun:

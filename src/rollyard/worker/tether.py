@@ -1,8 +1,9 @@
 """Runs a command for as long as somebody holds a lock, and leaves none of its descendants behind.
 
-    python tether.py LIFELINE_FD GRACE_SECONDS COMMAND...
+    python tether.py LIFELINE_FD GRACE_SECONDS LOG_BYTES COMMAND...
 
 Owners hold a shared flock on the lifeline's file. The kernel drops it however they end, `kill -9` included.
+Unless LOG_BYTES is 0, stdout is a file open for appending, which is cut back to its end when it would pass that size.
 This file runs as a script, so it imports nothing of ours.
 """
 
@@ -21,6 +22,7 @@ from contextlib import suppress
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _OPEN_FILES = 10240
+_CHUNK_BYTES = 1 << 16
 
 
 def adopt_orphans() -> None:
@@ -79,10 +81,25 @@ def _allow_many_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard) if hard > 0 else _OPEN_FILES, hard))
 
 
-def _start(command: list[str]) -> int:
+def _keep_log(pipe: int, most_bytes: int) -> None:
+    """Behind a pipe the command waits its turn, so it cannot print faster than the file is cut."""
+    end = b""
+    while chunk := os.read(pipe, _CHUNK_BYTES):
+        end = (end + chunk)[-_CHUNK_BYTES:]
+        # A full disk must not block the command.
+        with suppress(OSError):
+            if os.fstat(1).st_size + len(chunk) > most_bytes:
+                os.ftruncate(1, 0)
+                chunk = end
+            os.write(1, chunk)
+
+
+def _start(command: list[str], output: int) -> int:
     if pid := os.fork():
         return pid
     try:
+        os.dup2(output, 1)
+        os.dup2(output, 2)
         os.setsid()
         _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
         os.execvp(command[0], command)
@@ -92,12 +109,16 @@ def _start(command: list[str]) -> int:
         os._exit(127)
 
 
-def _run(lifeline: int, grace: float, command: list[str]) -> int:
+def _run(lifeline: int, grace: float, log_bytes: int, command: list[str]) -> int:
     os.set_inheritable(lifeline, False)
     highest_file = max(map(int, os.listdir("/dev/fd")))  # noqa: PTH208
     adopt_orphans()
     _allow_many_files()
-    child = _start(command)
+    printed, output = os.pipe()
+    child = _start(command, output if log_bytes else 1)
+    os.close(output)
+    logging = threading.Thread(target=_keep_log, args=(printed, log_bytes), daemon=True)
+    logging.start()
 
     def stop_when_let_go() -> None:
         # Kept until we exit, so that a new owner waits instead of attaching to what is being stopped.
@@ -114,6 +135,8 @@ def _run(lifeline: int, grace: float, command: list[str]) -> int:
     signal_group(child, signal.SIGKILL)
     while sum(kill_child(pid) for pid in children()):
         pass
+    # Not for ever: without /proc, a descendant may be left holding the pipe.
+    logging.join(2)
     # Inherited locks go before the lifeline, so that whoever gets that one finds the others free.
     os.closerange(3, lifeline)
     os.closerange(lifeline + 1, highest_file + 1)
@@ -121,4 +144,4 @@ def _run(lifeline: int, grace: float, command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_run(int(sys.argv[1]), float(sys.argv[2]), sys.argv[3:]))
+    sys.exit(_run(int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]), sys.argv[4:]))
