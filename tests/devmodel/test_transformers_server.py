@@ -50,6 +50,7 @@ def fresh_logprobs(torch, model, ids):
     return logprobs[range(len(ids) - 1), ids[1:]].tolist()
 
 
+@pytest.mark.long
 async def test_one_forward_pass_reproduces_the_logprobs_of_batched_conversations(torch, transformers, tokenizer):
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     batch_sizes = []

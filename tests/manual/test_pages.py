@@ -9,7 +9,12 @@ import pytest
 
 from tests.support.manual import PAGES, ROOT, Reader, blocks
 
-RUNNABLE = [page for page in PAGES if any(block.runs_here for block in blocks(page))]
+# The cluster's test of the manual follows the whole README as well.
+RUNNABLE = [
+    pytest.param(page, id=page.stem, marks=[pytest.mark.long] if page.name == "README.md" else [])
+    for page in PAGES
+    if any(block.runs_here for block in blocks(page))
+]
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +26,7 @@ def math_data(tmp_path_factory):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", RUNNABLE)
 def test_a_pages_commands_work_in_order(page, math_data, tmp_path):
     if page.name != "README.md":
         shutil.copytree(math_data, tmp_path / ".rollyard")
