@@ -28,7 +28,7 @@ _LEAST_START_SECONDS = 60
 _HEALTHY_SECONDS = 600
 _IDLE_CRASHES = 3
 _TAIL_CHARACTERS = 2000
-# Sessions print straight to the log, of which only the end is ever read.
+# The log takes all that sessions print, and only its end is ever read.
 _LOG_BYTES = 16 << 20
 
 
