@@ -10,7 +10,7 @@ from benchmarks.harness import markdown_table, say
 from benchmarks.scale.rig import KEY, Rig, expect, open_job
 from rollyard import AsyncRolloutStore
 from rollyard.client.runner import RunnerClient
-from rollyard.store import keys
+from rollyard.store.redis import keys
 
 _ATTEMPTS_PER_POD = 8
 _HEARTBEAT_SECONDS = 2

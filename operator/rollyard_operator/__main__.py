@@ -9,8 +9,8 @@ import uvloop
 from pydantic import ValidationError
 
 from rollyard.client.asynchronous import AsyncRolloutStore
+from rollyard.common.logs import log_as_json
 from rollyard.kube.api import GROUP, PLURAL, VERSION, Cluster, in_cluster
-from rollyard.logs import log_as_json
 from rollyard.schemas.errors import explain
 from rollyard_operator import metrics
 from rollyard_operator.controller import JobController

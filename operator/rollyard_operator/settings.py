@@ -3,7 +3,7 @@
 from pydantic import SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from rollyard.logs import Level
+from rollyard.common.logs import Level
 
 
 class Settings(BaseSettings):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
-from rollyard.schemas import jsontext
+from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard_operator.manifests import AGENT, COLLECTOR, SETUP_ANNOTATION
 from rollyard_operator.problems import Problem

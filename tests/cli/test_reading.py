@@ -13,7 +13,7 @@ from rollyard.cli.progress import Pace
 from rollyard.cli.transcript import say_rollout
 from rollyard.local.network import answers
 from rollyard.schemas.records import EnvStep, ModelCall
-from rollyard.store.tally import pass_at_k
+from rollyard.store.summaries.totals import pass_at_k
 from tests.support.conversations import rollout_of
 from tests.support.jobs import Driver, http
 from tests.support.servers import free_port

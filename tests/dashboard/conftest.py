@@ -4,7 +4,7 @@ import shutil
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from rollyard.schemas.viewer import viewer_key
+from rollyard.common.viewer import viewer_key
 from tests.support.servers import ADMIN_KEY
 
 # No name resolves, so the browser itself calls nobody either.

@@ -7,7 +7,7 @@ import pytest
 from playwright.async_api import expect
 
 from rollyard import Task
-from rollyard.schemas.viewer import viewer_key
+from rollyard.common.viewer import viewer_key
 from tests.support.jobs import Driver
 from tests.support.sample_job import sample_job
 from tests.support.servers import ADMIN_KEY

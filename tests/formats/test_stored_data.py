@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rollyard import AsyncRolloutStore, RollyardError
-from rollyard.store.keys import FORMAT
+from rollyard.store.redis.keys import FORMAT
 from tests.support.jobs import Driver
 from tests.support.sample_job import TASKS, everything
 

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from rollyard import AsyncRolloutStore
-from rollyard.store.keys import FORMAT
+from rollyard.store.redis.keys import FORMAT
 from tests.support.sample_job import everything, sample_job
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from rollyard import AsyncRolloutStore
+from rollyard.common.viewer import viewer_key
 from rollyard.dialects import DIALECTS
-from rollyard.schemas.viewer import viewer_key
 from tests.server.scene import MODEL_KEY, Scene, operations
 from tests.support.jobs import Driver, http
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess

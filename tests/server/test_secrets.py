@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from rollyard import AsyncRolloutStore
 from rollyard.server.settings import Settings
-from rollyard.store.judge import without_keys
+from rollyard.store.attempts.judge import without_keys
 from tests.support.jobs import Driver, http
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from rollyard import AsyncRolloutStore, RollyardError, Task
 from rollyard.schemas.columns import SCHEMA
 from rollyard.schemas.runner import Report
-from rollyard.store import keys
 from rollyard.store.archive.files import Files
 from rollyard.store.archive.segments import runs
+from rollyard.store.redis import keys
 from tests.support import s3
 from tests.support.columns import to_record
 from tests.support.jobs import Driver

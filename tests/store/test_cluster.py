@@ -8,13 +8,14 @@ import pytest
 from redis.crc import key_slot
 
 from rollyard import AsyncRolloutStore, RollyardError
-from rollyard.store import keys
-from rollyard.store.link import Link, RedisFullError, Script
-from rollyard.store.wakes import Wakes
+from rollyard.store.redis import keys
+from rollyard.store.redis.link import Link, RedisFullError
+from rollyard.store.redis.scripts import Script
+from rollyard.store.redis.wakes import Wakes
 from tests.support.jobs import Driver
 from tests.support.servers import ADMIN_KEY, RedisClusterProcesses, ServerProcess
 
-PROBE = Script("probe_room", when_full=False)
+PROBE = Script("jobs/probe_room", when_full=False)
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 
 from rollyard import RollyardError
 from rollyard.schemas.records import EnvStep
-from rollyard.store import keys
+from rollyard.store.redis import keys
 from tests.support.jobs import Driver, http
 from tests.support.servers import ADMIN_KEY
 from tests.support.upstream import HELLO, ScriptedModel, start

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollyard.store.causes import cause_of
-from rollyard.store.histogram import Bins
+from rollyard.store.reading.causes import cause_of
+from rollyard.store.summaries.histogram import Bins
 from tests.support.jobs import VERIFIER, Driver
 from tests.support.upstream import HELLO, ScriptedModel, sdk, vllm_reply
 

@@ -2,7 +2,7 @@
 
 from pydantic_core import to_jsonable_python
 
-from rollyard.schemas import jsontext
+from rollyard.common import jsontext
 from rollyard.schemas.columns import _JSON_TEXT, _ROLLOUT_FIELDS, _STEP_FIELDS
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollyard.agent.steps import StepBuffer
-from rollyard.schemas.limits import MAX_STEP_BYTES, over_limit
+from rollyard.common.limits import MAX_STEP_BYTES, over_limit
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI, OpenAI

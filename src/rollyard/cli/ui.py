@@ -14,9 +14,9 @@ from rollyard.cli.jobs import is_rollout_id
 from rollyard.cli.output import note, report
 from rollyard.cli.server import PATIENCE, Server
 from rollyard.client.blocking import RolloutStore
+from rollyard.common.viewer import viewer_key
 from rollyard.local.network import listen, url_of
 from rollyard.schemas.errors import RollyardError
-from rollyard.schemas.viewer import viewer_key
 
 # One port for every run keeps saved links working.
 _USUAL_PORT = 8471

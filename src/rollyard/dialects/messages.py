@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from rollyard.common import jsontext
 from rollyard.dialects.messages_request import RAW_ARGUMENTS, assistant_message
 from rollyard.dialects.turns import Turn, Usage, new_id
 from rollyard.dialects.wire import as_object, named_events
-from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 
 # Clients expect thinking to be signed. Nothing checks this one.

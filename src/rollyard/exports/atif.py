@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
+from rollyard.common import jsontext
 from rollyard.dialects.messages_request import RAW_ARGUMENTS
 from rollyard.dialects.wire import pick, without
 from rollyard.exports.conversations import Conversation, Message, as_text, to_conversations
 from rollyard.exports.tally import Tally
 from rollyard.exports.written import Written
-from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.records import EnvStep, Event, ModelCall, Rollout
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rollyard.common import jsontext
 from rollyard.dialects import DIALECTS
 from rollyard.dialects.wire import MISSHAPEN, as_object, pick, was_aborted
-from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import ModelCall, Rollout

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rollyard.common import jsontext
 from rollyard.dialects.wire import without
 from rollyard.exports.batches import batches
 from rollyard.exports.conversations import Message, as_text, to_conversations
 from rollyard.exports.tally import Tally
 from rollyard.exports.written import Written
-from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import ModelCall, Rollout

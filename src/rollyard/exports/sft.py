@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import IO
 
+from rollyard.common import jsontext
 from rollyard.exports.conversations import Conversation, to_conversations
 from rollyard.exports.tally import Tally
 from rollyard.exports.written import Written
-from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.records import Rollout
 

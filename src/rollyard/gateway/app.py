@@ -9,19 +9,19 @@ from dataclasses import dataclass
 
 from starlette.types import Receive, Scope, Send
 
+from rollyard.common import jsontext
 from rollyard.dialects import DIALECTS, Dialect, model_card, model_list
 from rollyard.dialects.wire import MISSHAPEN
 from rollyard.gateway import retries
 from rollyard.gateway.http import Reply, parse_body, read_body, send_reply
 from rollyard.gateway.pipeline import Ask, Outcome, Pipeline
 from rollyard.gateway.upstream import Upstream
-from rollyard.schemas import jsontext
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError
 from rollyard.schemas.spec import ModelUse
-from rollyard.store import credentials
-from rollyard.store.credentials import Grant
-from rollyard.store.keys import AttemptId
-from rollyard.store.link import patiently
+from rollyard.store.jobs import credentials
+from rollyard.store.jobs.credentials import Grant
+from rollyard.store.redis.keys import AttemptId
+from rollyard.store.redis.link import with_retries
 from rollyard.store.store import Store
 
 # For a caller that does not say how long it will wait.
@@ -60,7 +60,7 @@ class Gateway:
             if scope["method"] == "POST" and path in _DIALECT_AT:
                 reply = await self._call(grant.attempt, use, dialect, headers, receive)
             elif scope["method"] == "GET" and path.startswith(_MODELS):
-                await patiently(self._store.reader.live, grant.attempt)
+                await with_retries(self._store.reader.live, grant.attempt)
                 reply = Reply(200, jsontext.dumps(model_list(use.name) if path == _MODELS else model_card(use.name)))
             else:
                 raise RollyardError(f"{scope['method']} {path} is not supported by the gateway", ErrorCode.NOT_FOUND)

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from starlette.types import Receive, Send
 
-from rollyard.schemas import jsontext
+from rollyard.common import jsontext
+from rollyard.common.limits import over_limit
 from rollyard.schemas.errors import ErrorCode, RollyardError
-from rollyard.schemas.limits import over_limit
 
 MAX_BODY_BYTES = 64 << 20
 

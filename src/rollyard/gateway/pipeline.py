@@ -8,22 +8,22 @@ from typing import Any
 import orjson
 import pydantic_core
 
+from rollyard.common import jsontext
 from rollyard.dialects import Dialect
 from rollyard.dialects.wire import MISSHAPEN, was_aborted
 from rollyard.gateway import engines, metrics
 from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, without_key
 from rollyard.gateway.engines import Tokens
 from rollyard.gateway.upstream import Upstream
-from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.registry import Model
 from rollyard.schemas.spec import ModelUse
-from rollyard.store.calls import Admission
-from rollyard.store.keys import AttemptId
-from rollyard.store.link import patiently
+from rollyard.store.models.weights import View
+from rollyard.store.redis.keys import AttemptId
+from rollyard.store.redis.link import with_retries
+from rollyard.store.steps.model_calls import Admission
 from rollyard.store.store import Store
-from rollyard.store.weights import View
 
 # The agent's request was at fault; any other error is the model server's.
 _AGENT_STATUSES = (400, 413, 422)
@@ -63,7 +63,7 @@ class Pipeline:
         started, model = time.monotonic(), None
         try:
             try:
-                if not (model := await patiently(self._store.registry.get, name)):
+                if not (model := await with_retries(self._store.registry.get, name)):
                     raise ModelFailure(f"model {name!r} is not registered")
                 outcome = await self._sample(ask, model, admission, _overridden(ask.translated, sampling))
             except ModelFailure as failure:

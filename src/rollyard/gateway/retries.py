@@ -4,9 +4,9 @@ import asyncio
 from typing import Literal
 
 from rollyard.schemas.base import JsonObject
-from rollyard.store.calls import Call
-from rollyard.store.keys import AttemptId
-from rollyard.store.link import patiently
+from rollyard.store.redis.keys import AttemptId
+from rollyard.store.redis.link import with_retries
+from rollyard.store.steps.model_calls import Call
 from rollyard.store.store import Store
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.25
@@ -35,7 +35,7 @@ async def claim(store: Store, attempt: AttemptId, digest: str, caller: str) -> s
     while True:
         calls = await store.calls.find(attempt, digest)
         owners = {call.owner for call in calls if call.owner}
-        dead = {owner for owner in owners if not await patiently(store.replicas.is_alive, owner)}
+        dead = {owner for owner in owners if not await with_retries(store.replicas.is_alive, owner)}
         changes = match(calls, dead)
         if all([await store.calls.change(attempt, call.name, action, call.caller, caller) for action, call in changes]):
             return next((call.name for action, call in changes if action == "claim"), None)
@@ -49,8 +49,8 @@ async def outcome(store: Store, attempt: AttemptId, digest: str, name: str) -> J
         if call is None:
             return None
         if entry := call.entry:
-            return await patiently(store.calls.stored_step, attempt, entry)
-        if not await patiently(store.replicas.is_listed, call.owner or ""):
+            return await with_retries(store.calls.stored_step, attempt, entry)
+        if not await with_retries(store.replicas.is_listed, call.owner or ""):
             await store.calls.change(attempt, name, "drop", call.caller)
         await asyncio.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -4,11 +4,11 @@ import asyncio
 import zlib
 from hashlib import blake2b
 
+from rollyard.common import jsontext
 from rollyard.gateway.endpoint import Answer, Endpoint, Unreachable
-from rollyard.schemas import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.registry import Model
-from rollyard.store.keys import AttemptId
+from rollyard.store.redis.keys import AttemptId
 
 
 def preference(urls: list[str], job_id: str, number: int) -> list[str]:

@@ -8,7 +8,7 @@ from datetime import datetime
 import pyarrow as pa
 from pydantic import BaseModel
 
-from rollyard.schemas import jsontext
+from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.records import EnvStep, Event, ModelCall, Rollout
 

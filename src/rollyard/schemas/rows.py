@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from rollyard.schemas import jsontext
+from rollyard.common import jsontext
+from rollyard.common.limits import MAX_ROW_BYTES, MAX_ROW_DEPTH, over_limit
 from rollyard.schemas.base import JsonObject
-from rollyard.schemas.limits import MAX_ROW_BYTES, MAX_ROW_DEPTH, over_limit
 from rollyard.schemas.spec import JobSpec
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from rollyard.common.limits import MAX_ATTEMPT_STEPS
 from rollyard.schemas.base import Reply, Request, Stage
-from rollyard.schemas.limits import MAX_ATTEMPT_STEPS
 from rollyard.schemas.records import EnvStep, Event
 
 MAX_BATCH = 256

@@ -14,8 +14,8 @@ from prometheus_client import disable_created_metrics
 from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
+from rollyard.common.logs import log_as_json
 from rollyard.local.network import listen
-from rollyard.logs import log_as_json
 from rollyard.schemas.errors import ErrorCode, RollyardError, explain
 from rollyard.server.app import create_app
 from rollyard.server.services import Services

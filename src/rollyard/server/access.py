@@ -7,14 +7,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 
+from rollyard.common.viewer import viewer_key
 from rollyard.gateway.http import parse_body, read_body
 from rollyard.local.network import is_loopback
 from rollyard.schemas.errors import ErrorCode, ErrorReply, RollyardError
-from rollyard.schemas.viewer import viewer_key
 from rollyard.server.services import Services
-from rollyard.store import credentials
-from rollyard.store.credentials import Grant
-from rollyard.store.jobs import StoredJob
+from rollyard.store.jobs import credentials
+from rollyard.store.jobs.credentials import Grant
+from rollyard.store.jobs.lifecycle import StoredJob
 
 ADMIN = "admin"
 READ = "read"

@@ -1,11 +1,12 @@
 """What a runner and its attempt are told of a rollout. Hidden fields are kept from the agent here, and only here."""
 
-from rollyard.schemas import jsontext
+from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
-from rollyard.store import credentials, keys
-from rollyard.store.jobs import StoredJob
-from rollyard.store.keys import AttemptId
-from rollyard.store.rollout import StoredRollout
+from rollyard.store.jobs import credentials
+from rollyard.store.jobs.lifecycle import StoredJob
+from rollyard.store.redis import keys
+from rollyard.store.redis.keys import AttemptId
+from rollyard.store.rollouts.stored import StoredRollout
 
 
 def identity(job: StoredJob, rollout: StoredRollout) -> JsonObject:

@@ -46,7 +46,7 @@ class Metrics(Collector):
         return [*gauges, GaugeMetricFamily("rollyard_redis_up", "Whether all of Redis answers.", bool(gauges))]
 
     async def _loads(self) -> list[GaugeMetricFamily]:
-        jobs = await self._store.jobs.active_loads()
+        jobs = await self._store.statuses.active_loads()
         queued = GaugeMetricFamily("rollyard_rollouts_queued", "Rollouts that wait for an attempt.", labels=["stage"])
         running = GaugeMetricFamily("rollyard_rollouts_running", "Rollouts with a live attempt.", labels=["stage"])
         for stage in get_args(Stage):

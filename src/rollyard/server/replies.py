@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import Response
 
-from rollyard.schemas import jsontext
+from rollyard.common import jsontext
 
 
 def json_reply(content: Any, status: int = 200) -> Response:

@@ -3,8 +3,8 @@
 from rollyard.gateway.upstream import Upstream
 from rollyard.server.metrics import Metrics
 from rollyard.server.settings import Settings
-from rollyard.store.archive.mover import Keeping
 from rollyard.store.store import Store
+from rollyard.store.upkeep.archiver import Keeping
 
 
 class Services:

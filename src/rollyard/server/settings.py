@@ -5,8 +5,8 @@ from typing import Self
 from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from rollyard.common.logs import Level
 from rollyard.local.network import is_loopback
-from rollyard.logs import Level
 from rollyard.schemas.registry import Model
 
 

@@ -9,10 +9,10 @@ from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.records import AttemptRecord, ModelCall, Rollout
 from rollyard.schemas.transcript import CallOutline, Dialogue, Sample, TokenRun, Transcript, TranscriptQuery, Turn
 from rollyard.sequences import to_sequences
-from rollyard.store import keys
-from rollyard.store.jobs import StoredJob
-from rollyard.store.reader import Reader
-from rollyard.store.records import attempt_record
+from rollyard.store.jobs.lifecycle import StoredJob
+from rollyard.store.reading.reader import Reader
+from rollyard.store.reading.records import attempt_record
+from rollyard.store.redis import keys
 
 
 async def read_transcript(reader: Reader, job: StoredJob, number: int, query: TranscriptQuery) -> bytes:

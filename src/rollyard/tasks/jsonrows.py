@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from rollyard.schemas.jsontext import too_deep
-from rollyard.schemas.limits import MAX_ROW_BYTES, MAX_ROW_DEPTH, over_limit
+from rollyard.common.jsontext import too_deep
+from rollyard.common.limits import MAX_ROW_BYTES, MAX_ROW_DEPTH, over_limit
 from rollyard.tasks.rows import Row, SourceError
 from rollyard.tasks.text import text_pieces
 

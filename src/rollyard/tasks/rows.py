@@ -8,10 +8,10 @@ from contextlib import closing
 from itertools import chain, islice
 from typing import Any
 
-from rollyard.schemas import jsontext
+from rollyard.common import jsontext
+from rollyard.common.limits import MAX_ROW_DEPTH
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Task
-from rollyard.schemas.limits import MAX_ROW_DEPTH
 from rollyard.schemas.rows import row_fields
 from rollyard.schemas.spec import JobSpec
 

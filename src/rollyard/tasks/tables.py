@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import IO, NamedTuple
 
-from rollyard.schemas.limits import MAX_ROW_BYTES, over_limit
+from rollyard.common.limits import MAX_ROW_BYTES, over_limit
 from rollyard.tasks.rows import Row, SourceError
 from rollyard.tasks.text import text_pieces
 

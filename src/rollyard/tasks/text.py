@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import IO
 
-from rollyard.schemas.limits import MAX_ROW_BYTES, over_limit
+from rollyard.common.limits import MAX_ROW_BYTES, over_limit
 from rollyard.tasks.rows import SourceError
 
 _PIECE_CHARS = 1 << 20

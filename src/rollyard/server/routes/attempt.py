@@ -4,29 +4,29 @@ from typing import Any
 
 from fastapi import Request, Response
 
+from rollyard.common import jsontext
 from rollyard.gateway.http import read_body
-from rollyard.schemas import jsontext
 from rollyard.schemas.records import Result
 from rollyard.schemas.runner import AttemptInfo, StepBatch, Stored
 from rollyard.schemas.spec import MAX_ARTIFACT_BYTES, ArtifactName
 from rollyard.server.access import Granted, Shared, router
 from rollyard.server.leases import attempt_input, identity
 from rollyard.server.replies import FileReply, json_reply
-from rollyard.store.link import patiently
+from rollyard.store.redis.link import with_retries
 
 own = router("attempt", "attempt")
 
 
 @own.get("/attempt", response_model=AttemptInfo)
 async def get_attempt(grant: Granted, shared: Shared) -> Response:
-    rollout = await patiently(shared.store.reader.live, grant.attempt)
+    rollout = await with_retries(shared.store.reader.live, grant.attempt)
     return json_reply(identity(grant.job, rollout) | {"input": jsontext.loads(attempt_input(grant.job, rollout))})
 
 
 @own.get("/attempt/input", response_model=dict[str, Any])
 async def get_input(grant: Granted, shared: Shared) -> Response:
     """The bytes of ROLLYARD_INPUT_FILE."""
-    return json_reply(attempt_input(grant.job, await patiently(shared.store.reader.live, grant.attempt)))
+    return json_reply(attempt_input(grant.job, await with_retries(shared.store.reader.live, grant.attempt)))
 
 
 @own.post("/attempt/steps")
@@ -50,5 +50,5 @@ async def put_artifact(name: ArtifactName, request: Request, grant: Granted, sha
 @own.get("/attempt/artifacts/{name:path}", response_class=FileReply)
 async def get_agents_artifact(name: str, grant: Granted, shared: Shared) -> FileReply:
     """A file that the rollout's last agent attempt kept."""
-    rollout = await patiently(shared.store.reader.live, grant.attempt)
-    return FileReply(await patiently(shared.store.reader.artifact, grant.job, rollout.number, name, "agent"))
+    rollout = await with_retries(shared.store.reader.live, grant.attempt)
+    return FileReply(await with_retries(shared.store.reader.artifact, grant.job, rollout.number, name, "agent"))

@@ -12,7 +12,7 @@ admin = router("consumers", ADMIN)
 async def take_groups(found: NamedJob, name: ConsumerName, asked: Take, shared: Shared, request: Request) -> Taken:
     """Hold a batch of complete groups, waiting up to `wait_seconds` for it. A new name starts from the first group."""
     taken = None
-    async for _ in shared.store.wakes.chances(found.id, "work", asked.wait_seconds):
+    async for _ in shared.store.wakes.on_change(found.id, "work", asked.wait_seconds):
         # A batch given to a reader that has gone would be out of reach until it lapsed.
         if taken and await request.is_disconnected():
             break

@@ -9,7 +9,7 @@ from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import JOB_ID, AddedGroup, Job, JobChange, NewJob, TaskBatch
 from rollyard.schemas.runner import MAX_WAIT_SECONDS
 from rollyard.server.access import ADMIN, READ, NamedJob, Shared, router
-from rollyard.store import tasks
+from rollyard.store.jobs.add_tasks import add_groups
 
 admin = router("jobs", ADMIN)
 reader = router("jobs", ADMIN, READ)
@@ -21,15 +21,15 @@ watcher = router("jobs", ADMIN, READ, "tasks")
 async def create_job(new: NewJob, shared: Shared) -> Job:
     """Create an empty, open job. Inline rows are not added: send them as tasks."""
     await shared.store.jobs.create(new)
-    return await shared.store.jobs.status(await shared.store.jobs.find(new.job_id))
+    return await shared.store.statuses.of(await shared.store.jobs.find(new.job_id))
 
 
 @reader.get("/jobs")
 async def list_jobs(shared: Shared) -> list[Job]:
     """Every job, newest first."""
-    jobs = shared.store.jobs
+    jobs = await shared.store.jobs.newest_first()
     listed = []
-    for status in await asyncio.gather(*map(jobs.status, await jobs.newest_first()), return_exceptions=True):
+    for status in await asyncio.gather(*map(shared.store.statuses.of, jobs), return_exceptions=True):
         if isinstance(status, Job):
             listed.append(status)
         elif not (isinstance(status, RollyardError) and status.code == ErrorCode.NOT_FOUND):
@@ -42,8 +42,8 @@ async def get_job(
     found: NamedJob, shared: Shared, wait_seconds: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0
 ) -> Job:
     """A job by its id, or the newest of a name. Waits up to `wait_seconds` for it to finish."""
-    async for _ in shared.store.wakes.chances(found.id, "end", wait_seconds):
-        status = await shared.store.jobs.status(found)
+    async for _ in shared.store.wakes.on_change(found.id, "end", wait_seconds):
+        status = await shared.store.statuses.of(found)
         if status.finished:
             break
     return status
@@ -52,7 +52,7 @@ async def get_job(
 @admin.patch("/jobs/{job}")
 async def update_job(found: NamedJob, change: JobChange, shared: Shared) -> Job:
     await shared.store.jobs.change(found, change)
-    return await shared.store.jobs.status(found)
+    return await shared.store.statuses.of(found)
 
 
 @admin.delete("/jobs/{job}", status_code=204)
@@ -61,23 +61,23 @@ async def delete_job(job: str, shared: Shared) -> None:
     if not JOB_ID.fullmatch(job):
         raise RollyardError("delete a job by its job_id, not its name")
     if found := await shared.store.jobs.by_id(job):
-        await shared.store.mover.delete(found)
+        await shared.store.archiver.delete(found)
 
 
 @uploader.post("/jobs/{job}/tasks")
 async def add_tasks(found: NamedJob, batch: TaskBatch, shared: Shared) -> list[AddedGroup]:
     """Add a group of rollouts for each task. A task whose `group_id` is known is not added again."""
-    return await tasks.add_tasks(shared.store.link, found, batch)
+    return await add_groups(shared.store.link, found, batch)
 
 
 @uploader.post("/jobs/{job}/close")
 async def close_job(found: NamedJob, shared: Shared) -> Job:
     """Say that no more tasks will come. A job cannot complete before this."""
     await shared.store.jobs.close(found)
-    return await shared.store.jobs.status(found)
+    return await shared.store.statuses.of(found)
 
 
 @admin.post("/jobs/{job}/cancel")
 async def cancel_job(found: NamedJob, shared: Shared) -> Job:
     await shared.store.jobs.stop(found, "cancelled")
-    return await shared.store.jobs.status(found)
+    return await shared.store.statuses.of(found)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Query, Response
 
-from rollyard.schemas import jsontext
+from rollyard.common import jsontext
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.queries import Exclusion, LookedUp, Lookup, ResultQuery, RolloutIds, RolloutQuery, Snapshot
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
@@ -14,9 +14,9 @@ from rollyard.server.access import ADMIN, READ, NamedJob, Shared, router
 from rollyard.server.replies import FileReply, json_reply
 from rollyard.server.services import Services
 from rollyard.server.transcripts import read_transcript
-from rollyard.store.jobs import StoredJob
-from rollyard.store.keys import parse_rollout_id
-from rollyard.store.queries import Page
+from rollyard.store.jobs.lifecycle import StoredJob
+from rollyard.store.reading.queries import Page
+from rollyard.store.redis.keys import parse_rollout_id
 
 admin = router("rollouts", ADMIN)
 reader = router("rollouts", ADMIN, READ)

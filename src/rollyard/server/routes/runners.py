@@ -20,12 +20,12 @@ from rollyard.server.access import ADMIN, Caller, NamedJob, Shared, router
 from rollyard.server.leases import lease
 from rollyard.server.replies import json_reply
 from rollyard.server.services import Services
-from rollyard.store import credentials
-from rollyard.store.credentials import Grant
-from rollyard.store.jobs import StoredJob
-from rollyard.store.judge import without_keys
-from rollyard.store.keys import AttemptId
-from rollyard.store.rollout import StoredRollout
+from rollyard.store.attempts.judge import without_keys
+from rollyard.store.jobs import credentials
+from rollyard.store.jobs.credentials import Grant
+from rollyard.store.jobs.lifecycle import StoredJob
+from rollyard.store.redis.keys import AttemptId
+from rollyard.store.rollouts.stored import StoredRollout
 
 admin = router("runners", ADMIN)
 runner = router("runners", ADMIN, "runner", "agent", "verifier")
@@ -44,7 +44,7 @@ async def take_leases(
     store, model = shared.store, found.spec.model
     leased: list[StoredRollout] = []
     over = False
-    async for _ in store.wakes.chances(found.id, "work", asked.wait_seconds):
+    async for _ in store.wakes.on_change(found.id, "work", asked.wait_seconds):
         # A lease given to a runner that has gone would be lost.
         if await request.is_disconnected():
             break
@@ -58,7 +58,7 @@ async def take_leases(
 @admin.get("/jobs/{job}/leases", response_model=Leases)
 async def list_leases(found: NamedJob, shared: Shared) -> Response:
     """Every live attempt, whoever leased it."""
-    over = (await shared.store.jobs.status(found)).finished
+    over = (await shared.store.statuses.of(found)).finished
     return _leases(shared, found, await shared.store.attempts.all_live(found), over)
 
 
@@ -78,7 +78,7 @@ async def report_endings(found: NamedJob, batch: Reports, caller: Caller, shared
 async def fail_job(found: NamedJob, failure: JobFailure, shared: Shared) -> Job:
     """End a job that cannot run. Its unfinished rollouts fail as `infrastructure`."""
     await shared.store.jobs.stop(found, "failed", without_keys(failure.message))
-    return await shared.store.jobs.status(found)
+    return await shared.store.statuses.of(found)
 
 
 @admin.post("/jobs/{job}/keys")

@@ -17,12 +17,12 @@ import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet as pq
 
-from rollyard.schemas import jsontext
+from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.columns import SCHEMA, to_row
 from rollyard.schemas.errors import ErrorCode, RollyardError
-from rollyard.store import keys
-from rollyard.store.rollout import StoredRollout
+from rollyard.store.redis import keys
+from rollyard.store.rollouts.stored import StoredRollout
 
 Part = Literal["summary", "steps", "artifacts"]
 

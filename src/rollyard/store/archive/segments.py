@@ -11,9 +11,9 @@ import orjson
 
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
-from rollyard.store import keys
-from rollyard.store.keys import GroupLabel
-from rollyard.store.link import Link
+from rollyard.store.redis import keys
+from rollyard.store.redis.keys import GroupLabel
+from rollyard.store.redis.link import Link
 
 if TYPE_CHECKING:
     from rollyard.store.archive.files import Files, Row

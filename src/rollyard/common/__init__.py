@@ -1,0 +1,1 @@
+"""Small helpers that every part may use, and that import no other part."""

@@ -1,0 +1,1 @@
+"""Leasing attempts, and judging them when they end."""

@@ -1,0 +1,1 @@
+"""Handing complete groups to trainers."""

@@ -1,0 +1,176 @@
+"""Handing complete groups to trainers. Every change reads a consumer's ledger and swaps it, or tries again."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.groups import Take, Taken, TakenGroup
+from rollyard.store.consumers.filters import filter_group
+from rollyard.store.consumers.ledger import Batch, Entry, Ledger
+from rollyard.store.jobs.lifecycle import Jobs, StoredJob, missing_job
+from rollyard.store.models.replicas import Replicas
+from rollyard.store.models.weights import Updates, View
+from rollyard.store.reading.reader import Reader
+from rollyard.store.redis import keys
+from rollyard.store.redis.keys import GroupLabel
+from rollyard.store.redis.link import Link
+from rollyard.store.redis.scripts import Script
+
+_READ = Script("consumers/read_consumer")
+_SWAP = Script("consumers/swap_consumer")
+
+_SCAN_AT_ONCE = 256
+_SCAN_PER_SWAP = 4096
+
+
+class _Seen(NamedTuple):
+    now_ms: int
+    text: bytes
+    over: bool
+    last_receipt: int
+    started: int
+    complete: int
+    """Like `started`, of the split alone."""
+
+
+class Consumers:
+    def __init__(
+        self, link: Link, jobs: Jobs, reader: Reader, updates: Updates, replicas: Replicas, lease_seconds: float
+    ) -> None:
+        self._link = link
+        self._jobs = jobs
+        self._reader = reader
+        self._updates = updates
+        self._replicas = replicas
+        self._term_ms = int(lease_seconds * 1000)
+
+    async def take(self, job: StoredJob, name: str, asked: Take, *, set_cap: bool) -> Taken:
+        """All the groups that were asked for or none, so that readers cannot starve each other with parts."""
+        while True:
+            seen = await self._read(job, name, asked.split)
+            ledger = Ledger.parse(seen.text) if seen.text else Ledger(split=asked.split)
+            if ledger.split != asked.split:
+                message = f"consumer {name} reads the split {ledger.split!r}; use another name for {asked.split!r}"
+                raise RollyardError(message, ErrorCode.CONFLICT)
+            if set_cap:
+                ledger.cap = asked.max_unconsumed
+            self._reclaim(ledger, seen.now_ms, asked.id)
+            if asked.id not in ledger.batches and _can_fill(ledger, seen, asked):
+                await self._choose(job, ledger, seen, asked)
+            if not await self._swap(job, name, seen.text, ledger):
+                continue
+            if asked.id in ledger.batches or not _can_fill(ledger, seen, asked):
+                break
+        if asked.id not in ledger.batches and asked.straggler_seconds is not None:
+            await self._cancel_stragglers(job, asked.split, seen.now_ms - 1000 * asked.straggler_seconds)
+        return self._reply(job, ledger, seen, asked)
+
+    async def renew(self, job: StoredJob, name: str, batch_id: str) -> None:
+        def change(ledger: Ledger, now_ms: int) -> None:
+            if batch := ledger.batches.get(batch_id):
+                batch.until_ms = now_ms + self._term_ms
+
+        await self._change(job, name, change)
+
+    async def release(self, job: StoredJob, name: str, batch_id: str) -> None:
+        await self._change(job, name, lambda ledger, _: ledger.release(batch_id))
+
+    async def acknowledge(self, job: StoredJob, name: str, receipts: list[int]) -> None:
+        await self._change(job, name, lambda ledger, _: ledger.acknowledge(set(receipts)))
+
+    async def remove(self, job: StoredJob, name: str) -> None:
+        while text := (await self._read(job, name)).text:
+            await self._link.run(_SWAP, job.id, name, text, "", keys.split_key(Ledger.parse(text).split))
+
+    def _reclaim(self, ledger: Ledger, now_ms: int, own_id: str) -> None:
+        # After an outage, readers get a whole term to be heard from.
+        if now_ms > self._replicas.steady_since_ms + self._term_ms:
+            for batch_id, batch in list(ledger.batches.items()):
+                if batch.until_ms < now_ms and batch_id != own_id:
+                    ledger.release(batch_id)
+        if own_id in ledger.batches:
+            ledger.batches[own_id].until_ms = now_ms + self._term_ms
+
+    async def _choose(self, job: StoredJob, ledger: Ledger, seen: _Seen, asked: Take) -> None:
+        weights = await self._updates.current(job.spec.model.name) if job.spec.model else View()
+        chosen: list[Entry] = []
+        stop = min(seen.last_receipt, ledger.cursor + _SCAN_PER_SWAP)
+        while (wanted := min(asked.groups - len(chosen), _SCAN_AT_ONCE)) and (ledger.ready or ledger.cursor < stop):
+            if not ledger.ready:
+                await self._scan(job, ledger, wanted, stop)
+            entries, ledger.ready = ledger.ready[:wanted], ledger.ready[wanted:]
+            groups = [range(entry.first, entry.first + entry.size) for entry in entries]
+            numbers = [number for group in groups for number in group]
+            rollouts = {rollout.number: rollout for rollout in await self._reader.exactly(job, numbers)}
+            excluded = await self._reader.exclusions(job.id, numbers)
+            for entry, group in zip(entries, groups, strict=True):
+                verdict = filter_group([rollouts[number] for number in group], excluded, asked, weights)
+                if isinstance(verdict, str):
+                    ledger.dropped[verdict] += 1
+                else:
+                    chosen.append(entry._replace(left_out=verdict))
+        if len(chosen) == asked.groups or (chosen and seen.over and ledger.cursor == seen.last_receipt):
+            ledger.batches[asked.id] = Batch(until_ms=seen.now_ms + self._term_ms, entries=chosen)
+        else:
+            ledger.ready = chosen
+
+    async def _scan(self, job: StoredJob, ledger: Ledger, wanted: int, stop: int) -> None:
+        split = keys.split_key(ledger.split)
+        if not (labels := await self._reader.complete(job.id, ledger.cursor, min(_SCAN_AT_ONCE, stop - ledger.cursor))):
+            raise missing_job(job.id)
+        for label in labels:
+            ledger.cursor += 1
+            if label.split_key == split:
+                ledger.ready.append(Entry(ledger.cursor, label.first, label.size))
+            if len(ledger.ready) == wanted:
+                return
+
+    async def _cancel_stragglers(self, job: StoredJob, split: str, half_done_by_ms: float) -> None:
+        labels = await self._link.call("ZRANGEBYSCORE", keys.key(job.id, "stragglers"), 0, half_done_by_ms)
+        groups = [label for label in map(GroupLabel.parse, labels) if label.split_key == keys.split_key(split)]
+        await self._jobs.cancel_rollouts(job, [n for group in groups for n in group.numbers], stragglers=True)
+
+    def _reply(self, job: StoredJob, ledger: Ledger, seen: _Seen, asked: Take) -> Taken:
+        entries = ledger.batches[asked.id].entries if asked.id in ledger.batches else []
+        groups = [
+            TakenGroup(receipt=entry.receipt, rollout_ids=[keys.rollout_id(job.id, n) for n in entry.numbers])
+            for entry in entries
+        ]
+        status = ledger.status(seen.started, seen.complete)
+        facts = [f"{status.ready} of {asked.groups} groups of the split {asked.split!r} are ready"]
+        facts.append(f"{seen.started - seen.complete} have started and are not complete")
+        facts += [f"{status.held} are held and not acknowledged"] * bool(status.held)
+        facts += [f"{count} were dropped ({reason})" for reason, count in status.dropped.items()]
+        # Readers that each hold a batch would wait for each other for ever.
+        awaits_others = ledger.batches and ledger.batches.keys().isdisjoint(asked.holding)
+        return Taken(
+            groups=groups,
+            exhausted=seen.over and not status.ready and not awaits_others,
+            missing=None if groups else "; ".join(facts),
+            renew_seconds=self._term_ms / 6000,
+        )
+
+    async def _read(self, job: StoredJob, name: str, split: str = "") -> _Seen:
+        of_split = [f"{counter}.{keys.split_key(split)}" for counter in ("started", "complete")]
+        reply = await self._link.run(_READ, job.id, name, "name", "finished_at", "complete", *of_split)
+        now_ms, text, (exists, over, *counts) = reply
+        if not exists:
+            raise missing_job(job.id)
+        return _Seen(now_ms, text or b"", bool(over), *(int(count or 0) for count in counts))
+
+    async def _swap(self, job: StoredJob, name: str, old: bytes, ledger: Ledger) -> bool:
+        new = ledger.encoded()
+        return new == old or bool(await self._link.run(_SWAP, job.id, name, old, new, keys.split_key(ledger.split)))
+
+    async def _change(self, job: StoredJob, name: str, change: Callable[[Ledger, int], None]) -> None:
+        while True:
+            seen = await self._read(job, name)
+            if not seen.text:
+                raise RollyardError(f"job {job.name} has no consumer {name}", ErrorCode.NOT_FOUND)
+            change(ledger := Ledger.parse(seen.text), seen.now_ms)
+            if await self._swap(job, name, seen.text, ledger):
+                return
+
+
+def _can_fill(ledger: Ledger, seen: _Seen, asked: Take) -> bool:
+    return seen.complete - ledger.settled - ledger.held >= (1 if seen.over else asked.groups)

@@ -1,0 +1,1 @@
+"""Creating, finding, filling and ending jobs."""

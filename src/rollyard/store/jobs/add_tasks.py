@@ -1,0 +1,88 @@
+"""Adding tasks to a job."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rollyard.common import jsontext
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import AddedGroup, Task, TaskBatch
+from rollyard.schemas.rows import row_fields
+from rollyard.store.jobs.lifecycle import StoredJob, missing_job
+from rollyard.store.redis import keys
+from rollyard.store.redis.link import Link
+from rollyard.store.redis.scripts import Script
+
+_ADD = Script("jobs/add_tasks", when_full=False)
+_MAX_SPLITS = 1000
+_CHUNK_ROLLOUTS = 250
+_CHUNK_BYTES = 1 << 20
+
+
+class _Prepared(NamedTuple):
+    task_id: str | None
+    group_id: str
+    digest: str
+    labels: bytes
+    row: bytes
+
+
+async def add_groups(link: Link, job: StoredJob, batch: TaskBatch) -> list[AddedGroup]:
+    samples = batch.samples or job.spec.samples_per_task
+    groups = []
+    for chunk in _chunks([_prepare(job, batch, task, samples) for task in batch.tasks], samples):
+        arguments = [part for task in chunk for part in (task.group_id, task.digest, task.labels, task.row)]
+        options = samples, batch.priority, keys.split_key(batch.split), _MAX_SPLITS
+        verdict, *entries = await link.run(_ADD, job.id, *options, *arguments)
+        if verdict == b"splits":
+            raise RollyardError(f"job {job.name} has reached the limit of {_MAX_SPLITS:,} splits", ErrorCode.TOO_LARGE)
+        if verdict == b"missing":
+            raise missing_job(job.id)
+        if verdict == b"closed":
+            raise RollyardError(f"job {job.name} is closed, so it takes no more tasks", ErrorCode.CONFLICT)
+        if verdict == b"conflict":
+            advice = "use a new one. Tasks before it may have been added"
+            message = f"group_id {entries[0].decode()!r} was already added with other content; {advice}"
+            raise RollyardError(message, ErrorCode.CONFLICT)
+        for task, entry in zip(chunk, entries, strict=True):
+            first, position = map(int, entry.split()[:2])
+            ids = [keys.rollout_id(job.id, number) for number in range(first, first + samples)]
+            groups.append(AddedGroup(group_id=task.group_id, task_id=task.task_id or str(position), rollout_ids=ids))
+    return groups
+
+
+def _prepare(job: StoredJob, batch: TaskBatch, task: Task, samples: int) -> _Prepared:
+    try:
+        own = row_fields(task.input, job.spec)
+    except ValueError as error:
+        raise RollyardError(f"task {task.task_id or repr(task.input)[:80]}: {error}") from None
+    task_id, group_id = task.task_id or own.task_id, task.group_id or uuid.uuid4().hex
+    labels = {
+        "task_id": task_id,
+        "group_id": group_id,
+        "split": batch.split,
+        "samples": samples,
+        "sampling": batch.sampling,
+        "image": own.image,
+        "command": own.command,
+    }
+    labels = {name: value for name, value in labels.items() if value}
+    content = json.dumps([labels, task.input], sort_keys=True).encode()
+    digest = hashlib.blake2b(content, digest_size=8).hexdigest()
+    return _Prepared(task_id, group_id, digest, jsontext.dumps(labels), jsontext.dumps(task.input))
+
+
+def _chunks(tasks: list[_Prepared], samples: int) -> Iterator[list[_Prepared]]:
+    """Small enough that no script holds Redis up."""
+    chunk: list[_Prepared] = []
+    size = 0
+    for task in tasks:
+        if chunk and (size + len(task.row) > _CHUNK_BYTES or (len(chunk) + 1) * samples > _CHUNK_ROLLOUTS):
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(task)
+        size += len(task.row)
+    if chunk:
+        yield chunk

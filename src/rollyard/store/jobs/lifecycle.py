@@ -1,0 +1,164 @@
+"""Creating, finding, changing and ending jobs."""
+
+import asyncio
+import hashlib
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import JOB_ID, JobChange, NewJob
+from rollyard.schemas.spec import MUTABLE_FIELDS, JobSpec
+from rollyard.store.redis import keys
+from rollyard.store.redis.link import Link, RedisFullError
+from rollyard.store.redis.scripts import Script
+from rollyard.store.rollouts import metrics
+
+_CREATE = Script("jobs/create_job", when_full=False)
+_CHANGE = Script("jobs/change_job")
+_STOP = Script("jobs/stop_job")
+_SWEEP = Script("jobs/sweep")
+_CANCEL = Script("jobs/cancel_rollouts")
+_EXCLUDE = Script("jobs/exclude_rollout")
+_PROBE_ROOM = Script("jobs/probe_room", when_full=False)
+
+_SWEEP_SIZE = 50
+_CACHE_SECONDS = 2
+_CACHE_SIZE = 1024
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    """What never changes about a job."""
+
+    id: str
+    name: str
+    spec: JobSpec
+    secret: bytes
+    """Signs the job's keys and tokens, which therefore end with it."""
+
+
+def missing_job(job: str) -> RollyardError:
+    return RollyardError(f"there is no job {job!r}; `rollyard list` shows those there are", ErrorCode.NOT_FOUND)
+
+
+class Jobs:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._cache: dict[str, tuple[float, StoredJob]] = {}
+
+    async def create(self, new: NewJob) -> None:
+        spec = new.spec.model_copy(deep=True)
+        if spec.tasks.inline is not None:
+            spec.tasks.inline = []
+        # Defaults are left out, so that a field added in a later version leaves the digest as it was.
+        fixed = spec.model_dump_json(exclude=MUTABLE_FIELDS, exclude_defaults=True)
+        digest = hashlib.sha256(f"{new.name} {fixed}".encode()).hexdigest().encode()
+        fields: dict[str, str | bytes | int] = {
+            "name": new.name,
+            "spec": spec.model_dump_json(),
+            "digest": digest,
+            "secret": secrets.token_hex(32),
+            "parallelism": spec.parallelism,
+            "suspend": int(spec.suspend),
+            "budget_agent": spec.config.max_attempts,
+            "budget_verifier": spec.verifier.max_attempts if spec.verifier else 0,
+            "budget_lost": spec.config.max_lost_attempts,
+        }
+        pairs = [part for pair in fields.items() for part in pair]
+        stored_digest, created_us = await self._link.run(_CREATE, new.job_id, *pairs)
+        if stored_digest != digest:
+            raise RollyardError(f"job {new.job_id} exists with another name or spec", ErrorCode.CONFLICT)
+        await self._link.call("SADD", keys.ACTIVE_JOBS, new.job_id)
+        await self._link.call("ZADD", keys.JOB_INDEX, 0, f"{new.name} {created_us.decode()} {new.job_id}")
+
+    async def by_id(self, job_id: str) -> StoredJob | None:
+        expires, job = self._cache.get(job_id, (0.0, None))
+        if time.monotonic() < expires:
+            return job
+        found = await self._link.fields(job_id, "job", ["name", "spec", "secret"])
+        if not found:
+            return None
+        job = StoredJob(job_id, found["name"].decode(), JobSpec.model_validate_json(found["spec"]), found["secret"])
+        if len(self._cache) >= _CACHE_SIZE:
+            self._cache.clear()
+        self._cache[job_id] = (time.monotonic() + _CACHE_SECONDS, job)
+        return job
+
+    async def find(self, name_or_id: str) -> StoredJob:
+        if JOB_ID.fullmatch(name_or_id) and (job := await self.by_id(name_or_id)):
+            return job
+        for entry in reversed(await self._named(name_or_id)):
+            if job := await self.indexed(entry):
+                return job
+        raise missing_job(name_or_id)
+
+    async def newest_first(self) -> list[StoredJob]:
+        entries = await self._link.call("ZRANGE", keys.JOB_INDEX, 0, -1)
+        entries.sort(key=lambda entry: entry.split()[1], reverse=True)
+        return [job for job in await asyncio.gather(*map(self.indexed, entries)) if job]
+
+    async def counters(self, job_id: str, *names: str) -> list[int]:
+        exists, *values = await self._link.call("HMGET", keys.key(job_id, "job"), "name", *names)
+        if not exists:
+            raise missing_job(job_id)
+        return [int(value or 0) for value in values]
+
+    async def is_full(self, job_id: str) -> bool:
+        """Whether the Redis that holds this job is."""
+        try:
+            await self._link.run(_PROBE_ROOM, job_id)
+        except RedisFullError:
+            return True
+        return False
+
+    async def is_kept(self, job_id: str) -> bool:
+        exists, deleting = await self._link.call("HMGET", keys.key(job_id, "job"), "name", "deleting")
+        return bool(exists and not deleting)
+
+    async def change(self, job: StoredJob, change: JobChange) -> None:
+        if pairs := [
+            part for name, value in change.model_dump(exclude_none=True).items() for part in (name, int(value))
+        ]:
+            await self._link.run(_CHANGE, job.id, *pairs)
+
+    async def close(self, job: StoredJob) -> None:
+        await self._link.run(_CHANGE, job.id, "closed", 1)
+
+    async def stop(self, job: StoredJob, state: Literal["cancelled", "failed"], message: str = "") -> None:
+        await self._link.run(_STOP, job.id, state, message)
+        await self.sweep(job.id)
+
+    async def sweep(self, job_id: str) -> None:
+        swept = _SWEEP_SIZE
+        while swept == _SWEEP_SIZE:
+            swept, state = await self._link.run(_SWEEP, job_id, _SWEEP_SIZE)
+            metrics.rollouts_cut_short(state.decode(), swept)
+
+    async def cancel_rollouts(self, job: StoredJob, numbers: list[int], *, stragglers: bool = False) -> None:
+        for start in range(0, len(numbers), _SWEEP_SIZE):
+            cancelled = await self._link.run(_CANCEL, job.id, int(stragglers), *numbers[start : start + _SWEEP_SIZE])
+            metrics.rollouts_cut_short("cancelled", cancelled)
+
+    async def exclude_rollout(self, job: StoredJob, number: int, reason: str) -> None:
+        await self._link.run(_EXCLUDE, job.id, number, reason)
+
+    async def delete(self, job: StoredJob) -> None:
+        await self._link.call("UNLINK", *(keys.key(job.id, name) for name in keys.JOB_KEYS))
+        self._cache.pop(job.id, None)
+        await self._link.call("SREM", keys.ACTIVE_JOBS, job.id)
+        for entry in await self._named(job.name):
+            await self.indexed(entry)
+
+    async def _named(self, name: str) -> list[bytes]:
+        entries: list[bytes] = await self._link.call("ZRANGEBYLEX", keys.JOB_INDEX, f"[{name} ", f"({name}!")
+        return entries
+
+    async def indexed(self, entry: bytes) -> StoredJob | None:
+        """The index is only a hint, so an entry that has outlived its job is dropped."""
+        job_id = entry.split()[2].decode()
+        if await self._link.call("EXISTS", keys.key(job_id, "job")):
+            return await self.by_id(job_id)
+        await self._link.call("ZREM", keys.JOB_INDEX, entry)
+        return None

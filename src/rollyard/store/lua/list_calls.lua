@@ -1,5 +1,0 @@
--- The time, and a live attempt's call notes under `topic`; or -1 if the attempt is over.
--- keys: rollouts notes
-local number, fence, topic = unpack(ARGV)
-if not live(number, fence) then return -1 end
-return {now_ms(), notes(number .. '|' .. topic)}

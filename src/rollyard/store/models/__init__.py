@@ -1,0 +1,1 @@
+"""The model registry, weight updates, and the server replicas that drain for them."""

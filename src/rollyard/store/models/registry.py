@@ -1,0 +1,44 @@
+"""The model registry, which all server replicas share."""
+
+import time
+
+from rollyard.schemas.registry import Model
+from rollyard.store.redis import keys
+from rollyard.store.redis.link import Link
+from rollyard.store.redis.scripts import Script
+
+_SEED = Script("models/seed_models")
+_MODELS = keys.key(keys.REGISTRY_TAG, "models")
+_CACHE_SECONDS = 0.25
+
+
+class Registry:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._cache: dict[str, tuple[float, Model]] = {}
+
+    async def seed(self, models: list[Model]) -> None:
+        pairs = [part for model in models for part in (model.name, model.model_dump_json(exclude_defaults=True))]
+        await self._link.run(_SEED, keys.REGISTRY_TAG, *pairs)
+
+    async def put(self, model: Model) -> None:
+        await self._link.call("HSET", _MODELS, model.name, model.model_dump_json(exclude_defaults=True))
+        self._cache.pop(model.name, None)
+
+    async def remove(self, name: str) -> None:
+        await self._link.call("HDEL", _MODELS, name)
+        self._cache.pop(name, None)
+
+    async def get(self, name: str) -> Model | None:
+        expires, model = self._cache.get(name, (0.0, None))
+        if time.monotonic() < expires:
+            return model
+        if (entry := await self._link.call("HGET", _MODELS, name)) is None:
+            return None
+        model = Model.model_validate_json(entry)
+        self._cache[name] = (time.monotonic() + _CACHE_SECONDS, model)
+        return model
+
+    async def all(self) -> list[Model]:
+        entries = await self._link.call("HVALS", _MODELS)
+        return sorted(map(Model.model_validate_json, entries), key=lambda model: model.name)

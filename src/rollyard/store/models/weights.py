@@ -1,0 +1,130 @@
+"""Weight updates: a trainer holds a model's calls, waits for those in flight on every replica, and commits a version.
+
+A call costs no trip to Redis here. Each replica dispatches from its own view of the weights, which is good for less
+time than the replica stays listed as alive, and a trainer waits until every listed replica has drained.
+"""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import orjson
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.registry import UpdateEnd, UpdateHold
+from rollyard.store.redis import keys
+from rollyard.store.redis.link import Link
+from rollyard.store.redis.scripts import Script
+from rollyard.store.redis.wakes import Wakes
+
+_HOLD = Script("models/hold_weights")
+_RELEASE = Script("models/release_weights")
+
+
+class View(NamedTuple):
+    version: int = 0
+    unknown: bool = False
+    """An update was begun and never committed."""
+    loads: int = 0
+    held_by: str | None = None
+    rollbacks: tuple[tuple[int, int], ...] = ()
+    """The count of loads at each rollback, and the version that it returned to."""
+
+    def has_abandoned(self, loads: int, version: int) -> bool:
+        return any(loads < later and version > kept for later, kept in self.rollbacks)
+
+
+class Gate:
+    """This replica's side. `Replicas` keeps it in step with Redis, at once after `on_drained`."""
+
+    def __init__(self, on_drained: Callable[[], None]) -> None:
+        self._on_drained = on_drained
+        self._views: dict[str, View] = {}
+        self._good_until = 0.0
+        self._in_flight: Counter[str] = Counter()
+        self._changed = asyncio.Event()
+
+    def enter(self, model: str) -> View | None:
+        """Count a call as in flight, or return None if it must wait. Nothing awaits between the check and the count."""
+        view = self._views.get(model, _INITIAL)
+        if view.held_by or time.monotonic() > self._good_until:
+            return None
+        self._in_flight[model] += 1
+        return view
+
+    def leave(self, model: str) -> None:
+        self._in_flight[model] -= 1
+        if not self._in_flight[model] and self._views.get(model, _INITIAL).held_by:
+            self._on_drained()
+
+    async def problem(self, model: str, entered: View) -> str | None:
+        """Why a call that has just been answered may not have come from the weights that it entered under."""
+        while time.monotonic() > self._good_until:
+            await self.changed(1)
+        if entered.unknown:
+            return "a weight update was begun and not committed, so the weights may be half loaded"
+        if self._views.get(model, _INITIAL).loads != entered.loads:
+            return "the weights were updated during the call"
+        return None
+
+    async def changed(self, timeout: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._changed.wait()
+
+    def drained_updates(self) -> list[str]:
+        return [view.held_by for model, view in self._views.items() if view.held_by and not self._in_flight[model]]
+
+    def refresh(self, pairs: list[bytes], now_ms: int, good_until: float) -> None:
+        views = {name.decode(): _view(state, now_ms) for name, state in zip(pairs[::2], pairs[1::2], strict=True)}
+        news = views != self._views or time.monotonic() > self._good_until
+        self._views, self._good_until = views, good_until
+        if news:
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+
+class Updates:
+    """The trainer's side."""
+
+    def __init__(self, link: Link, wakes: Wakes, lease_seconds: float) -> None:
+        self._link = link
+        self._wakes = wakes
+        self._term_ms = int(lease_seconds * 1000)
+
+    async def hold(self, model: str, update_id: str, asked: UpdateHold) -> bool:
+        """Begin or renew an update. True once its weights can be loaded."""
+        least = "" if asked.rolled_back or asked.version is None else asked.version
+        async for _ in self._wakes.on_change(keys.REGISTRY_TAG, "drained", asked.wait_seconds):
+            state = await self._link.run(_HOLD, keys.REGISTRY_TAG, model, update_id, self._term_ms, least)
+            if isinstance(state, int):
+                advice = "pass rolled_back=True if you have gone back to a checkpoint, or are starting afresh"
+                raise RollyardError(f"model {model} is at version {state}, above {least}: {advice}", ErrorCode.CONFLICT)
+            if state == b"ended":
+                raise RollyardError("this weight update has ended", ErrorCode.CONFLICT)
+            if state == b"loading":
+                return True
+        return False
+
+    async def release(self, model: str, update_id: str, end: UpdateEnd) -> None:
+        version = "" if end.version is None else end.version
+        if not await self._link.run(_RELEASE, keys.REGISTRY_TAG, model, update_id, version, int(end.rolled_back)):
+            cause = f"this update does not hold model {model}, or the model is at a higher version"
+            raise RollyardError(f"version {version} was not committed: {cause}", ErrorCode.CONFLICT)
+
+    async def current(self, model: str) -> View:
+        return _view(await self._link.call("HGET", keys.key(keys.REGISTRY_TAG, "weights"), model) or b"{}", math.inf)
+
+
+_INITIAL = View()
+
+
+def _view(state: bytes, now_ms: float) -> View:
+    fields = orjson.loads(state)
+    held_by = fields["update"] if fields.get("expires", 0) > now_ms else None
+    rollbacks = tuple(map(tuple, fields.get("rollbacks", ())))
+    return View(fields.get("version", 0), fields.get("unknown", False), fields.get("loads", 0), held_by, rollbacks)

@@ -1,0 +1,1 @@
+"""Reading rollouts, from Redis and the archive alike."""

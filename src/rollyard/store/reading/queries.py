@@ -1,0 +1,111 @@
+"""Finding a job's rollouts: by filter, in finishing order, or by number."""
+
+import math
+import re
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.queries import ResultQuery, RolloutQuery
+from rollyard.store.jobs.lifecycle import Jobs, StoredJob
+from rollyard.store.reading.causes import cause_of
+from rollyard.store.reading.reader import Reader
+from rollyard.store.redis import keys
+from rollyard.store.redis.wakes import Wakes
+from rollyard.store.rollouts.stored import StoredRollout
+
+Page = tuple[list[bytes], int | None]
+"""Records as JSON, and the next cursor."""
+
+_SCAN_AT_ONCE = 500
+_SCAN_PER_PAGE = 20_000
+
+
+class Queries:
+    def __init__(self, jobs: Jobs, reader: Reader, wakes: Wakes) -> None:
+        self._jobs = jobs
+        self._reader = reader
+        self._wakes = wakes
+
+    async def snapshot(self, job: StoredJob) -> str:
+        """A finished rollout changes only by being excluded, so two counts pin it all and nothing is stored."""
+        finished, excluded = await self._jobs.counters(job.id, "finished", "excluded")
+        return f"{job.id}-{finished}-{excluded}"
+
+    async def page(self, job: StoredJob, query: RolloutQuery) -> Page:
+        total, *now = await self._jobs.counters(job.id, "total", "finished", "excluded")
+        finished, exclusions = _read_snapshot(job, query.snapshot, now) if query.snapshot else (None, math.inf)
+        # The cursor is the boundary between the numbers that have been read and the rest.
+        cursor = int(query.cursor)
+        unread = range(min(cursor or total, total))[::-1] if query.descending else range(cursor, total)
+        matches: list[StoredRollout] = []
+        for _ in range(_SCAN_PER_PAGE // _SCAN_AT_ONCE):
+            if not unread or len(matches) >= query.limit:
+                break
+            matches += await self._matching(job, unread[:_SCAN_AT_ONCE], query, finished)
+            unread = unread[_SCAN_AT_ONCE:]
+        records = await self._reader.as_json(job, matches[: query.limit], steps=query.steps, exclusions=exclusions)
+        following = matches[len(records)].number if len(records) < len(matches) else next(iter(unread), None)
+        return records, None if following is None else following + query.descending
+
+    async def results(self, job: StoredJob, query: ResultQuery) -> Page:
+        after = int(query.cursor)
+        async for _ in self._wakes.on_change(job.id, "work", query.wait_seconds):
+            finished, over = await self._jobs.counters(job.id, "finished", "finished_at")
+            if over or finished > after:
+                break
+        rollouts = await self._reader.states(job.id, await self._reader.finished(job.id, after, query.limit))
+        records = await self._reader.as_json(job, rollouts, steps=query.steps)
+        return records, None if over and after + len(records) >= finished else after + len(records)
+
+    async def when_finished(self, job: StoredJob, numbers: list[int], wait_seconds: float) -> list[StoredRollout]:
+        """The rollouts, once all have finished or the time is up."""
+        found: dict[int, StoredRollout] = {}
+        unfinished = numbers
+        async for _ in self._wakes.on_change(job.id, "work", wait_seconds):
+            found |= {rollout.number: rollout for rollout in await self._reader.exactly(job, unfinished)}
+            if not (unfinished := [number for number in unfinished if "sequence" not in found[number].state]):
+                break
+        return [found[number] for number in numbers]
+
+    async def _matching(
+        self, job: StoredJob, numbers: range, query: RolloutQuery, finished: int | None
+    ) -> list[StoredRollout]:
+        wanted = await self._of_task(job, numbers, query.task_id) if query.task_id else numbers
+        found = [rollout for rollout in await self._reader.states(job.id, wanted) if _fits(rollout, query, finished)]
+        if query.cause:
+            errors = await self._reader.errors(job.id, found)
+            found = [r for r in found if r.number in errors and cause_of(errors[r.number]).text == query.cause]
+        return found
+
+    async def _of_task(self, job: StoredJob, numbers: range, task_id: str) -> list[int]:
+        """One rollout tells its whole group's task, and groups are mostly of one size."""
+        [first] = await self._reader.exactly(job, numbers[:1])
+        read = await self._reader.states(job.id, numbers[:: first.state["size"]])
+        covered = {number for rollout in read for number in rollout.group_numbers}
+        read += await self._reader.states(job.id, (number for number in numbers if number not in covered))
+        await self._reader.fill(job.id, read, StoredRollout.label_fields)
+        wanted = {number for each in read if each.labels["task_id"] == task_id for number in each.group_numbers}
+        return [number for number in numbers if number in wanted]
+
+
+def _read_snapshot(job: StoredJob, text: str, now: list[int]) -> tuple[int, int]:
+    match = re.fullmatch(rf"{job.id}-([0-9]{{1,12}})-([0-9]{{1,12}})", text)
+    if not match or int(match[1]) > now[0] or int(match[2]) > now[1]:
+        raise RollyardError(f"{text!r} is not a snapshot of job {job.name} ({job.id})", ErrorCode.NOT_FOUND)
+    return int(match[1]), int(match[2])
+
+
+def _fits(rollout: StoredRollout, query: RolloutQuery, finished: int | None) -> bool:
+    state, versions = rollout.state, (query.min_policy_version, query.max_policy_version)
+    return (
+        (finished is None or state.get("sequence", math.inf) <= finished)
+        and query.state in (None, state["state"])
+        and (query.split is None or keys.split_key(query.split) == state["split"])
+        and _between(rollout.reward, query.min_reward, query.max_reward)
+        and (versions == (None, None) or _between(rollout.policy_version, *versions))
+    )
+
+
+def _between(value: float | None, least: float | None, most: float | None) -> bool:
+    if value is None:
+        return least is None and most is None
+    return (least is None or value >= least) and (most is None or value <= most)

@@ -1,0 +1,1 @@
+"""The connection to Redis, its keys, its scripts' loader and its messages."""

@@ -1,0 +1,185 @@
+"""The connection to Redis. Calls made while a pipeline is on its way share the next one, and with it one fsync."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
+
+from redis import exceptions
+from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.client import PubSub
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.store.redis import keys
+from rollyard.store.redis.scripts import Script
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Argument = str | bytes | int | float
+_Call = tuple[tuple[Argument, ...], asyncio.Future[Any]]
+
+_PIPELINE_LENGTH = 512
+_PATIENCE_SECONDS = 3600
+_PASSING = (
+    OSError,
+    exceptions.ConnectionError,
+    exceptions.TimeoutError,
+    exceptions.ReadOnlyError,
+    exceptions.ClusterError,
+    exceptions.RedisClusterException,
+    exceptions.TryAgainError,
+)
+
+
+class RedisFullError(RollyardError):
+    def __init__(self) -> None:
+        advice = "new work waits until you delete finished jobs or raise its maxmemory"
+        super().__init__(f"Redis is full: {advice}", ErrorCode.UNAVAILABLE)
+
+
+class Link:
+    """To one Redis, or to the Redis Cluster that the URL's node is part of."""
+
+    def __init__(self, url: str, password: str | None) -> None:
+        self._url = url
+        # RESP2 gives replies one shape on every server and client version.
+        self._options: dict[str, Any] = {
+            "password": password,
+            "protocol": 2,
+            "socket_timeout": 30,
+            "socket_connect_timeout": 5,
+        }
+        self._redis: Redis | RedisCluster | None = None
+        self._connecting = asyncio.Lock()
+        # Each node has its own queue and pipelines, so that one which is away holds up and fails only its own calls.
+        self._waiting: dict[str, list[_Call]] = {}
+        self._senders: dict[str, asyncio.Task[None]] = {}
+
+    async def close(self) -> None:
+        for sender in self._senders.values():
+            sender.cancel()
+        if self._redis:
+            await self._redis.aclose()
+
+    async def call(self, *command: Argument) -> Any:
+        redis = self._redis or await self._connect()
+        node = "" if isinstance(redis, Redis) else _node_for(redis, command)
+        reply = asyncio.get_running_loop().create_future()
+        if node not in self._senders:
+            self._waiting[node] = []
+            self._senders[node] = asyncio.create_task(self._send_waiting(redis, node))
+        self._waiting[node].append((command, reply))
+        return await reply
+
+    async def subscription(self) -> PubSub:
+        redis = self._redis or await self._connect()
+        if isinstance(redis, Redis):
+            return redis.pubsub(ignore_subscribe_messages=True)
+        # Every node hears every message. A random one, so that the next try passes over a node that is away.
+        return redis.pubsub(redis.get_random_node(), ignore_subscribe_messages=True)
+
+    async def run(self, script: Script, tag: str, *arguments: Argument) -> Any:
+        names = [keys.key(tag, name) for name in script.key_names]
+        try:
+            return await self.call("EVALSHA", script.sha, len(names), *names, *arguments)
+        except exceptions.NoScriptError:
+            return await self.call("EVAL", script.source, len(names), *names, *arguments)
+
+    async def fields(self, tag: str, name: str, wanted: list[str]) -> dict[str, bytes]:
+        """Those of the wanted fields that a hash has."""
+        found: dict[str, bytes] = {}
+        for start in range(0, len(wanted), 1000):
+            part = wanted[start : start + 1000]
+            values = await self.call("HMGET", keys.key(tag, name), *part)
+            found.update((field, value) for field, value in zip(part, values, strict=True) if value is not None)
+        return found
+
+    async def memory(self) -> list[dict[str, int]]:
+        """INFO memory of each primary."""
+        redis = self._redis or await self._connect()
+        if isinstance(redis, Redis):
+            return [await self.call("INFO", "memory")]
+        nodes = sorted(redis.get_primaries(), key=lambda node: node.name)
+        try:
+            asked = (redis.execute_command("INFO", "memory", target_nodes=node) for node in nodes)
+            return list(await asyncio.gather(*asked))
+        except Exception as error:
+            raise _translated(error) from None
+
+    async def _connect(self) -> Redis | RedisCluster:
+        async with self._connecting:
+            try:
+                self._redis = self._redis or await _client(self._url, self._options)
+            except Exception as error:
+                raise _translated(error) from None
+            return self._redis
+
+    async def _send_waiting(self, redis: Redis | RedisCluster, node: str) -> None:
+        waiting = self._waiting[node]
+        try:
+            while batch := waiting[:_PIPELINE_LENGTH]:
+                del waiting[:_PIPELINE_LENGTH]
+                pipeline = redis.pipeline(transaction=False)
+                for command, _ in batch:
+                    pipeline.execute_command(*command)
+                try:
+                    results = await pipeline.execute(raise_on_error=False)
+                except Exception as error:
+                    results = [error] * len(batch)
+                for (_, reply), result in zip(batch, results, strict=True):
+                    if reply.cancelled():
+                        continue
+                    if isinstance(result, Exception):
+                        reply.set_exception(_translated(result))
+                    else:
+                        reply.set_result(result)
+        finally:
+            del self._senders[node], self._waiting[node]
+
+
+async def _client(url: str, options: dict[str, Any]) -> Redis | RedisCluster:
+    async with Redis.from_url(url, **options) as probe:
+        if not (await probe.info("cluster")).get("cluster_enabled"):
+            single: Redis = Redis.from_url(url, **options)
+            return single
+    return await RedisCluster.from_url(
+        url,
+        **options,
+        # Callers decide what to send again, as with one node. Redirections are still followed.
+        retry=Retry(NoBackoff(), 0),
+        require_full_coverage=False,
+        # The URL's name may be all that still holds once every node has a new address.
+        dynamic_startup_nodes=False,
+    )
+
+
+def _node_for(cluster: RedisCluster, command: tuple[Argument, ...]) -> str:
+    """Picks only the queue: the client routes each command itself."""
+    position = 3 if command[0] in ("EVAL", "EVALSHA") else 1
+    with suppress(IndexError, exceptions.SlotNotCoveredError):
+        if node := cluster.get_node_from_key(str(command[position])):
+            return node.name
+    return ""
+
+
+def _translated(error: Exception) -> Exception:
+    if isinstance(error, exceptions.OutOfMemoryError):
+        return RedisFullError()
+    if isinstance(error, _PASSING) or str(error).startswith(("MISCONF", "BUSY", "NOREPLICAS")):
+        return RollyardError(f"Redis is not available: {error}", ErrorCode.UNAVAILABLE)
+    return error
+
+
+async def with_retries(call: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Wait out an outage of Redis, on behalf of a caller that would not retry for long by itself."""
+    give_up_at = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return await call(*args, **kwargs)
+        except RollyardError as error:
+            if error.code != ErrorCode.UNAVAILABLE or time.monotonic() > give_up_at:
+                raise
+        await asyncio.sleep(0.25)

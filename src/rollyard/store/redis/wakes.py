@@ -1,0 +1,67 @@
+"""Long polls. One subscription per server process wakes them all."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from redis.exceptions import RedisClusterException, RedisError
+
+from rollyard.schemas.errors import RollyardError
+from rollyard.store.redis import keys
+from rollyard.store.redis.link import Link
+
+# A message can be lost, and the end of a backoff sends none, so waiters also look for themselves.
+_RECHECK_SECONDS = 0.5
+
+
+async def wait_and_clear(event: asyncio.Event, seconds: float) -> None:
+    timer = asyncio.get_running_loop().call_later(seconds, event.set)
+    await event.wait()
+    timer.cancel()
+    event.clear()
+
+
+class Wakes:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._waiters: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
+        self._stopping = False
+
+    async def listen(self) -> None:
+        while True:
+            with suppress(RedisError, RedisClusterException, RollyardError, OSError):
+                async with await self._link.subscription() as subscription:
+                    await subscription.subscribe(keys.WAKE_CHANNEL)
+                    while True:
+                        if message := await subscription.get_message(timeout=10):
+                            for waiter in self._waiters.get(message["data"].decode(), ()):
+                                waiter.set()
+            await asyncio.sleep(_RECHECK_SECONDS)
+
+    def subscribe(self, tag: str, topic: str) -> asyncio.Event:
+        """An event that is set at each of the topic's messages, for the life of the process."""
+        self._waiters[f"{tag}:{topic}"].add(event := asyncio.Event())
+        return event
+
+    def stop(self) -> None:
+        """End every long poll, so that a server that is shutting down need not wait for them."""
+        self._stopping = True
+        for waiters in self._waiters.values():
+            for waiter in waiters:
+                waiter.set()
+
+    async def on_change(self, tag: str, topic: str, seconds: float) -> AsyncIterator[None]:
+        """Yields at once, then whenever the topic may have changed, until the time is up."""
+        name, woken, deadline = f"{tag}:{topic}", asyncio.Event(), time.monotonic() + seconds
+        self._waiters[name].add(woken)
+        try:
+            yield
+            while (left := deadline - time.monotonic()) > 0 and not self._stopping:
+                await wait_and_clear(woken, min(left, _RECHECK_SECONDS))
+                yield
+        finally:
+            self._waiters[name].discard(woken)
+            if not self._waiters[name]:
+                del self._waiters[name]

@@ -1,0 +1,36 @@
+-- Loading and saving a rollout's state, whose fields `rollouts/state.py` defines.
+-- Only that small state is ever decoded in a script. Rows, results and steps are passed through as bytes.
+
+local function load(number)
+  local text = redis.call('HGET', K.rollouts, number)
+  return text and cjson.decode(text)
+end
+
+local function save(number, rollout)
+  local text = cjson.encode(rollout)
+  redis.call('HSET', K.rollouts, number, text)
+  return text
+end
+
+-- The rollout and its live attempt, or nothing if the attempt that `fence` names is over.
+local function live(number, fence)
+  local rollout = load(number)
+  if rollout and rollout.state == 'running' and rollout.tries[#rollout.tries].fence == fence then
+    return rollout, rollout.tries[#rollout.tries]
+  end
+end
+
+-- What follows `topic` in each note under it.
+local function notes(topic)
+  local found = redis.call('ZRANGEBYLEX', K.notes, '[' .. topic .. '|', '(' .. topic .. '}')
+  for i, note in ipairs(found) do found[i] = string.sub(note, #topic + 2) end
+  return found
+end
+
+-- Adds to an attempt's pending model calls. `model` is how long it has had any, so calls at once count once.
+local function count_pending(try, change)
+  local now = now_ms()
+  if try.asked then try.model = (try.model or 0) + now - try.asked end
+  try.pending = (try.pending or 0) + change
+  try.asked = try.pending > 0 and now or nil
+end

@@ -1,0 +1,122 @@
+"""A rollout as it is stored: its state, and the payloads that the state points to."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from rollyard.common import jsontext
+from rollyard.schemas.base import JsonObject, Stage
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.store.redis.keys import AttemptId
+from rollyard.store.rollouts import deltas
+
+_MARKS = {
+    "unreceived": "the agent had stopped waiting, and never received this reply",
+    "doubted": "a retry matched several identical calls, so the agent may not have received this reply",
+}
+
+
+def attempt_over() -> RollyardError:
+    return RollyardError("this attempt is over, so its credentials are no longer good", ErrorCode.ATTEMPT_OVER)
+
+
+@dataclass
+class StoredRollout:
+    """Attempts of both stages are numbered together here, from 1, and called tries."""
+
+    number: int
+    state: JsonObject
+    data: dict[str, bytes] = field(default_factory=dict)
+    """Fields of the job's `data` hash; only those that were asked for."""
+
+    @property
+    def tries(self) -> list[JsonObject]:
+        tries: list[JsonObject] = self.state.get("tries", [])
+        return tries
+
+    @property
+    def sample(self) -> int:
+        return self.number - int(self.state["group"])
+
+    @property
+    def group_numbers(self) -> range:
+        return range(self.state["group"], self.state["group"] + self.state["size"])
+
+    @property
+    def row(self) -> bytes:
+        return self.data[f"row.{self.state['group']}"]
+
+    @cached_property
+    def labels(self) -> JsonObject:
+        labels: JsonObject = jsontext.loads(self.data[f"labels.{self.state['group']}"])
+        return {"task_id": str(self.state["position"]), **labels}
+
+    @property
+    def reward(self) -> float | None:
+        return float(self.state["reward"]) if "reward" in self.state else None
+
+    @property
+    def weights(self) -> list[tuple[int, int]]:
+        """The count of loads and the version of all the weights that answered the last agent try."""
+        agent = self.tries_of("agent")
+        seen = self.tries[agent[-1] - 1].get("weights", {}) if agent else {}
+        return [(int(loads), version) for loads, version in seen.items()]
+
+    @property
+    def policy_version(self) -> int | None:
+        return min((version for _, version in self.weights), default=None)
+
+    def tries_of(self, stage: Stage) -> list[int]:
+        return [index for index, attempt in enumerate(self.tries, 1) if attempt["stage"] == stage]
+
+    def is_live(self, attempt: AttemptId) -> bool:
+        return bool(self.tries) and self.tries[-1].get("fence") == attempt.fence
+
+    def ending(self, index: int) -> dict[str, Any]:
+        """How a try ended; empty if it has not, or was cut short with its job."""
+        ending: JsonObject = jsontext.loads(self.data.get(f"{self.number}.{index}", b"{}"))
+        return ending
+
+    def steps(self, index: int) -> list[JsonObject]:
+        entries = deltas.decode(self.data[name] for name in self.step_fields(index))
+        for entry, mark in self.tries[index - 1].get("marks", {}).items():
+            for step in entries[int(entry) - 1]:
+                step |= {"trainable": False, "untrainable_reason": step["untrainable_reason"] or _MARKS[mark]}
+        return [step for entry in entries for step in entry]
+
+    def artifacts(self, *stages: Stage) -> dict[str, tuple[str, int]]:
+        """The field and size of each artifact of these stages' last tries. Of two of one name, the later stage's."""
+        last = [indexes[-1] for indexes in map(self.tries_of, stages) if indexes]
+        return {
+            name: (f"{self.number}.{index}.artifact.{name}", size)
+            for index in last
+            for name, size in sorted(self.tries[index - 1].get("artifacts", {}).items())
+        }
+
+    def label_fields(self) -> list[str]:
+        return [f"labels.{self.state['group']}"]
+
+    def summary_fields(self) -> list[str]:
+        """Everything but steps."""
+        return [*self.label_fields(), f"row.{self.state['group']}", *self.ending_fields()]
+
+    def ending_fields(self) -> list[str]:
+        return [f"{self.number}.{index}" for index, attempt in enumerate(self.tries, 1) if "ended" in attempt]
+
+    def step_fields(self, index: int) -> list[str]:
+        return [f"{self.number}.{index}.{n}" for n in range(1, self.tries[index - 1].get("entries", 0) + 1)]
+
+    def all_fields(self) -> list[str]:
+        return [*self.label_fields(), f"row.{self.state['group']}", *self.own_fields()]
+
+    def own_fields(self) -> list[str]:
+        """Those that it does not share with its group."""
+        names = []
+        for index, attempt in enumerate(self.tries, 1):
+            artifacts = [f".artifact.{name}" for name in attempt.get("artifacts", ())]
+            suffixes = ["", *artifacts, *[".result"] * ("posted" in attempt)]
+            names += [f"{self.number}.{index}{suffix}" for suffix in suffixes] + self.step_fields(index)
+        return names
+
+    def posted_result_field(self) -> str:
+        return f"{self.number}.{len(self.tries)}.result"

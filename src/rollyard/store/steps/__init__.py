@@ -1,0 +1,1 @@
+"""What a live attempt records: model calls, other steps, artifacts and its result."""

@@ -1,0 +1,17 @@
+-- Adding entries of steps to a live attempt.
+
+-- Counts steps against an attempt, or else returns the limit that leaves no room for them.
+local function count_steps(try, count, max_steps, max_bytes)
+  local steps = (try.steps or 0) + count
+  if steps > tonumber(max_steps) then return 'steps' end
+  if (try.bytes or 0) >= tonumber(max_bytes) then return 'bytes' end
+  try.steps = steps
+end
+
+-- Returns the entry's number.
+local function append(number, rollout, entry)
+  local try = rollout.tries[#rollout.tries]
+  try.entries, try.bytes = (try.entries or 0) + 1, (try.bytes or 0) + #entry
+  redis.call('HSET', K.data, number .. '.' .. #rollout.tries .. '.' .. try.entries, entry)
+  return try.entries
+end

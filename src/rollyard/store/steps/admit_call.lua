@@ -1,0 +1,25 @@
+-- Notes a model call as pending, within the job's caps on calls and sampled tokens (0 is none) and the limits on steps.
+-- Returns the task's labels, the hashes of what is stored already and the tokens used; or the cap that was reached;
+-- or -1 if the attempt is over.
+-- keys: rollouts data notes
+-- include: rollouts/_state steps/_entries steps/_calls
+local number, fence, name, owner, caller = unpack(ARGV)
+local max_calls, max_tokens = tonumber(ARGV[6]), tonumber(ARGV[7])
+local max_steps, max_bytes = ARGV[8], ARGV[9]
+local rollout, try = live(number, fence)
+if not rollout then return -1 end
+if not load_call(number, name) then
+  local cap = max_calls > 0 and (try.calls or 0) + (try.pending or 0) >= max_calls and 'maxCalls'
+    or max_tokens > 0 and (try.tokens or 0) >= max_tokens and 'maxTokens'
+    or count_steps(try, 1, max_steps, max_bytes)
+  if cap then
+    try.capped = true
+    save(number, rollout)
+    return cap
+  end
+  save_call(number, name, {owner = owner, started = now_ms(), held = try.held, caller = caller})
+  count_pending(try, 1)
+  save(number, rollout)
+end
+local labels = redis.call('HGET', K.data, 'labels.' .. rollout.group)
+return {labels, table.concat(notes(number .. '|known')), try.tokens or 0}

@@ -1,0 +1,1 @@
+"""What a job's rollouts add up to."""

@@ -1,0 +1,99 @@
+"""A job's status: its counts, its phase, and what it is waiting for."""
+
+import asyncio
+import math
+from decimal import Decimal
+
+from rollyard.schemas.base import Stage
+from rollyard.schemas.jobs import Counts, Job, Phase, StageLoad, Usage
+from rollyard.schemas.records import Failure
+from rollyard.schemas.spec import JobSpec
+from rollyard.store.consumers.ledger import Ledger
+from rollyard.store.jobs.lifecycle import Jobs, StoredJob, missing_job
+from rollyard.store.models.registry import Registry
+from rollyard.store.reading.records import moment
+from rollyard.store.redis import keys
+from rollyard.store.redis.link import Link, RedisFullError
+from rollyard.store.redis.scripts import Script
+
+_READ = Script("summaries/read_job")
+
+
+class Statuses:
+    def __init__(self, link: Link, jobs: Jobs, registry: Registry) -> None:
+        self._link = link
+        self._jobs = jobs
+        self._registry = registry
+
+    async def of(self, job: StoredJob) -> Job:
+        pairs, sizes, consumers = await self._link.run(_READ, job.id)
+        if not pairs:
+            raise missing_job(job.id)
+        fields = {name.decode(): value.decode() for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
+        status = _from_fields(job.id, job.spec, fields, sizes)
+        for name, ledger in sorted(zip(consumers[::2], map(Ledger.parse, consumers[1::2]), strict=True)):
+            split = keys.split_key(ledger.split)
+            counts = (int(fields.get(f"{counter}.{split}", 0)) for counter in ("started", "complete"))
+            status.consumers[name.decode()] = ledger.status(*counts)
+        if not status.finished:
+            status.message = status.message or await self._obstacle(job)
+        if "archive_error" in fields:
+            problem = f"rollouts cannot be archived: {fields['archive_error']}"
+            status.message = f"{status.message}; {problem}" if status.message else problem
+        return status
+
+    async def active_loads(self) -> list[dict[Stage, StageLoad]]:
+        active = await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)
+        replies = await asyncio.gather(*(self._link.run(_READ, job_id.decode()) for job_id in active))
+        return [_stage_loads(sizes) for _, sizes, _ in replies]
+
+    async def _obstacle(self, job: StoredJob) -> str | None:
+        if (use := job.spec.model) and not await self._registry.get(use.name):
+            return f"model {use.name!r} is not registered; add it with `rollyard model add` or Helm's `models`"
+        return str(RedisFullError()) if await self._jobs.is_full(job.id) else None
+
+
+def _stage_loads(sizes: list[int]) -> dict[Stage, StageLoad]:
+    return {
+        "agent": StageLoad(queued=sizes[0], running=sizes[1]),
+        "verifier": StageLoad(queued=sizes[2], running=sizes[3]),
+    }
+
+
+def _from_fields(job_id: str, spec: JobSpec, fields: dict[str, str], sizes: list[int]) -> Job:
+    def count(name: str) -> int:
+        return int(fields.get(name, 0))
+
+    stages = _stage_loads(sizes)
+    counts = Counts(
+        queued=sum(load.queued for load in stages.values()),
+        running=sum(load.running for load in stages.values()),
+        **{name: count(name) for name in ("total", "succeeded", "failed", "cancelled")},
+    )
+    # The sum may be past the range of a float, though the mean is not.
+    mean = float(Decimal(fields["reward_sum"]) / count("rewarded")) if count("rewarded") else math.nan
+    phase = _phase(fields, counts)
+    return Job(
+        job_id=job_id,
+        name=fields["name"],
+        spec=spec.model_copy(update={"parallelism": count("parallelism"), "suspend": bool(count("suspend"))}),
+        phase=phase,
+        message=fields.get("stop_message") or ("no rollout succeeded" if phase == "Failed" else None),
+        closed=bool(count("closed")),
+        counts=counts,
+        stages=stages,
+        rewarded=count("rewarded"),
+        mean_reward=mean if math.isfinite(mean) else None,
+        usage=Usage(**{name: count(name) for name in Usage.model_fields}),
+        last_error=Failure.model_validate_json(fields["last_error"]) if "last_error" in fields else None,
+        created_at=moment(count("created_us") // 1000),
+        finished_at=moment(count("finished_at")) if "finished_at" in fields else None,
+    )
+
+
+def _phase(fields: dict[str, str], counts: Counts) -> Phase:
+    if "finished_at" not in fields:
+        return "Suspended" if fields["suspend"] == "1" else "Running" if "started" in fields else "Pending"
+    if fields.get("stopped") == "cancelled":
+        return "Cancelled"
+    return "Failed" if "stopped" in fields or (counts.failed and not counts.succeeded) else "Complete"

@@ -1,0 +1,1 @@
+"""The work that a server does in the background."""

@@ -1,0 +1,40 @@
+"""Ending attempts whose leases have run out, and the rollouts of jobs that were stopped."""
+
+import asyncio
+
+import structlog
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.store.attempts.leases import Attempts
+from rollyard.store.jobs.lifecycle import Jobs
+from rollyard.store.redis import keys
+from rollyard.store.redis.link import Link
+
+log = structlog.get_logger()
+
+
+class Reaper:
+    def __init__(self, link: Link, jobs: Jobs, attempts: Attempts) -> None:
+        self._link = link
+        self._jobs = jobs
+        self._attempts = attempts
+        self._sweeps: dict[str, asyncio.Task[None]] = {}
+
+    async def run_forever(self) -> None:
+        while True:
+            try:
+                active = await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)
+                await asyncio.gather(*(self._tick(job_id.decode()) for job_id in active))
+            except Exception as error:
+                passing = isinstance(error, RollyardError) and error.code == ErrorCode.UNAVAILABLE
+                log.warning("reaper_tick_failed", error=str(error), exc_info=not passing)
+            await asyncio.sleep(self._attempts.beat_seconds / 2)
+
+    async def _tick(self, job_id: str) -> None:
+        need = await self._attempts.reap(job_id)
+        if need == "nothing":
+            await self._link.call("SREM", keys.ACTIVE_JOBS, job_id)
+        elif need == "sweep" and job_id not in self._sweeps:
+            # Apart from the ticks, since a long sweep would look like an outage to every other job.
+            self._sweeps[job_id] = asyncio.create_task(self._jobs.sweep(job_id))
+            self._sweeps[job_id].add_done_callback(lambda _: self._sweeps.pop(job_id))
