@@ -3,10 +3,11 @@
 import asyncio
 import os
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 import orjson
+import pydantic_core
 
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.registry import Model
@@ -112,6 +113,17 @@ class Endpoint:
         if response.status == 200:
             return Answer(200, content)
         return Answer(response.status, without_key(model, content), response.headers.get("retry-after"))
+
+
+def parse_reply(content: bytes) -> Any:
+    try:
+        return orjson.loads(content)
+    except ValueError:
+        try:
+            # Python's json module writes NaN and Infinity.
+            return pydantic_core.from_json(content)
+        except ValueError:
+            return None
 
 
 def without_key(model: Model, content: bytes) -> bytes:

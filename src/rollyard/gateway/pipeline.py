@@ -3,16 +3,12 @@
 import functools
 import time
 from dataclasses import dataclass, field
-from typing import Any
-
-import orjson
-import pydantic_core
 
 from rollyard.common import jsontext
 from rollyard.dialects import Dialect
 from rollyard.dialects.wire import MISSHAPEN, was_aborted
 from rollyard.gateway import engines, metrics
-from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, without_key
+from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, parse_reply, without_key
 from rollyard.gateway.engines import Tokens
 from rollyard.gateway.upstream import Upstream
 from rollyard.schemas.base import JsonObject
@@ -127,7 +123,7 @@ class Pipeline:
         if answer.status == 400 and capped is not request and all(request.get(name) is None for name in _TOKEN_LIMITS):
             # The cap left more tokens than the context has room for, so the context will keep the call under it.
             endpoint, answer = await send(request)
-        reply = _parse(answer.content)
+        reply = parse_reply(answer.content)
         if answer.status != 200:
             text = answer.content[:10_000].decode(errors="replace")
             body = reply if isinstance(reply, dict) else ask.dialect.error(answer.status, "upstream_error", text)
@@ -151,20 +147,9 @@ def _failed(model: str, status: int, body: JsonObject, retry_after: str | None =
     return Outcome(status, body, retry_after, [Tokens(problem=f"the call {problem}")], fault=fault)
 
 
-def _parse(content: bytes) -> Any:
-    try:
-        return orjson.loads(content)
-    except ValueError:
-        try:
-            # Python's json module writes NaN and Infinity.
-            return pydantic_core.from_json(content)
-        except ValueError:
-            return None
-
-
 async def _post(endpoint: Endpoint, model: Model, route: str, body: JsonObject) -> JsonObject:
     answer = await endpoint.post(model, endpoint.url.removesuffix("/v1") + route, jsontext.dumps(body))
-    return reply if isinstance(reply := _parse(answer.content), dict) else {}
+    return reply if isinstance(reply := parse_reply(answer.content), dict) else {}
 
 
 def _overridden(request: JsonObject, sampling: JsonObject) -> JsonObject:

@@ -4,12 +4,10 @@ import re
 import signal
 from typing import Literal, NamedTuple
 
-from pydantic import ValidationError
-
 from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject, Stage
-from rollyard.schemas.errors import explain
-from rollyard.schemas.records import Failure, FailureKind, Result
+from rollyard.schemas.records import Failure, FailureKind
+from rollyard.schemas.results import read_result
 from rollyard.schemas.runner import Report
 from rollyard.schemas.spec import JobSpec
 
@@ -53,7 +51,7 @@ def judge(report: Report, stage: Stage, spec: JobSpec, posted: bytes | None, exc
         # Even after exit code 0: an agent that swallowed the error would be scored for the model server's failure.
         return failure("lost", excuse.kind, excuse.message)
 
-    result, cause = _read_result(report.result if report.result and report.result.strip() else posted)
+    result, cause, _ = read_result(report.result if report.result and report.result.strip() else posted)
     if result:
         ending["result"] = result.model_dump(exclude_defaults=True)
     # With onFailure: Verify the attempt keeps its error, and its episode, if one began, goes on to be scored.
@@ -73,20 +71,6 @@ def judge(report: Report, stage: Stage, spec: JobSpec, posted: bytes | None, exc
 def without_keys(log: str) -> str:
     """A program that prints its environment prints its keys, and more people may read a log than may hold those."""
     return _KEY.sub("[key]", log)
-
-
-def _read_result(text: str | bytes | None) -> tuple[Result | None, str | None]:
-    if text is None:
-        return None, None
-    try:
-        return Result.model_validate(jsontext.loads_untrusted(text)), None
-    except ValidationError as error:
-        return (
-            None,
-            f'the result is malformed ({explain(error.errors())}); it may hold "reward", "output" and "metrics"',
-        )
-    except ValueError as error:
-        return None, f"the result is cut off or is not JSON that can be kept (no NaN or Infinity): {error}"
 
 
 def _exit_cause(stage: Stage, code: int | None) -> str | None:
