@@ -247,7 +247,8 @@ class PodRunner(Runner):
     def _room(self) -> int:
         """How many more pods may exist. One that is shutting down still counts."""
         pods = self._pods.of_stages(*self._stages)
-        return self._job.spec.parallelism - sum(map(verdicts.is_running, pods.values()))
+        running = [pod for pod in pods.values() if verdicts.is_running(pod)]
+        return self._job.spec.parallelism - len(running)
 
     async def _create_pods(self) -> None:
         waiting = [attempt for attempt in self._attempts.values() if not (attempt.has_pod or attempt.ending)]
@@ -274,7 +275,8 @@ class PodRunner(Runner):
         return refusal
 
     def _ask_for_leases(self) -> None:
-        wanted = self._room() - sum(not attempt.has_pod for attempt in self._attempts.values())
+        without_pods = [attempt for attempt in self._attempts.values() if not attempt.has_pod]
+        wanted = self._room() - len(without_pods)
         if wanted > 0 and not self._leasing and not self._refusal and not self._job_finished:
             stage = self._stages[0] if len(self._stages) == 1 else None
             request = LeaseRequest(limit=min(wanted, MAX_BATCH), stage=stage, wait_seconds=_POLL_SECONDS, expires=False)

@@ -34,10 +34,10 @@ def run_pool(agent: Agent) -> None:
     worker = Worker()
     executor = SessionExecutor(agent, Site(worker.url, Groups()), worker.retire)
     worker.run(executor)
-    if executor.spoiled:
+    if executor.retiring_because:
         # An orderly exit could wait for ever on what is stuck.
         sys.stdout.flush()
-        print(f"{executor.spoiled}, so this process makes way for a new one", file=sys.stderr, flush=True)
+        print(f"{executor.retiring_because}, so this process makes way for a new one", file=sys.stderr, flush=True)
         os._exit(MAKING_WAY_EXIT_CODE)
 
 
@@ -73,7 +73,7 @@ class SessionExecutor:
     """An `Executor`. A session cannot be killed: one that will not end is reported and left behind."""
 
     def __init__(self, agent: Agent, site: Site, retire: Callable[[], None]) -> None:
-        self.spoiled: str | None = None
+        self.retiring_because: str | None = None
         self._agent = agent
         self._site = site
         self._retire = retire
@@ -174,14 +174,14 @@ class SessionExecutor:
                     del self._stuck[attempt_id]
             # While the culprit has time left, the others wait with their clocks stopped.
             if not culprit and self._stalls.current_seconds >= (CLOSING_SECONDS if owner else _UNOWNED_STALL_SECONDS):
-                self._spoil("a session has blocked the event loop for good")
+                self._retire_because("a session has blocked the event loop for good")
                 # With no culprit to charge, a free retry for all would repeat for ever.
-                report = {"ending": "released"} if owner else {"ending": "lost", "message": self.spoiled}
+                report = {"ending": "released"} if owner else {"ending": "lost", "message": self.retiring_because}
                 for run in self._runs.copy().values():
                     run.workspace.switch.stop()
                     self._end(run, report)
             elif len(self._stuck) >= _MOST_STUCK:
-                self._spoil(f"{len(self._stuck)} sessions that ran out of time are still running")
+                self._retire_because(f"{len(self._stuck)} sessions that ran out of time are still running")
 
     def _give_up_on_overdue(self) -> None:
         now = time.monotonic()
@@ -191,6 +191,6 @@ class SessionExecutor:
                 log = f"The session had not ended {CLOSING_SECONDS} s after it was cancelled."
                 self._end(run, {"log": log} if run.task else {"ending": "released"}, metrics_only(run.attempt))
 
-    def _spoil(self, reason: str) -> None:
-        self.spoiled = reason
+    def _retire_because(self, reason: str) -> None:
+        self.retiring_because = reason
         self._retire()

@@ -164,7 +164,8 @@ def _capped(request: JsonObject, tokens_left: int | None, *, chat: bool) -> Json
         return request
     samples = request.get("n")
     each = max(1, tokens_left // (samples if type(samples) is int and samples > 0 else 1))
-    name = next((name for name in _TOKEN_LIMITS if request.get(name) is not None), _TOKEN_LIMITS[not chat])
+    usual_name = "max_completion_tokens" if chat else "max_tokens"
+    name = next((name for name in _TOKEN_LIMITS if request.get(name) is not None), usual_name)
     # A text completion that names no limit has one of 16.
     asked = request.get(name, None if chat else 16)
     return request if type(asked) is int and 0 <= asked <= each else _overridden(request, {name: each})

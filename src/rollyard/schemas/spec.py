@@ -122,8 +122,8 @@ class TaskSource(Manifest):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        sources = sum(source is not None for source in (self.file, self.inline, self.config_map))
-        if sources > 1:
+        sources = [source for source in (self.file, self.inline, self.config_map) if source is not None]
+        if len(sources) > 1:
             raise ValueError("set at most one of file, inline and configMap")
         if not sources and not self.keep_open:
             raise ValueError("set one of file, inline and configMap, or keepOpen: true to add tasks later")

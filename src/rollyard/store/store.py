@@ -9,13 +9,13 @@ from rollyard.store.attempts.leases import Attempts
 from rollyard.store.consumers.batches import Consumers
 from rollyard.store.jobs.lifecycle import Jobs
 from rollyard.store.models.registry import Registry
-from rollyard.store.models.replicas import Replicas
 from rollyard.store.models.weights import Updates
 from rollyard.store.reading.queries import Queries
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link
 from rollyard.store.redis.wakes import Wakes
+from rollyard.store.servers.replicas import Replicas
 from rollyard.store.steps.model_calls import Calls
 from rollyard.store.steps.posts import Recorder
 from rollyard.store.summaries.cache import Summaries

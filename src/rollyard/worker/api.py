@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 _TIMEOUT_SECONDS = 15
+_FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 1.0
 _NEVER = threading.Event()
 _threads = threading.local()
@@ -69,7 +70,7 @@ class Api:
                 warned = True
             if call_off.wait(pause * random.uniform(0.5, 1)):
                 raise CalledOffError
-            pause = min(2 * pause or 0.05, _LONGEST_PAUSE_SECONDS)
+            pause = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
 
     def _send(self, method: str, route: str, data: bytes | None) -> tuple[int, bytes]:
         connection = self._connection()

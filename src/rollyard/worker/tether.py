@@ -109,6 +109,14 @@ def _start(command: list[str], output: int) -> int:
         os._exit(127)
 
 
+def _kill_descendants() -> None:
+    """In rounds, since the children of each one that is killed become ours."""
+    while True:
+        killed = [pid for pid in children() if kill_child(pid)]
+        if not killed:
+            return
+
+
 def _run(lifeline: int, grace: float, log_bytes: int, command: list[str]) -> int:
     os.set_inheritable(lifeline, False)
     highest_file = max(map(int, os.listdir("/dev/fd")))  # noqa: PTH208
@@ -133,8 +141,7 @@ def _run(lifeline: int, grace: float, log_bytes: int, command: list[str]) -> int
     while ended != child:
         ended, status = os.wait()
     signal_group(child, signal.SIGKILL)
-    while sum(kill_child(pid) for pid in children()):
-        pass
+    _kill_descendants()
     # Not for ever: without /proc, a descendant may be left holding the pipe.
     logging.join(2)
     # Inherited locks go before the lifeline, so that whoever gets that one finds the others free.

@@ -14,7 +14,10 @@ end
 if #repeated > 1 then return repeated end
 if setting('suspend') == 1 or redis.call('HEXISTS', K.job, 'stopped') == 1 then return {0} end
 
-local now, busy, outage, leased = now_ms(), running(), setting('outage'), {0}
+local now = now_ms()
+local busy = running()
+local outage = setting('outage')
+local leased = {0}
 for _, stage in ipairs({'agent', 'verifier'}) do
   for _, number in ipairs(redis.call('ZRANGEBYSCORE', K['delayed_' .. stage], 0, now, 'LIMIT', 0, 256)) do
     redis.call('ZREM', K['delayed_' .. stage], number)
@@ -28,7 +31,8 @@ local function start_groups(wanted)
   while head do
     local split = read_ticket(head)
     local allowed = tonumber(redis.call('HGET', K.job, 'allowed.' .. split))
-    local count = allowed and math.max(0, math.min(wanted, allowed - setting('started.' .. split))) or wanted
+    local count = wanted
+    if allowed then count = math.max(0, math.min(wanted, allowed - setting('started.' .. split))) end
     for _, group in ipairs(redis.call('ZRANGEBYLEX', K.waiting, '[' .. head, '(' .. split .. '}', 'LIMIT', 0, count)) do
       local _, priority, first = read_ticket(group)
       table.insert(heads, {place(first, priority), group})

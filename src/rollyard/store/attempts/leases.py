@@ -1,16 +1,16 @@
 """Leasing, renewing and ending attempts."""
 
 import hmac
+from typing import Any
 
 import orjson
 
-from rollyard.schemas.base import JsonObject, Stage
+from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import Failure
 from rollyard.schemas.runner import LeaseRequest, Report
 from rollyard.store.attempts.judge import Verdict, judge
 from rollyard.store.jobs.lifecycle import StoredJob
-from rollyard.store.models.replicas import Replicas
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
 from rollyard.store.redis.keys import AttemptId
@@ -18,6 +18,7 @@ from rollyard.store.redis.link import Argument, Link, RedisFullError
 from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts import metrics
 from rollyard.store.rollouts.stored import StoredRollout
+from rollyard.store.servers.replicas import Replicas
 from rollyard.store.steps.model_calls import Calls
 
 _LEASE = Script("attempts/lease", when_full=False)
@@ -107,7 +108,7 @@ class Attempts:
             metrics.attempt_ended(job.id, job.name, live[attempt], error, state, released=released, lost=lost)
         return [report.id for attempt, report in reports.items() if attempt not in ended]
 
-    async def _excuse(self, job: StoredJob, attempt: AttemptId, state: JsonObject, report: Report) -> Failure | None:
+    async def _excuse(self, job: StoredJob, attempt: AttemptId, state: Any, report: Report) -> Failure | None:
         """A failure of ours or the model server's that may have shaped how the attempt ended."""
         if "fault" in state:
             return Failure(kind="model", message=state["fault"])

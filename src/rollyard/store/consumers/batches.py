@@ -8,13 +8,13 @@ from rollyard.schemas.groups import Take, Taken, TakenGroup
 from rollyard.store.consumers.filters import filter_group
 from rollyard.store.consumers.ledger import Batch, Entry, Ledger
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob, missing_job
-from rollyard.store.models.replicas import Replicas
 from rollyard.store.models.weights import Updates, View
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
 from rollyard.store.redis.keys import GroupLabel
 from rollyard.store.redis.link import Link
 from rollyard.store.redis.scripts import Script
+from rollyard.store.servers.replicas import Replicas
 
 _READ = Script("consumers/read_consumer")
 _SWAP = Script("consumers/swap_consumer")

@@ -1,1 +1,1 @@
-"""The model registry, weight updates, and the server replicas that drain for them."""
+"""The model registry, and weight updates."""

@@ -2,7 +2,9 @@
 -- Returns draining, loading (no call is in flight on any live replica), busy (another update holds it), ended,
 -- or the current version if that is above `least`.
 -- keys: replicas drained weights
-local model, id, term, least, now = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4]), now_ms()
+local model, id = ARGV[1], ARGV[2]
+local term, least = tonumber(ARGV[3]), tonumber(ARGV[4])
+local now = now_ms()
 local weights = cjson.decode(redis.call('HGET', K.weights, model) or '{}')
 if string.find(weights.ended or '', id, 1, true) then return 'ended' end
 if weights.update ~= id then
@@ -21,7 +23,9 @@ local function drained()
 end
 if not weights.loading and drained() then
   -- From here until a commit, nobody knows which weights the engine holds.
-  weights.loading, weights.unknown, weights.loads = true, true, (weights.loads or 0) + 1
+  weights.loading = true
+  weights.unknown = true
+  weights.loads = (weights.loads or 0) + 1
 end
 redis.call('HSET', K.weights, model, cjson.encode(weights))
 return weights.loading and 'loading' or 'draining'

@@ -32,5 +32,5 @@ local function count_pending(try, change)
   local now = now_ms()
   if try.asked then try.model = (try.model or 0) + now - try.asked end
   try.pending = (try.pending or 0) + change
-  try.asked = try.pending > 0 and now or nil
+  if try.pending > 0 then try.asked = now else try.asked = nil end
 end

@@ -1,4 +1,4 @@
--- How a rollout moves from waiting to queued, running and finished.
+-- How a rollout moves from waiting to queued, running and finished. `rollouts/state.py` defines the fields.
 
 local FIRST_BACKOFF_MS, LONGEST_BACKOFF_MS = 500, 30000
 local TOKEN_DIGITS = 16
@@ -74,7 +74,11 @@ local function revoke(number, rollout)
   local try = rollout.tries[#rollout.tries]
   if try.asked then count_pending(try, -try.pending) end
   redis.call('ZREM', K.notes, 'lease|' .. string.sub(try.fence, -TOKEN_DIGITS) .. '|' .. number)
-  try.ended, try.fence, try.outage, try.pending, try.faults, try.fault, try.held_until, try.waited = now_ms()
+  try.ended = now_ms()
+  try.fence = nil
+  try.outage = nil
+  try.pending = nil
+  try.held_until = nil
   redis.call('ZREM', K['leases_' .. rollout.stage], number)
   redis.call('ZREMRANGEBYLEX', K.notes, '[' .. number .. '|', '(' .. number .. '}')
 end

@@ -9,6 +9,7 @@ from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.rollouts import deltas
+from rollyard.store.rollouts.state import AttemptState, RolloutState
 
 _MARKS = {
     "unreceived": "the agent had stopped waiting, and never received this reply",
@@ -25,18 +26,17 @@ class StoredRollout:
     """Attempts of both stages are numbered together here, from 1, and called tries."""
 
     number: int
-    state: JsonObject
+    state: RolloutState
     data: dict[str, bytes] = field(default_factory=dict)
     """Fields of the job's `data` hash; only those that were asked for."""
 
     @property
-    def tries(self) -> list[JsonObject]:
-        tries: list[JsonObject] = self.state.get("tries", [])
-        return tries
+    def tries(self) -> list[AttemptState]:
+        return self.state.get("tries", [])
 
     @property
     def sample(self) -> int:
-        return self.number - int(self.state["group"])
+        return self.number - self.state["group"]
 
     @property
     def group_numbers(self) -> range:
@@ -113,9 +113,12 @@ class StoredRollout:
         """Those that it does not share with its group."""
         names = []
         for index, attempt in enumerate(self.tries, 1):
-            artifacts = [f".artifact.{name}" for name in attempt.get("artifacts", ())]
-            suffixes = ["", *artifacts, *[".result"] * ("posted" in attempt)]
-            names += [f"{self.number}.{index}{suffix}" for suffix in suffixes] + self.step_fields(index)
+            ending = f"{self.number}.{index}"
+            names.append(ending)
+            names += [f"{ending}.artifact.{name}" for name in attempt.get("artifacts", ())]
+            if "posted" in attempt:
+                names.append(f"{ending}.result")
+            names += self.step_fields(index)
         return names
 
     def posted_result_field(self) -> str:

@@ -10,13 +10,13 @@ from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.spec import ModelUse
-from rollyard.store.models.replicas import Replicas
 from rollyard.store.models.weights import View
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import Argument, Link
 from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts import deltas
+from rollyard.store.servers.replicas import Replicas
 from rollyard.store.steps.posts import ATTEMPT_LIMITS, check_attempt_limits, run_for_attempt
 
 _ADMIT = Script("steps/admit_call")

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.summary import FailureCause, Summary, TimeSpent
 from rollyard.store.reading.causes import cause_of
+from rollyard.store.rollouts.state import RolloutState
 from rollyard.store.rollouts.stored import StoredRollout
 from rollyard.store.summaries.histogram import Bins
 
@@ -35,7 +36,8 @@ class Totals:
             if (version := rollout.policy_version) is not None:
                 self._versions[state["split"]].add(version, reward)
         if state["state"] != "cancelled":
-            self._throughput.add(state["finished"] / 1000, float(state["state"] == "failed"))
+            share_failed = 1.0 if state["state"] == "failed" else 0.0
+            self._throughput.add(state["finished"] / 1000, share_failed)
         if rollout.tries:
             self._add_time(state)
 
@@ -62,7 +64,7 @@ class Totals:
             time_spent=TimeSpent(**{part: total / 1000 / self._tried for part, total in self._milliseconds.items()}),
         )
 
-    def _add_to_group(self, state: JsonObject, reward: float | None) -> None:
+    def _add_to_group(self, state: RolloutState, reward: float | None) -> None:
         rewards = self._open_groups[state["group"]]
         rewards.append(reward)
         if reward not in (None, 0, 1):
@@ -71,7 +73,7 @@ class Totals:
             del self._open_groups[state["group"]]
             self._scores[state["split"]][len(rewards) - rewards.count(None), rewards.count(1)] += 1
 
-    def _add_time(self, state: JsonObject) -> None:
+    def _add_time(self, state: RolloutState) -> None:
         self._tried += 1
         spent, queued = self._milliseconds, state["finished"] - state["added"]
         for attempt in state["tries"]:

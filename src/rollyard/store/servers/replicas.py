@@ -12,7 +12,7 @@ from rollyard.store.redis.link import Link
 from rollyard.store.redis.scripts import Script
 from rollyard.store.redis.wakes import Wakes, wait_and_clear
 
-_SYNC = Script("models/sync_replica")
+_SYNC = Script("servers/sync_replica")
 _REPLICAS = keys.key(keys.REGISTRY_TAG, "replicas")
 _TERM_SECONDS = 5
 _SYNC_SECONDS = 1
