@@ -120,6 +120,8 @@ class AttemptRecord(Reply):
     exit_code: int | None = None
     error: Failure | None = None
     result: Result | None = None
+    notes: list[str] = []
+    """What was left out of its result, and why."""
     log: str = ""
     """The end of what it printed."""
     steps: list[Step]

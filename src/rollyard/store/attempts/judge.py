@@ -51,9 +51,11 @@ def judge(report: Report, stage: Stage, spec: JobSpec, posted: bytes | None, exc
         # Even after exit code 0: an agent that swallowed the error would be scored for the model server's failure.
         return failure("lost", excuse.kind, excuse.message)
 
-    result, cause, _ = read_result(report.result if report.result and report.result.strip() else posted)
+    result, cause, notes = read_result(report.result if report.result and report.result.strip() else posted)
     if result:
         ending["result"] = result.model_dump(exclude_defaults=True)
+    if notes:
+        ending["notes"] = notes
     # With onFailure: Verify the attempt keeps its error, and its episode, if one began, goes on to be scored.
     ran = report.run_seconds is not None or not report.message
     own_fault: Outcome = "passed" if stage == "agent" and ran and spec.config.on_failure == "Verify" else "failed"

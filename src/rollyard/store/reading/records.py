@@ -65,6 +65,7 @@ def attempt_record(rollout: StoredRollout, index: int, *, steps: bool) -> JsonOb
         "exit_code": ending.get("exit_code"),
         "error": ending.get("error"),
         "result": ending.get("result"),
+        "notes": ending.get("notes", []),
         "log": ending.get("log", ""),
         "steps": rollout.steps(index) if steps else [],
     }
