@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from rollyard.cli.options import DEFAULT_DATA_DIR, DataDir, Host, JobFile, JobName, Json, Url, with_server
+from rollyard.cli.defaults import DEFAULT_DATA_DIR
+from rollyard.cli.options import DataDir, Host, JobFile, JobName, Json, Url, with_server
 from rollyard.cli.output import report, say
 
 if TYPE_CHECKING:

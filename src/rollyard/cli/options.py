@@ -8,8 +8,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-DEFAULT_DATA_DIR = Path(".rollyard")
-
 JobFile = Annotated[Path, Argument(metavar="JOB.yaml", help="A file that holds a RolloutJob.")]
 JobName = Annotated[str, Argument(metavar="JOB", help="A job's id, or a name, meaning the newest job of that name.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

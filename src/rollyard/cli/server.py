@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from rollyard.cli.options import DEFAULT_DATA_DIR
+from rollyard.cli.defaults import DEFAULT_DATA_DIR
 from rollyard.cli.output import note
 from rollyard.client.blocking import RolloutStore
 from rollyard.schemas.errors import RollyardError
