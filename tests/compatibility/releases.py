@@ -1,0 +1,9 @@
+"""The releases that the working tree must stay compatible with."""
+
+FIRST_RELEASE = "ad483813c9882799b69b31d506acd35ff924fcc5"
+RELEASES = [
+    FIRST_RELEASE,
+]
+
+# Findings that break no program, such as a pattern that was rewritten to accept more. Each has its reason.
+ACCEPTED: dict[str, str] = {}
