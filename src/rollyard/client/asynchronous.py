@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from rollyard.client import lookups
 from rollyard.client.batches import Batches
 from rollyard.client.deadline import Deadline, backlog
+from rollyard.client.runner import RunnerClient
 from rollyard.client.transport import Transport, path
 from rollyard.client.weights import updating
 from rollyard.schemas.errors import RollyardError, explain
@@ -51,6 +52,7 @@ class AsyncRolloutStore:
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
         """Use the data directory at `path`, starting its server or attaching to the one that is running."""
+        # `local` is loaded on first use, since it needs POSIX and a client that only connects does not.
         from rollyard.local.embedded import embedded_server
 
         return cls(Transport(lambda: embedded_server(Path(path)), patience=60))
@@ -129,6 +131,9 @@ class AsyncRolloutStore:
         from rollyard.local.runner import running_here
 
         return running_here(self, job, Path(workdir))
+
+    def _runner_client(self, job_id: str) -> RunnerClient:
+        return RunnerClient(self, job_id)
 
     async def add_tasks(
         self,

@@ -1,7 +1,8 @@
 """The calls that the operator and `rollyard run` make on a job's behalf. Not public API."""
 
-from rollyard.client.asynchronous import AsyncRolloutStore
-from rollyard.client.transport import path
+from typing import Protocol
+
+from rollyard.client.transport import Transport, path
 from rollyard.schemas.jobs import Job
 from rollyard.schemas.runner import (
     MAX_BATCH,
@@ -19,8 +20,12 @@ from rollyard.schemas.runner import (
 )
 
 
+class _Store(Protocol):
+    _transport: Transport
+
+
 class RunnerClient:
-    def __init__(self, store: AsyncRolloutStore, job_id: str) -> None:
+    def __init__(self, store: _Store, job_id: str) -> None:
         self._transport = store._transport
         self._job_id = job_id
 

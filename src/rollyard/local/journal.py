@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollyard.client.runner import RunnerClient
 from rollyard.local.children import open_private, try_lock
+from rollyard.local.protocols import JobClient
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.runner import Report
 
@@ -35,7 +35,7 @@ class Journal:
     def has_leases(self) -> bool:
         return os.fstat(self.descriptor).st_size > 1
 
-    async def report_lost(self, client: RunnerClient, message: str, log: str) -> None:
+    async def report_lost(self, client: JobClient, message: str, log: str) -> None:
         """For a worker that one of its attempts may have killed: released, that one would come back for ever."""
         held = await _still_held(client, self.folder)
         await client.finish([Report(id=attempt, ending="lost", message=message, log=log) for attempt in held])
@@ -52,7 +52,7 @@ def new_journal(job_id: str) -> Iterator[Journal]:
         yield Journal(folder, journal.fileno())
 
 
-async def release_abandoned(client: RunnerClient, job_id: str) -> None:
+async def release_abandoned(client: JobClient, job_id: str) -> None:
     """Give back what this job's dead workers on this machine still hold."""
     for folder in Path(tempfile.gettempdir()).glob(f"rollyard-{job_id}-*"):
         with suppress(FileNotFoundError, PermissionError), (folder / _JOURNAL).open("rb") as journal:
@@ -67,7 +67,7 @@ async def release_abandoned(client: RunnerClient, job_id: str) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-async def _still_held(client: RunnerClient, folder: Path) -> set[str]:
+async def _still_held(client: JobClient, folder: Path) -> set[str]:
     live = {lease.id for lease in await client.live_leases()}
     with (folder / _JOURNAL).open() as journal:
         return live.intersection(line.rstrip() for line in journal)

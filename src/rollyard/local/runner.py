@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from rollyard.client.asynchronous import AsyncRolloutStore
-from rollyard.client.runner import RunnerClient
 from rollyard.local.children import failure, python_module
 from rollyard.local.journal import release_abandoned
+from rollyard.local.protocols import JobClient, Store
 from rollyard.local.workers import PYTHONS, Worker, keep_session_process, running, search_path, session_processes
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Job
@@ -42,9 +41,9 @@ class LocalRunner:
 
 
 @asynccontextmanager
-async def local_runner(store: AsyncRolloutStore, job: Job, workdir: Path) -> AsyncIterator[LocalRunner]:
+async def local_runner(store: Store, job: Job, workdir: Path) -> AsyncIterator[LocalRunner]:
     """Run both stages of the job while entered. Leaving stops every attempt and gives it back to the queue."""
-    client = RunnerClient(store, job.job_id)
+    client = store._runner_client(job.job_id)
     withheld = {"PATH", *(model.api_key_env for model in await store.list_models())}
     inherited = {
         name: value
@@ -77,7 +76,7 @@ async def local_runner(store: AsyncRolloutStore, job: Job, workdir: Path) -> Asy
 
 
 @asynccontextmanager
-async def running_here(store: AsyncRolloutStore, name: str, workdir: Path) -> AsyncIterator[None]:
+async def running_here(store: Store, name: str, workdir: Path) -> AsyncIterator[None]:
     """`local_runner` for a caller that is busy elsewhere: if attempts cannot run, the job fails and says why."""
     job = await store.get_job(name)
     if not workdir.is_dir():
@@ -90,7 +89,7 @@ async def running_here(store: AsyncRolloutStore, name: str, workdir: Path) -> As
                 await asyncio.sleep(0.5)
                 runner.check()
         except RollyardError as error:
-            await RunnerClient(store, job.job_id).fail_job(str(error))
+            await store._runner_client(job.job_id).fail_job(str(error))
 
     async with local_runner(store, job, workdir.absolute()) as runner:
         watching = asyncio.create_task(watch())
@@ -140,7 +139,7 @@ def _proxy_exemption(url: str) -> dict[str, str]:
     return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
-async def _keep_releasing(client: RunnerClient, job_id: str) -> None:
+async def _keep_releasing(client: JobClient, job_id: str) -> None:
     # More than once, since the worker of a run that was just killed may still be stopping its attempts.
     while True:
         with suppress(RollyardError):
@@ -148,7 +147,7 @@ async def _keep_releasing(client: RunnerClient, job_id: str) -> None:
         await asyncio.sleep(0.5)
 
 
-async def _release_once(client: RunnerClient, job_id: str) -> None:
+async def _release_once(client: JobClient, job_id: str) -> None:
     # On failure the journal stays, for the run that resumes the job.
     with suppress(RollyardError, TimeoutError):
         await asyncio.wait_for(release_abandoned(client, job_id), _LAST_RELEASE_SECONDS)

@@ -12,10 +12,9 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollyard.client.asynchronous import AsyncRolloutStore
-from rollyard.client.runner import RunnerClient
 from rollyard.local.children import Program, log_tail, owned
 from rollyard.local.journal import Journal, new_journal
+from rollyard.local.protocols import Store
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import Job
@@ -77,9 +76,7 @@ def session_processes(job: Job, stage: Stage) -> list[dict[str, str]]:
     return [env] * math.ceil(job.spec.parallelism / slots)
 
 
-async def keep_session_process(
-    store: AsyncRolloutStore, job: Job, stage: Stage, env: Mapping[str, str], workdir: Path
-) -> None:
+async def keep_session_process(store: Store, job: Job, stage: Stage, env: Mapping[str, str], workdir: Path) -> None:
     """Run the stage's command, again each time that it ends, until the job finishes. Raises if that is hopeless."""
     program, what = job.spec.program(stage), f"the {stage}'s process"
     start_seconds = max(_LEAST_START_SECONDS, program.timeout_seconds)
@@ -97,7 +94,7 @@ async def keep_session_process(
             tail, leased = worker.tail(), worker.journal.has_leases
             if not code and not worker.journal.begun:
                 raise _hopeless(f"{what} ended without calling rollyard.run_agent, as isolation: Session needs", tail)
-            client = RunnerClient(store, job.job_id)
+            client = store._runner_client(job.job_id)
             await worker.journal.report_lost(client, f"{what} ended with exit code {code}", tail)
         now = await store.get_job(job.job_id)
         if now.finished:
