@@ -96,5 +96,8 @@ def to_row(record: JsonObject) -> JsonObject:
 
 
 def _encoded(source: JsonObject, defaults: JsonObject) -> JsonObject:
-    values = ((name, source.get(name, default)) for name, default in defaults.items())
-    return {name: jsontext.dumps(value).decode() if name in _JSON_TEXT else value for name, value in values}
+    row = {}
+    for name, default in defaults.items():
+        value = source.get(name, default)
+        row[name] = jsontext.dumps(value).decode() if name in _JSON_TEXT else value
+    return row

@@ -41,7 +41,8 @@ def tasks_from_bytes(name: str, content: bytes, spec: JobSpec) -> Iterator[Task]
 
 
 def _tasks(name: str, open_file: Callable[[], IO[bytes]], spec: JobSpec) -> Iterator[Task]:
-    reader = _READERS.get(Path(name.lower().removesuffix(".gz").removesuffix(".gzip")).suffix)
+    plain_name = name.lower().removesuffix(".gz").removesuffix(".gzip")
+    reader = _READERS.get(Path(plain_name).suffix)
     if reader is None:
         raise RollyardError(f"{name}: a task file's name must end in one of {', '.join(_READERS)}, with or without .gz")
 

@@ -23,8 +23,8 @@ class _ConfigMap(BaseModel):
 def read_job_file(path: Path) -> RolloutJob:
     jobs = _resources(path, "RolloutJob")
     if len(jobs) != 1:
-        kinds = [f"{found.get('kind')!r:.40}" for found in _resources(path)]
-        found = f" (the kinds in it are {', '.join(kinds)})" * bool(kinds)
+        kinds = [f"{resource.get('kind')!r:.40}" for resource in _resources(path)]
+        found = f" (the kinds in it are {', '.join(kinds)})" if kinds else ""
         raise RollyardError(f"{path}: a job file needs one `kind: RolloutJob`, and this has {len(jobs)}{found}")
     try:
         # `kubectl get -o yaml` adds a status.
@@ -39,16 +39,22 @@ def job_tasks(path: Path, spec: JobSpec) -> Iterator[Task]:
         return read_tasks(path.parent / spec.tasks.file, spec)
     if spec.tasks.config_map is not None:
         return tasks_from_bytes(*_config_map_file(path, spec.tasks.config_map), spec)
-    return iter(()) if spec.tasks.inline is None else inline_tasks(spec)
+    if spec.tasks.inline is not None:
+        return inline_tasks(spec)
+    return iter([])
 
 
 def _resources(path: Path, kind: str | None = None) -> list[dict[str, Any]]:
-    return [found for found in read_documents(path) if isinstance(found, dict) and kind in (None, found.get("kind"))]
+    resources = [document for document in read_documents(path) if isinstance(document, dict)]
+    if kind is None:
+        return resources
+    return [resource for resource in resources if resource.get("kind") == kind]
 
 
 def _config_map_file(path: Path, wanted: ConfigMapFile) -> tuple[str, bytes]:
     for document in _resources(path, "ConfigMap"):
-        if isinstance(metadata := document.get("metadata"), dict) and metadata.get("name") == wanted.name:
+        metadata = document.get("metadata")
+        if isinstance(metadata, dict) and metadata.get("name") == wanted.name:
             break
     else:
         message = f"{path} holds no ConfigMap named {wanted.name}; add it as another document, or use tasks.file"
@@ -61,7 +67,9 @@ def _config_map_file(path: Path, wanted: ConfigMapFile) -> tuple[str, bytes]:
     except ValueError as error:
         problem = explain(error.errors()) if isinstance(error, ValidationError) else error
         raise RollyardError(f"{where}: {problem}") from None
-    key = wanted.key or (next(iter(files)) if len(files) == 1 else None)
+    key = wanted.key
+    if not key and len(files) == 1:
+        (key,) = files
     if key is None or key not in files:
         raise RollyardError(
             f"{where}: set tasks.configMap.key to one of its keys ({', '.join(files) or 'it has none'})"

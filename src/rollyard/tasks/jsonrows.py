@@ -50,7 +50,9 @@ def _rows(scanner: "_Scanner", lone_object: bool) -> Iterator[Row]:
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+        counts = Counter(key for key, _ in pairs)
+        repeated = next(key for key in counts if counts[key] > 1)
+        raise ValueError(f"the key {repeated!r} appears twice")
     return fields
 
 
@@ -72,9 +74,10 @@ class _Scanner:
         return found.group()
 
     def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
+        if self.peek() != character:
+            return False
+        self._at += 1
+        return True
 
     def row(self) -> Row:
         self.peek()
@@ -90,7 +93,7 @@ class _Scanner:
                     continue
                 line = self.line + self._text.count("\n", self._at, error.pos)
                 near = self._text[max(self._at, error.pos - 20) : error.pos + 20]
-                start = f" in the task that starts on {place}" * (line != self.line)
+                start = f" in the task that starts on {place}" if line != self.line else ""
                 what = error.msg.removesuffix(" at").removesuffix(" starting")
                 raise SourceError(f"line {line}: not valid JSON{start}: {what}, near {near!r}") from None
             except RecursionError:
@@ -113,6 +116,8 @@ class _Scanner:
             wanted -= len(piece)
             if wanted <= 0:
                 break
-        if len(parts) > 1:
-            self._text, self._at = "".join(parts), 0
-        return len(parts) > 1
+        if len(parts) == 1:
+            return False
+        self._text = "".join(parts)
+        self._at = 0
+        return True

@@ -17,7 +17,7 @@ _TAG = "tag:yaml.org,2002:"
 _VERBATIM = {("spec", program, part) for program in ("config", "verifier") for part in ("env", "command")}
 _INLINE = ("spec", "tasks", "inline")
 _MAX_VALUES = 1_000_000
-_SURPRISING = re.compile(r"[-+]?0[0-9_]+|yes|no|on|off", re.IGNORECASE)
+_NOT_TEXT_TO_KUBECTL = re.compile(r"[-+]?0[0-9_]+|yes|no|on|off", re.IGNORECASE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -77,7 +77,8 @@ def _mapping(node: yaml.MappingNode, keys: _Keys) -> dict[str, Any]:
         if not isinstance(key, yaml.ScalarNode):
             raise _fault(key, "a key must be plain text; quote a value that starts with {")
         if key.tag == _TAG + "merge":
-            for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+            bases = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            for base in bases:
                 if not isinstance(base, yaml.MappingNode):
                     raise _fault(key, "<< takes a mapping or a list of mappings")
                 merged = _mapping(base, keys) | merged
@@ -89,12 +90,13 @@ def _mapping(node: yaml.MappingNode, keys: _Keys) -> dict[str, Any]:
 
 
 def _scalar(node: yaml.Node, keys: _Keys) -> Any:
-    kind, text = node.tag.removeprefix(_TAG), node.value
+    kind = node.tag.removeprefix(_TAG)
+    text = node.value
     verbatim = len(keys) > 3 and keys[:3] in _VERBATIM
     # kubectl reads neither dates nor base 60, as in 12:30.
     if verbatim or kind in ("str", "timestamp", "value", "merge") or ":" in text:
         return text
-    if keys[:3] == _INLINE and _SURPRISING.fullmatch(text):
+    if keys[:3] == _INLINE and _NOT_TEXT_TO_KUBECTL.fullmatch(text):
         line = node.start_mark.line + 1
         warnings.warn(f"line {line} of the job file: quote {text}, or kubectl will not keep it as text", stacklevel=1)
         return text

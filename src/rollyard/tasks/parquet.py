@@ -19,7 +19,8 @@ def parquet_rows(file: IO[bytes]) -> Iterator[Row]:
     number = 0
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        if len(set(names := table.schema_arrow.names)) < len(names):
+        names = table.schema_arrow.names
+        if len(set(names)) < len(names):
             raise SourceError(f"two columns have the same name, among {names}")
         for batch in table.iter_batches(_BATCH_ROWS, use_threads=False):
             for row in batch.to_pylist(maps_as_pydicts="strict"):

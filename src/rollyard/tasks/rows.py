@@ -16,10 +16,11 @@ from rollyard.schemas.rows import row_fields
 from rollyard.schemas.spec import JobSpec
 
 Row = tuple[str, Any]
-"""A value and its place in the source, such as "line 7"."""
+"""A place in the source, such as "line 7", and the value there."""
 
 _ID_CACHE_KIB = 64 * 1024
 _FIELDS_SHOWN = 10
+_TASKS_PER_PART = 10_000
 
 
 class SourceError(Exception):
@@ -77,7 +78,7 @@ def _task(position: int, row: Row, spec: JobSpec) -> Task:
         text = task.model_dump_json().encode()
         jsontext.loads(text)
     except ValueError:
-        raise SourceError(f"{place}: JSON cannot carry this row: {_unfit_part(fields)}") from None
+        raise SourceError(f"{place}: JSON cannot carry this row: {_why_not_json(fields)}") from None
     try:
         task.task_id = row_fields(fields, spec).task_id or str(position)
     except ValueError as error:
@@ -87,7 +88,7 @@ def _task(position: int, row: Row, spec: JobSpec) -> Task:
     return task
 
 
-def _unfit_part(row: dict[str, Any]) -> str:
+def _why_not_json(row: dict[str, Any]) -> str:
     for name, value in row.items():
         try:
             json.dumps({name: value}, allow_nan=False, ensure_ascii=False, default=str).encode()
@@ -101,12 +102,14 @@ def _unfit_part(row: dict[str, Any]) -> str:
 
 
 def _fields(row: dict[str, Any]) -> str:
-    names = [f"{name!r:.40}" for name in islice(row, _FIELDS_SHOWN)] + ["..."] * (len(row) > _FIELDS_SHOWN)
+    names = [f"{name!r:.40}" for name in islice(row, _FIELDS_SHOWN)]
+    if len(row) > _FIELDS_SHOWN:
+        names.append("...")
     return f" (found {', '.join(names) or 'no fields'})"
 
 
 def in_parts(tasks: Iterable[Task]) -> Iterator[Iterator[Task]]:
-    """For `add_tasks`, each call of which returns all its groups."""
+    """A call of `add_tasks` returns all its groups, so a large source is added in parts to bound memory."""
     rest = iter(tasks)
     for first in rest:
-        yield chain([first], islice(rest, 9_999))
+        yield chain([first], islice(rest, _TASKS_PER_PART - 1))

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import statistics
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -24,7 +25,7 @@ class _Record(NamedTuple):
 
     @property
     def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
+        return len([cell for cell in self.cells if cell.strip()])
 
 
 def table_rows(file: IO[bytes], usual_delimiter: str) -> Iterator[Row]:
@@ -33,7 +34,8 @@ def table_rows(file: IO[bytes], usual_delimiter: str) -> Iterator[Row]:
     lines = text_pieces(file)
     sample = list(islice(lines, _SAMPLE_LINES))
     if sample and (hint := _DELIMITER_HINT.fullmatch(sample[0])):
-        delimiter, sample[0] = hint[1], "\n"
+        delimiter = hint[1]
+        sample[0] = "\n"
     else:
         delimiter = max(usual_delimiter + _DELIMITERS, key=lambda candidate: _fit(sample, candidate))
     sampled = _sampled(sample, delimiter)
@@ -60,7 +62,8 @@ def _records(lines: Iterable[str], delimiter: str, spaced: bool = False) -> Iter
     line = 1
     try:
         for cells in reader:
-            if (record := _Record(line, cells)).filled:
+            record = _Record(line, cells)
+            if record.filled:
                 yield record
             line = reader.line_num + 1
     except csv.Error as error:
@@ -81,14 +84,16 @@ def _sampled(sample: list[str], delimiter: str) -> list[_Record]:
 
 def _width(records: list[_Record]) -> int:
     """The commonest number of cells; in a tie, the earliest."""
-    return Counter(len(record.cells) for record in records).most_common(1)[0][0] if records else 0
+    return statistics.mode(len(record.cells) for record in records) if records else 0
 
 
 def _fit(sample: list[str], delimiter: str) -> int:
     """How many rows this delimiter splits into the commonest number of cells."""
     records = _sampled(sample, delimiter)
     width = _width(records)
-    return sum(len(record.cells) == width for record in records) * (width > 1)
+    if width <= 1:
+        return 0
+    return len([record for record in records if len(record.cells) == width])
 
 
 def _header(records: list[_Record]) -> int:

@@ -26,6 +26,7 @@ def text_pieces(file: IO[bytes], *, whole_lines: bool = True) -> Iterator[str]:
                 # Bad bytes were let through as surrogates so that they fail here, where their line is known.
                 piece.encode()
                 yield piece
-                number += piece.endswith(("\n", "\r"))
+                if piece.endswith(("\n", "\r")):
+                    number += 1
         except UnicodeError:
             raise SourceError(f"line {number}: this is not {encoding.upper()} text; save the file as UTF-8") from None
