@@ -5,12 +5,13 @@ import math
 import time
 import uuid
 
+from rollyard.pools.health import Health
 from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.jobs import Job
 from rollyard.worker.contract import MAKING_WAY_EXIT_CODE
 from rollyard_operator import verdicts
 from rollyard_operator.manifests import AGENT, warm_pod, worker_config_map
-from rollyard_operator.pool_policy import Health, RecentPeak, largest_size, wanted_size
+from rollyard_operator.pool_policy import RecentPeak, largest_size, wanted_size
 from rollyard_operator.problems import CannotRun, Problem
 from rollyard_operator.runner import TICK_SECONDS, Context, Runner
 from rollyard_operator.verdicts import Ending

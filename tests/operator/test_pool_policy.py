@@ -2,9 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from rollyard.pools.health import Health
 from rollyard.schemas.jobs import StageLoad
 from rollyard.schemas.spec import JobSpec
-from rollyard_operator.pool_policy import Health, RecentPeak, wanted_size
+from rollyard_operator.pool_policy import RecentPeak, wanted_size
 
 
 def job(agents=(0, 0), verifiers=(0, 0), *, closed=True, keep_open=False, succeeded=0, **spec):
