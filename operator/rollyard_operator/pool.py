@@ -8,7 +8,6 @@ import uuid
 from rollyard.pools.health import Health
 from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.jobs import Job
-from rollyard.worker.contract import MAKING_WAY_EXIT_CODE
 from rollyard_operator import verdicts
 from rollyard_operator.manifests import AGENT, warm_pod, worker_config_map
 from rollyard_operator.pool_policy import RecentPeak, largest_size, wanted_size
@@ -18,7 +17,6 @@ from rollyard_operator.verdicts import Ending
 from rollyard_operator.wakeup import Every
 
 _CREATED_AT_ONCE = 32
-_STEADY_SECONDS = 600
 _SHOW_CRASH_SECONDS = 5
 _YIELD_EVERY_SECONDS = 10
 _YIELD_FOR_SECONDS = 300
@@ -78,7 +76,7 @@ class Pool(Runner):
         self._job = await self._context.store.get_job(self._context.owner.uid)
         self._health.observe(self._job)
         for name, end in new.items():
-            if self._job.finished or name in self._counted or self._retired(end):
+            if self._job.finished or name in self._counted or self._health.retired(self._job, end.exit_code):
                 continue
             if verdicts.disruption(pods[name]) or (end.ending == "lost" and end.exit_code is None):
                 # Not the pool's fault, but a node that turns pods away must not be sent them in a tight loop.
@@ -86,19 +84,10 @@ class Pool(Runner):
             else:
                 await self._count_crash(name, end)
 
-    def _retired(self, end: Ending) -> bool:
-        """Whether it asked to go, or had run its share. A program that never calls run_agent exits with 0 too."""
-        if end.exit_code == MAKING_WAY_EXIT_CODE and self._health.has_leased:
-            return True
-        limited = self._context.spec.pool_of(self._stage).replace_after_attempts is not None
-        return end.exit_code == 0 and limited and (self._health.has_leased or not self._is_session)
-
     async def _count_crash(self, name: str, end: Ending) -> None:
         log = await self._pods.log_tail(name, end.container)
         message = f"warm {self._stage} pod {name} stopped: {self._cause(end)}\n{log[-2000:]}".strip()
-        if (end.run_seconds or 0) > _STEADY_SECONDS and self._health.has_leased:
-            self._health.stayed_up()
-        if self._health.crashed(self._job):
+        if self._health.crashed(self._job, end.run_seconds or 0):
             raise CannotRun("CrashLoop", f"the {self._stage} pods keep crashing; {message}")
         self._counted = set(self._own())
         self._crash = Problem("WorkerCrashed", message)

@@ -5,6 +5,7 @@ import pytest
 from rollyard.pools.health import Health
 from rollyard.schemas.jobs import StageLoad
 from rollyard.schemas.spec import JobSpec
+from rollyard.worker.contract import MAKING_WAY_EXIT_CODE
 from rollyard_operator.pool_policy import RecentPeak, wanted_size
 
 
@@ -66,3 +67,28 @@ def test_pauses_grow_until_a_rollout_finishes():
     pauses = [health.crashed(job((9, 1))) or health.pause_seconds for _ in range(6)]
     health.observe(job((8, 1), succeeded=1))
     assert [*pauses, health.pause_seconds] == [0, 1, 3, 7, 15, 15, 0]
+
+
+def test_a_lease_or_a_long_run_ends_a_row_of_false_starts():
+    idle = job((10, 0), succeeded=1)
+    leasing, steady = Health("agent"), Health("agent")
+    for _ in range(20):
+        leasing.leased()
+        assert not leasing.crashed(idle)
+        assert not steady.crashed(idle, run_seconds=601)
+
+
+@pytest.mark.parametrize(
+    ("exit_code", "pool", "has_leased", "retired"),
+    [
+        (MAKING_WAY_EXIT_CODE, {}, True, True),
+        (MAKING_WAY_EXIT_CODE, {}, False, False),
+        (0, {"replaceAfterAttempts": 2}, True, True),
+        (0, {"replaceAfterAttempts": 2}, False, False),
+        (0, {}, True, False),
+        (1, {"replaceAfterAttempts": 2}, True, False),
+    ],
+)
+def test_which_ends_of_a_session_worker_are_no_crash(exit_code, pool, has_leased, retired):
+    health = Health("agent", has_leased=has_leased)
+    assert health.retired(job(isolation="Session", pool=pool), exit_code) == retired

@@ -15,17 +15,17 @@ from pathlib import Path
 from rollyard.local.children import Program, log_tail, owned
 from rollyard.local.journal import Journal, new_journal
 from rollyard.local.protocols import Store
+from rollyard.pools.health import Health
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import Job
-from rollyard.worker.contract import MAKING_WAY_EXIT_CODE
 
 PYTHONS = ("python", "python3")
 _STOP_SECONDS = 15
 _LOOK_SECONDS = 0.05
 _LEAST_START_SECONDS = 60
-_HEALTHY_SECONDS = 600
-_IDLE_CRASHES = 3
+# A tenth of a pod's, since a process costs little to start and its user is waiting.
+_SHORTEST_PAUSE_SECONDS = 0.1
 _TAIL_CHARACTERS = 2000
 # The log takes all that sessions print, and only its end is ever read.
 _LOG_BYTES = 16 << 20
@@ -78,37 +78,38 @@ def session_processes(job: Job, stage: Stage) -> list[dict[str, str]]:
 
 async def keep_session_process(store: Store, job: Job, stage: Stage, env: Mapping[str, str], workdir: Path) -> None:
     """Run the stage's command, again each time that it ends, until the job finishes. Raises if that is hopeless."""
-    program, what = job.spec.program(stage), f"the {stage}'s process"
+    program = job.spec.program(stage)
+    what = f"the {stage}'s process"
     start_seconds = max(_LEAST_START_SECONDS, program.timeout_seconds)
-    # More than one rollout that kills its process can cause by itself.
-    most_crashes = 2 * job.spec.config.max_lost_attempts + _IDLE_CRASHES
-    crashes = idle_crashes = 0
-    succeeded = job.counts.succeeded
+    client = store._runner_client(job.job_id)
+    health = Health(stage, _SHORTEST_PAUSE_SECONDS)
     while True:
         started = time.monotonic()
         async with running(job, program.command or [], env, workdir) as worker:
             while (code := worker.process.returncode) is None:
                 if time.monotonic() - started > start_seconds and not worker.journal.begun:
-                    raise _hopeless(f"{what} has not called rollyard.run_agent in {start_seconds} s", worker.tail())
+                    raise _cannot_run(f"{what} has not called rollyard.run_agent in {start_seconds} s", worker.tail())
                 await asyncio.sleep(_LOOK_SECONDS)
-            tail, leased = worker.tail(), worker.journal.has_leases
-            if not code and not worker.journal.begun:
-                raise _hopeless(f"{what} ended without calling rollyard.run_agent, as isolation: Session needs", tail)
-            client = store._runner_client(job.job_id)
+            tail = worker.tail()
+            if code == 0 and not worker.journal.begun:
+                raise _cannot_run(f"{what} ended without calling rollyard.run_agent, as isolation: Session needs", tail)
+            leased = worker.journal.has_leases
             await worker.journal.report_lost(client, f"{what} ended with exit code {code}", tail)
-        now = await store.get_job(job.job_id)
-        if now.finished:
+        job = await store.get_job(job.job_id)
+        if job.finished:
             return
-        if now.counts.succeeded > succeeded or time.monotonic() - started > _HEALTHY_SECONDS:
-            crashes, succeeded = 0, now.counts.succeeded
-        crashes += code not in (0, MAKING_WAY_EXIT_CODE)
-        idle_crashes = 0 if leased else idle_crashes + 1
-        if crashes >= most_crashes or idle_crashes >= _IDLE_CRASHES:
-            raise _hopeless(f"{what} keeps crashing, last with exit code {code}", tail)
+        if leased:
+            health.leased()
+            if health.retired(job, code):
+                continue
+        if health.crashed(job, time.monotonic() - started):
+            raise _cannot_run(f"{what} keeps crashing, last with exit code {code}", tail)
+        await asyncio.sleep(health.pause_seconds)
 
 
-def _hopeless(what: str, tail: str) -> RollyardError:
-    return RollyardError(what + f". The end of its log:\n{tail}" * bool(tail), ErrorCode.UNAVAILABLE)
+def _cannot_run(problem: str, tail: str) -> RollyardError:
+    message = f"{problem}. The end of its log:\n{tail}" if tail else problem
+    return RollyardError(message, ErrorCode.UNAVAILABLE)
 
 
 def search_path() -> str:
