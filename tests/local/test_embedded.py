@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from rollyard import RolloutStore, RollyardError
+from rollyard.local.admin_key import AdminKey
 from rollyard.local.embedded import embedded_server, serve
 from rollyard.local.network import answers, listen
 from rollyard.local.service import Service
@@ -39,6 +40,10 @@ def running(data_dir):
     return [name for name in ("server", "redis") if Service(data_dir, name).is_running()]
 
 
+def files_that_hold(key, folder):
+    return [file for file in folder.rglob("*") if file.is_file() and key.encode() in file.read_bytes()]
+
+
 @contextmanager
 def user(script, data_dir):
     command = [sys.executable, "-c", script, data_dir]
@@ -59,9 +64,24 @@ def test_openers_share_one_server_and_the_last_waits_for_its_end(tmp_path):
         assert answers(url, "/readyz")
         held.close()
     assert running(tmp_path) == []
-    assert {stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("admin.key", "server.json")} == {0o600}
+    assert files_that_hold(key, tmp_path) == []
+    key_file = AdminKey(tmp_path).file
+    assert (key_file.read_text(), stat.S_IMODE(key_file.stat().st_mode)) == (key, 0o600)
     with embedded_server(tmp_path) as (url, same_key), RolloutStore.connect(url, key=key) as store:
         assert (same_key, [job.name for job in store.list_jobs()]) == (key, ["kept"])
+
+
+def test_a_key_in_the_data_directory_is_taken_over_and_removed(tmp_path):
+    (tmp_path / "admin.key").write_text("an-old-key")
+    (tmp_path / "server.json").write_text(json.dumps({"url": "http://127.0.0.1:1", "key": "an-old-key"}))
+    with embedded_server(tmp_path) as (url, key), RolloutStore.connect(url, key="an-old-key") as store:
+        assert (key, store.list_jobs()) == ("an-old-key", [])
+        assert files_that_hold(key, tmp_path) == []
+
+
+def test_a_new_directory_does_not_get_a_key_that_was_left_behind(tmp_path):
+    AdminKey(tmp_path).keep("left-behind")
+    assert AdminKey(tmp_path).choose() != "left-behind"
 
 
 def test_the_server_outlives_a_killed_opener_but_not_the_last(tmp_path):
@@ -83,6 +103,7 @@ def test_serve_can_be_attached_to_and_ends_on_sigterm(tmp_path):
     with user(SERVE, tmp_path) as (process, url):
         with embedded_server(tmp_path) as address:
             assert address == (url, "chosen-key")
+        assert files_that_hold("chosen-key", tmp_path) == []
         with pytest.raises(RollyardError, match=f"in use by the server at {url}"):
             serve(tmp_path, "127.0.0.1", 0, None, None, print)
         process.terminate()

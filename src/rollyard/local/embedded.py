@@ -2,16 +2,16 @@
 
 import json
 import os
-import secrets
 import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from rollyard.local.children import Program, failure, open_private, python_module
+from rollyard.local.admin_key import AdminKey
+from rollyard.local.children import Program, failure, python_module
 from rollyard.local.network import LOOPBACK, answers, is_loopback, listen, url_of
+from rollyard.local.private import write_private
 from rollyard.local.redis import embedded_redis, redis_service
 from rollyard.local.service import Service
 from rollyard.schemas.errors import ErrorCode, RollyardError
@@ -20,19 +20,17 @@ _START_SECONDS = 60
 _OUR_SETTINGS = ("ROLLYARD_HOST", "ROLLYARD_PORT", "ROLLYARD_FD", "ROLLYARD_REDIS_URL", "ROLLYARD_ADMIN_KEY")
 
 
-class _Address(NamedTuple):
-    url: str
-    key: str | None
-
-
 @contextmanager
 def embedded_server(data_dir: Path) -> Iterator[tuple[str, str | None]]:
     """The URL and admin key of the directory's server, which runs until its last user has left.
 
-    The key is None only when attaching to a `serve` that was given none.
+    Where there is no key file, as for a `serve` that was given no key, the key is $ROLLYARD_ADMIN_KEY or None.
     """
-    with _use_server(data_dir, LOOPBACK, 0, None, lambda: _kept_key(data_dir)):
-        yield _read_address(data_dir)
+    admin_key = AdminKey(data_dir)
+    with _use_server(data_dir, LOOPBACK, 0, None, admin_key.choose):
+        record = _read_record(data_dir)
+        # A running server that the first release started has its key in the record.
+        yield record["url"], record.get("key") or admin_key.read() or os.environ.get("ROLLYARD_ADMIN_KEY")
 
 
 def serve(
@@ -42,7 +40,7 @@ def serve(
     if not key and not is_loopback(host):
         raise RollyardError(f"set ROLLYARD_ADMIN_KEY to listen on {host}: without a key, only loopback is allowed")
     with _until_signalled(), _use_server(data_dir, host, port, redis_url, lambda: key or None) as started:
-        url = _read_address(data_dir).url
+        url = _read_url(data_dir)
         if not started:
             message = f"{data_dir} is in use by the server at {url}: use that one, or another data directory"
             raise RollyardError(message, ErrorCode.CONFLICT)
@@ -80,35 +78,24 @@ def _use_server(
                 files.append(held.enter_context(redis.claim()).fileno())
             if key := choose_key():
                 env["ROLLYARD_ADMIN_KEY"] = key
-            _write_private(data_dir / "server.json", json.dumps({"url": url_of(listener), "key": key}))
+            AdminKey(data_dir).keep(key)
+            write_private(data_dir / "server.json", json.dumps({"url": url_of(listener)}))
             yield Program(python_module("rollyard.server"), env=env, files=files)
 
     try:
-        with server.use(prepare, lambda: answers(_read_address(data_dir).url, "/readyz"), _START_SECONDS) as started:
+        with server.use(prepare, lambda: answers(_read_url(data_dir), "/readyz"), _START_SECONDS) as started:
             yield started
     finally:
         redis.settle()
 
 
-def _read_address(data_dir: Path) -> _Address:
-    return _Address(**json.loads((data_dir / "server.json").read_bytes()))
+def _read_url(data_dir: Path) -> str:
+    return _read_record(data_dir)["url"]
 
 
-def _kept_key(data_dir: Path) -> str:
-    file = data_dir / "admin.key"
-    if not file.exists() or not file.read_text().strip():
-        _write_private(file, secrets.token_urlsafe(32))
-    return file.read_text().strip()
-
-
-def _write_private(path: Path, text: str) -> None:
-    draft = path.with_suffix(".new")
-    try:
-        with open_private(draft, "wb") as file:
-            file.write(text.encode())
-        draft.replace(path)
-    except OSError as error:
-        raise RollyardError(f"cannot write {path}: {error.strerror}") from None
+def _read_record(data_dir: Path) -> dict[str, str]:
+    record: dict[str, str] = json.loads((data_dir / "server.json").read_bytes())
+    return record
 
 
 @contextmanager

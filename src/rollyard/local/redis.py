@@ -1,16 +1,15 @@
 """A durable Redis for a data directory."""
 
-import os
 import re
 import shutil
 import socket
-import stat
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rollyard.local.children import Program
+from rollyard.local.private import private_folder
 from rollyard.local.service import Service
 from rollyard.schemas.errors import RollyardError
 
@@ -27,7 +26,7 @@ def embedded_redis(data_dir: Path) -> Iterator[str]:
     """The URL of the directory's Redis, which runs until its last user has left. A restart keeps the URL."""
     data_dir = data_dir.absolute()
     service = redis_service(data_dir)
-    address = _socket_folder() / f"{service.identity}.sock"
+    address = private_folder() / f"{service.identity}.sock"
 
     @contextmanager
     def prepare() -> Iterator[Program]:
@@ -51,19 +50,6 @@ def embedded_redis(data_dir: Path) -> Iterator[str]:
 
     with service.use(prepare, lambda: _answers(address), _LOAD_SECONDS):
         yield f"unix://{address}"
-
-
-def _socket_folder() -> Path:
-    # A socket's path holds about 100 bytes, which neither the data directory nor $TMPDIR is sure to fit.
-    folder = Path(f"/tmp/rollyard-{os.getuid()}")
-    try:
-        folder.mkdir(mode=0o700, exist_ok=True)
-    except OSError as error:
-        raise RollyardError(f"cannot make {folder} for Redis's socket: {error.strerror}") from None
-    status = folder.lstat()
-    if status.st_uid != os.getuid() or stat.S_IMODE(status.st_mode) & 0o077:
-        raise RollyardError(f"{folder} is for Redis's socket, but is not private to you: remove it and try again")
-    return folder
 
 
 def _find_binary() -> str:
