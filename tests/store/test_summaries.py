@@ -117,3 +117,20 @@ async def test_rewards_by_version_and_where_the_time_went(admin):
     whole = sum((attempt.ended_at - attempt.started_at).total_seconds() for attempt in attempts) / 2
     assert spent.start + spent.model + spent.verifier == pytest.approx(whole, abs=0.002)
     assert spent.queue >= 0.25
+
+
+async def test_rewards_that_differ_only_by_rounding_are_the_same(admin):
+    groups = [(0.3, 0.1 + 0.2), (1, 0.7 + 0.2 + 0.1), (1e-15, 2e-15), (1e9, 1e9 + 1), (0, 1e-30)]
+    job = await Driver.start(admin, [{}] * len(groups), samplesPerTask=2, parallelism=10)
+    for lease in await job.lease():
+        await job.finish(lease, {"reward": groups[int(lease.task_id)][lease.sample]})
+    taken = await admin.take_groups(job.id, "trainer", 5, drop_equal_rewards=True)
+    assert sorted(group.task_id for group in taken.groups) == ["2", "3", "4"]
+    ones = [rollout.reward async for rollout in admin.iter_rollouts(job.id, min_reward=1, max_reward=1)]
+    assert ones == [1, 0.9999999999999999]
+
+    solved = await Driver.start(admin, [{}] * 2)
+    for reward in ones:
+        await solved.finish(await solved.next(), {"reward": reward})
+    summary = await admin.get_summary(solved.id)
+    assert (summary.pass_at_k, [each.count for each in summary.rewards.bins]) == ({"train": {1: 1}}, [2])

@@ -95,7 +95,8 @@ def test_a_split_rollout_counts_once_and_an_unscored_one_not_at_all():
 
 def test_equal_rewards_give_no_signal():
     assert TokenPipeline()([scored(0.1, 0.1, 0.1), scored(7)]).advantages.tolist() == [0] * 4
-    assert TokenPipeline()([scored(0.3, 0.1 + 0.2)]).advantages == pytest.approx([0, 0], abs=1e-9)
+    assert TokenPipeline()([scored(0.3, 0.1 + 0.2)]).advantages.tolist() == [0, 0]
+    assert TokenPipeline()([scored(1e-15, 3e-15)]).advantages == pytest.approx([-1e-9, 1e-9], rel=1e-3)
 
 
 @given(seeds, st.none() | st.integers(1, 6))

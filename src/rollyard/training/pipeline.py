@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from rollyard.common.rewards import all_same
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.groups import RolloutGroup
 from rollyard.schemas.records import Rollout
@@ -145,9 +146,8 @@ def _ids(groups: list[RolloutGroup]) -> Counter[str]:
 
 
 def _advantages(rewards: list[float], scale: bool) -> list[float]:
-    if not rewards:
-        return []
-    # `statistics` is exact, so equal rewards give exactly 0.
+    if all_same(rewards):
+        return [0.0] * len(rewards)
     mean = statistics.mean(rewards)
     spread = statistics.pstdev(rewards) + _EPSILON if scale else 1
     return [(reward - mean) / spread for reward in rewards]

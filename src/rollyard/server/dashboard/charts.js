@@ -1,7 +1,7 @@
 // A job's charts. Places are percentages, so they fit any width with no measuring.
 
 import { h } from "./dom.js";
-import { clock, count, duration, figure, plural } from "./format.js";
+import { clock, count, duration, figure, plural, sameReward } from "./format.js";
 import { note } from "./parts.js";
 
 const SERIES_COLOURS = 4;
@@ -19,7 +19,8 @@ export function rewardByVersion(splits, filtered) {
   const x = axis(all.flatMap(({ low, high }) => [low, high]), 1);
   const means = all.map(({ mean }) => mean);
   // A flat line has no range of its own to show.
-  const y = axis(new Set(means).size > 1 ? means : [0, means[0] || 1], 0, true);
+  const flat = sameReward(Math.min(...means), Math.max(...means));
+  const y = axis(flat ? [0, means[0] || 1] : means, 0, true);
   const lines = Object.entries(splits).map(([split, { bins }], index) => {
     const points = bins.map((bin) => [x.across((bin.low + bin.high) / 2), y.up(bin.mean)]);
     return h(`g.series-${index % SERIES_COLOURS}`,
@@ -36,7 +37,7 @@ export function rewardByVersion(splits, filtered) {
 export function rewardHistogram({ width, bins }, filtered) {
   if (!bins.length) return note("No rollout has a reward.");
   // Rewards such as 0 and 1 stand on their own value, and not to the right of it.
-  const exact = bins.every(({ low, high }) => low === high);
+  const exact = bins.every(({ low, high }) => sameReward(low, high));
   const size = bins.length === 1 && exact ? Math.max(Math.abs(bins[0].low), 1) / 16 : width;
   const left = ({ low }) => (exact ? low - size / 2 : Math.floor(low / width) * width);
   const margin = bins.length === 1 ? 8 * size : 0;

@@ -12,6 +12,9 @@ export function figure(value) {
   return size >= 1000 ? count(Math.round(number)) : String(Number(number.toPrecision(4)));
 }
 
+/** The rule of common/rewards.py: they differ only by the rounding of floats. */
+export const sameReward = (first, second) => Math.abs(first - second) <= 1e-12 * Math.max(Math.abs(first), Math.abs(second));
+
 export function duration(seconds) {
   for (const [unit, size] of [["d", 86400], ["h", 3600], ["min", 60]]) {
     if (seconds >= 2 * size) return `${(seconds / size).toFixed(1)} ${unit}`;

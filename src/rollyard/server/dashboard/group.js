@@ -2,7 +2,7 @@
 
 import { conversations, looseSteps, toolList, turns } from "./conversation.js";
 import { h } from "./dom.js";
-import { brief, figure, plural } from "./format.js";
+import { brief, figure, plural, sameReward } from "./format.js";
 import { link } from "./links.js";
 import { badge, crumbs, fields, isOver, note, paged, panel, rowLink } from "./parts.js";
 import { failure } from "./rollout.js";
@@ -37,6 +37,11 @@ function sharedTurns(openings) {
   return first.slice(0, first.findIndex((turn, at) => turn.step !== null || !same(turn, at)));
 }
 
+function fromMean(reward, mean) {
+  const difference = sameReward(reward, mean) ? 0 : reward - mean;
+  return `${difference < 0 ? "" : "+"}${figure(difference)} from the mean`;
+}
+
 function column(transcript, mean, shared) {
   const { rollout } = transcript;
   const { reward } = rollout;
@@ -46,7 +51,7 @@ function column(transcript, mean, shared) {
     h("div.speaker",
       h("h2", rowLink(link("rollouts", rollout.id), name)),
       badge(rollout.state),
-      reward !== null && [h("strong", figure(reward)), h("span.note", `${reward < mean ? "" : "+"}${figure(reward - mean)} from the mean`)]),
+      reward !== null && [h("strong", figure(reward)), h("span.note", fromMean(reward, mean))]),
     rollout.error && failure(rollout.error),
     conversations(transcript, shared),
     others > 0 && note(plural(others, "other step")),

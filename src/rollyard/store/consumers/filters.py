@@ -1,5 +1,6 @@
 """Which groups and rollouts a consumer's options let through. Pure."""
 
+from rollyard.common.rewards import all_same
 from rollyard.schemas.groups import Take
 from rollyard.store.models.weights import View
 from rollyard.store.rollouts.stored import StoredRollout
@@ -26,6 +27,6 @@ def filter_group(
         return "rolled_back"
     if asked.max_staleness is not None and any(weights.version - version > asked.max_staleness for _, version in seen):
         return "stale"
-    if asked.drop_equal_rewards and len({rollout.reward for rollout in kept} - {None}) < 2:
+    if asked.drop_equal_rewards and all_same([rollout.reward for rollout in kept if rollout.reward is not None]):
         return "equal_rewards"
     return left_out

@@ -3,6 +3,7 @@
 import math
 import re
 
+from rollyard.common.rewards import same_reward
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.queries import ResultQuery, RolloutQuery
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob
@@ -100,9 +101,16 @@ def _fits(rollout: StoredRollout, query: RolloutQuery, finished: int | None) -> 
         (finished is None or state.get("sequence", math.inf) <= finished)
         and query.state in (None, state["state"])
         and (query.split is None or keys.split_key(query.split) == state["split"])
-        and _between(rollout.reward, query.min_reward, query.max_reward)
+        and _reward_fits(rollout.reward, query.min_reward, query.max_reward)
         and (versions == (None, None) or _between(rollout.policy_version, *versions))
     )
+
+
+def _reward_fits(reward: float | None, least: float | None, most: float | None) -> bool:
+    for bound in (least, most):
+        if reward is not None and bound is not None and same_reward(reward, bound):
+            reward = bound
+    return _between(reward, least, most)
 
 
 def _between(value: float | None, least: float | None, most: float | None) -> bool:

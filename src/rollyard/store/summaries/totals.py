@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 
+from rollyard.common.rewards import without_rounding_error
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.summary import FailureCause, Summary, TimeSpent
 from rollyard.store.reading.causes import cause_of
@@ -29,7 +30,8 @@ class Totals:
 
     def add(self, rollout: StoredRollout) -> None:
         self.rollouts += 1
-        state, reward = rollout.state, rollout.reward
+        state = rollout.state
+        reward = None if rollout.reward is None else without_rounding_error(rollout.reward)
         self._add_to_group(state, reward)
         if reward is not None:
             self._rewards.add(reward, reward)
