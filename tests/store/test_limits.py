@@ -138,7 +138,6 @@ async def test_a_reward_that_is_not_a_finite_number_is_refused(admin):
         lease = await job.next()
         for route, body in [
             ("result", '{"reward": %s}'),
-            ("result", '{"metrics": {"reward": %s}}'),
             ("steps", '{"steps": [{"kind": "env_step", "reward": %s}]}'),
         ]:
             message = refusal(await job.post(lease, route, (body % reward).encode()))
@@ -150,6 +149,15 @@ async def test_a_reward_that_is_not_a_finite_number_is_refused(admin):
         ("failed", "agent", None, 0)
     }
     assert (await job.status()).rewarded == 0
+
+
+async def test_a_metric_that_is_not_a_number_is_refused(admin):
+    job = await Driver.start(admin)
+    lease = await job.next()
+    for metric in (True, "1", [1], 10**400):
+        assert "400 the result is malformed (metrics.m: " in refusal(
+            await job.post(lease, "result", {"metrics": {"m": metric}})
+        )
 
 
 async def test_a_number_too_large_for_a_float_is_not_stored_as_null(admin):

@@ -113,11 +113,14 @@ def _plain(value: Any) -> Any:
 
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain)
+_NAN_ENCODER = json.JSONEncoder(default=_plain)
 
 
-def to_json(value: Any, what: str) -> bytes:
+def to_json(value: Any, what: str, *, allow_nan: bool = False) -> bytes:
     """Arrays become lists, and pydantic models objects."""
+    encoder = _NAN_ENCODER if allow_nan else _ENCODER
     try:
-        return _ENCODER.encode(value).encode()
+        # Half of a surrogate pair goes as a JSON escape, which the server replaces.
+        return encoder.encode(value).encode(errors="backslashreplace")
     except (TypeError, ValueError, RecursionError) as error:
         raise mistake(f"{what} cannot be kept as JSON: {error}") from None

@@ -46,13 +46,13 @@ class DevTaskLoader:
         from rollyard.schemas.records import Rollout
 
         steps: list[Any] = []
-        buffer = StepBuffer(lambda batch: steps.extend(json.loads(batch)["steps"]))
+        buffer = StepBuffer(lambda batch: steps.extend(_loads(batch)["steps"]))
         # Left in place, to be looked at afterwards.
         folder = functools.cache(lambda: Path(tempfile.mkdtemp(prefix="rollyard-artifacts-")))
         url = os.environ.get("OPENAI_BASE_URL")
         key = os.environ.get("OPENAI_API_KEY") or (url and "none")
         attempt = Attempt(
-            input=json.loads(row),
+            input=_loads(row),
             rollout_id=f"dev-{len(self.posted_rollouts)}",
             sample=sample,
             attempt=1,
@@ -76,24 +76,28 @@ class DevTaskLoader:
             sample=sample,
             split=attempt.split,
             attempt=1,
-            input=json.loads(row),
+            input=_loads(row),
             artifacts={str(file.relative_to(folder())): file.stat().st_size for file in files},
             steps=steps,
             **outcome,
         )
 
 
+def _loads(data: bytes) -> Any:
+    from rollyard.common.jsontext import replace_half_pairs
+
+    return json.loads(replace_half_pairs(data.decode()))
+
+
 def _judge(ending: Ending) -> dict[str, Any]:
-    from pydantic import ValidationError
-
-    from rollyard.schemas.errors import explain
     from rollyard.schemas.records import Result
+    from rollyard.schemas.results import read_result
 
-    problem = f"the agent raised {ending.cause}\n{ending.log}" if ending.error else None
-    try:
-        result = Result.model_validate_json(ending.result or b"{}")
-    except ValidationError as error:
-        result, problem = Result(), problem or f"the result is malformed ({explain(error.errors())})"
+    read = read_result(ending.result)
+    for note in read.notes:
+        print(note, file=sys.stderr)
+    result = read.result or Result()
+    problem = f"the agent raised {ending.cause}\n{ending.log}" if ending.error else read.problem
     if problem:
         failure = {"kind": "agent", "message": problem.rstrip()}
         return dict(result, reward=None, state="failed", stop_reason="crashed", error=failure)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
@@ -117,4 +118,8 @@ def _result(returned: Any, attempt: Attempt) -> bytes | None:
         )
     if attempt.metrics:
         result["metrics"] = {**attempt.metrics, **result.get("metrics", {})}
+    if "metrics" in result:
+        # One that is not finite goes as null, for the server to leave out with a note.
+        metrics = to_json(result["metrics"], "the result", allow_nan=True)
+        result["metrics"] = json.loads(metrics, parse_constant=lambda _: None)
     return to_json(result, "the result") if result else None

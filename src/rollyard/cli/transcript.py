@@ -23,7 +23,10 @@ def say_rollout(rollout: Rollout, attempts: list[AttemptRecord]) -> None:
     ]
     extras = {"Metrics": rollout.metrics, "Artifacts": rollout.artifacts, "Excluded": rollout.excluded}
     rows += [(name, _brief(value)) for name, value in extras.items() if value]
-    say_table(rows + [(_title(attempt).capitalize(), _outcome(attempt)) for attempt in attempts])
+    for attempt in attempts:
+        rows.append((_title(attempt).capitalize(), _outcome(attempt)))
+        rows += [("", note) for note in attempt.notes]
+    say_table(rows)
 
     conversations, problems = to_conversations(rollout)
     for number, conversation in enumerate(conversations, 1):

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from rollyard.dialects.wire import data_events, expect, pick, without
+from rollyard.dialects.wire import data_events, expect, pick, without, without_half_pairs
 from rollyard.schemas.base import JsonObject
 
 _EVERY_CHUNK = ("id", "created", "model", "system_fingerprint", "service_tier")
 
 
 def to_upstream(request: JsonObject) -> JsonObject:
-    expect(request.get("messages"), list, "messages")
-    return unstreamed(request)
+    messages = expect(request.get("messages"), list, "messages")
+    return unstreamed(request) | {"messages": [without_half_pairs(message) for message in messages]}
 
 
 def unstreamed(request: JsonObject) -> JsonObject:
@@ -25,7 +25,8 @@ def from_upstream(request: JsonObject, reply: JsonObject) -> JsonObject:
     for choice in reply["choices"]:
         if not isinstance(choice.get("message"), dict):
             raise ValueError("a choice has no message")
-    return reply
+    choices = [choice | {"message": without_half_pairs(choice["message"])} for choice in reply["choices"]]
+    return reply | {"choices": choices}
 
 
 def to_events(request: JsonObject, reply: JsonObject) -> bytes:

@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rollyard.dialects.wire import pick, was_aborted
+from rollyard.dialects.wire import pick, was_aborted, without_half_pairs
 from rollyard.schemas.base import JsonObject
 
 # Chat's own names, which an SDK sends as arguments or through `extra_body`.
@@ -40,7 +40,7 @@ class Turn:
     def sampled(cls, choice: JsonObject) -> "Turn":
         if was_aborted(choice):
             raise ValueError(f"the engine gave up, with finish_reason {choice['finish_reason']!r}")
-        message = choice["message"]
+        message = without_half_pairs(choice["message"])
         return cls(
             message.get("reasoning") or message.get("reasoning_content") or "",
             message.get("content") or "",
@@ -63,6 +63,7 @@ class Turn:
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
                 for call in self.calls
             ]
+            message = without_half_pairs(message)
         return message
 
 

@@ -10,6 +10,8 @@ from rollyard.schemas.errors import RollyardError
 
 # What a pure translation raises on JSON of a shape that it did not expect.
 MISSHAPEN = (KeyError, IndexError, TypeError, ValueError, AttributeError)
+# Less than a request may nest, since the agent sends them back inside one.
+_ARGUMENTS_DEPTH = 90
 _KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
@@ -20,9 +22,29 @@ def was_aborted(choice: JsonObject) -> bool:
 def as_object(arguments: str) -> JsonObject | None:
     """A tool call's arguments, if the model wrote them as an object."""
     with suppress(ValueError):
-        if isinstance(parsed := jsontext.loads_untrusted(arguments or "{}"), dict):
+        if isinstance(parsed := jsontext.loads_untrusted(arguments or "{}", _ARGUMENTS_DEPTH), dict):
             return parsed
     return None
+
+
+def without_half_pairs(message: Any) -> Any:
+    """A chat message with no half of a surrogate pair in the arguments of its tool calls.
+
+    They are JSON inside a string, which parsing the message did not reach, and which engines and agents parse.
+    """
+    if isinstance(message, dict) and isinstance(calls := message.get("tool_calls"), list):
+        return message | {"tool_calls": [_call_without_half_pairs(call) for call in calls]}
+    return message
+
+
+def _call_without_half_pairs(call: Any) -> Any:
+    try:
+        arguments = call["function"]["arguments"]
+    except (KeyError, TypeError):
+        return call
+    if not isinstance(arguments, str) or "\\u" not in arguments:
+        return call
+    return call | {"function": call["function"] | {"arguments": jsontext.replace_half_pairs(arguments)}}
 
 
 def refusal(feature: str, advice: str = "leave it out") -> RollyardError:

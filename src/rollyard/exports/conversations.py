@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from rollyard.common import jsontext
 from rollyard.dialects import DIALECTS
-from rollyard.dialects.wire import MISSHAPEN, as_object, pick, was_aborted
+from rollyard.dialects.wire import MISSHAPEN, as_object, objects, was_aborted
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import ModelCall, Rollout
@@ -71,7 +71,8 @@ def _conversation(call: ModelCall) -> Conversation:
         start = prompt.pop()
         reply = start | reply | {"content": start["content"] + reply["content"]}
     messages = [*map(Message, prompt), Message(reply, call)]
-    return Conversation(list(request.get("tools") or ()), request.get("chat_template_kwargs") or {}, messages)
+    tools = [tool for _, tool in objects(request.get("tools") or [], "tools")]
+    return Conversation(tools, request.get("chat_template_kwargs") or {}, messages)
 
 
 def _completion_prompt(request: JsonObject, choice: int) -> list[JsonObject]:
@@ -83,16 +84,24 @@ def _completion_prompt(request: JsonObject, choice: int) -> list[JsonObject]:
 
 
 def _plain(message: JsonObject) -> JsonObject:
-    """One spelling of a message, whichever SDK or engine wrote it."""
+    """One spelling of a message, whichever SDK or engine wrote it.
+
+    An engine may accept any JSON where text belongs. Here all but the content and the arguments become text.
+    """
     content = message.get("content") or message.get("refusal") or ""
-    if isinstance(content, list) and len(content) == 1 and content[0]["type"] == "text":
-        content = content[0]["text"]
-    plain = {"role": message["role"], "content": content} | pick(message, ("name", "tool_call_id"))
+    match content:
+        case [{"type": "text", "text": str(text)}]:
+            content = text
+    plain = {"role": as_text(message["role"]), "content": content}
+    for name in ("name", "tool_call_id"):
+        if message.get(name) is not None:
+            plain[name] = as_text(message[name])
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-        plain["reasoning_content"] = reasoning
+        plain["reasoning_content"] = as_text(reasoning)
     if calls := message.get("tool_calls"):
         plain["tool_calls"] = [
-            {"id": call.get("id") or "", "type": "function", "function": _function(call["function"])} for call in calls
+            {"id": as_text(call.get("id") or ""), "type": "function", "function": _function(call["function"])}
+            for call in calls
         ]
     return plain
 
@@ -102,7 +111,7 @@ def _function(function: JsonObject) -> JsonObject:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str) and (parsed := as_object(arguments)) is not None:
         arguments = parsed
-    return {"name": function["name"], "arguments": arguments}
+    return {"name": as_text(function["name"]), "arguments": arguments}
 
 
 def _said(message: Message) -> JsonObject:

@@ -12,9 +12,9 @@ def write_parquet(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from rollyard.schemas.columns import SCHEMA, to_row
+    from rollyard.schemas.columns import SCHEMA, to_batch, to_row
 
-    rows = (pa.RecordBatch.from_pylist([to_row(rollout.model_dump())], SCHEMA) for rollout in rollouts)
+    rows = (to_batch([to_row(rollout.model_dump())]) for rollout in rollouts)
     count = 0
     with pq.ParquetWriter(file, SCHEMA, compression="zstd") as writer:
         for batch in batches(rows, lambda row: row.nbytes):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import aiohttp
 import orjson
-import pydantic_core
 
+from rollyard.common import jsontext
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.registry import Model
 
@@ -116,14 +116,13 @@ class Endpoint:
 
 
 def parse_reply(content: bytes) -> Any:
+    """None if it is not JSON."""
     try:
-        return orjson.loads(content)
+        return jsontext.loads_reply(content)
+    except jsontext.TooDeepError as error:
+        raise ModelFailure(f"the model's reply cannot be used: {error}") from None
     except ValueError:
-        try:
-            # Python's json module writes NaN and Infinity.
-            return pydantic_core.from_json(content)
-        except ValueError:
-            return None
+        return None
 
 
 def without_key(model: Model, content: bytes) -> bytes:

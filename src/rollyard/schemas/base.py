@@ -1,8 +1,9 @@
 """Base classes and small types for the models."""
 
+import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 JsonObject = dict[str, Any]
@@ -10,6 +11,14 @@ Stage = Literal["agent", "verifier"]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 JobName = Annotated[str, Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=63)]
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][-._A-Za-z0-9]*$", max_length=63)]
+
+
+def _null_as_nan(value: Any) -> Any:
+    """JavaScript writes NaN and Infinity as null."""
+    return math.nan if value is None else value
+
+
+Metric = Annotated[float, Field(strict=True), BeforeValidator(_null_as_nan)]
 
 
 def _only_sampling(fields: JsonObject) -> JsonObject:

@@ -95,6 +95,25 @@ def to_row(record: JsonObject) -> JsonObject:
     return row
 
 
+def to_batch(rows: list[JsonObject], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
+    """An engine's nonsense, such as an id past 64 bits, is null in the batch, and costs nothing else."""
+    try:
+        return pa.RecordBatch.from_pylist(rows, schema)
+    except (pa.ArrowException, OverflowError):
+        fitted = [row | {"steps": [_fitted(step) for step in row["steps"]]} for row in rows]
+        return pa.RecordBatch.from_pylist(fitted, schema)
+
+
+def _fitted(step: JsonObject) -> JsonObject:
+    fitted = dict(step)
+    for name, value in step.items():
+        try:
+            pa.scalar(value, _STEP.field(name).type)
+        except (pa.ArrowException, OverflowError):
+            fitted[name] = None
+    return fitted
+
+
 def _encoded(source: JsonObject, defaults: JsonObject) -> JsonObject:
     row = {}
     for name, default in defaults.items():

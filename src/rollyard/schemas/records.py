@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rollyard.schemas.base import JsonObject, Number, Reply, Request, Stage
+from rollyard.schemas.base import JsonObject, Metric, Number, Reply, Request, Stage
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 FailureKind = Literal["agent", "timeout", "verifier", "model", "infrastructure"]
@@ -16,7 +16,8 @@ class Result(Request):
 
     reward: Number | None = None
     output: Any = None
-    metrics: dict[str, Number] = {}
+    metrics: dict[str, Metric] = {}
+    """One that is NaN, infinite or null is left out of the record, with a note on the attempt."""
 
 
 class Failure(Reply):

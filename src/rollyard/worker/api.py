@@ -45,7 +45,8 @@ class Api:
         self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
 
     def post(self, route: str, body: dict[str, Any], call_off: threading.Event) -> Any:
-        data = json.dumps(body, ensure_ascii=False).encode(errors="replace")
+        # Half of a surrogate pair goes as a JSON escape, which the server replaces.
+        data = json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
         return json.loads(self.request("POST", route, data, call_off))
 
     def request(self, method: str, route: str, data: bytes | None = None, call_off: threading.Event = _NEVER) -> bytes:

@@ -53,6 +53,7 @@ function attemptEntry(attempt, place, transcript) {
       h("a", { href, "data-row": "", "aria-current": place === transcript.attempt && "true" }, attemptName(attempt)),
       h(error ? "span.bad.text" : "span", error ? firstLine(error) : ended_at ? scored : "running"),
       h("span.note", `${elapsed(attempt.started_at, ended_at)} from ${moment(attempt.started_at)}`)),
+    attempt.notes.map((text) => h("p.warning.text", text)),
     attempt.log
       ? h("details", { open: !transcript.rollout.error && "" }, h("summary", "Log"), log(attempt.log))
       : note(ended_at ? "It printed nothing." : "Its log comes when it ends."));

@@ -6,7 +6,7 @@ from fastapi import Request, Response
 
 from rollyard.common import jsontext
 from rollyard.gateway.http import read_body
-from rollyard.schemas.records import Result
+from rollyard.schemas.results import parse_result
 from rollyard.schemas.runner import AttemptInfo, StepBatch, Stored
 from rollyard.schemas.spec import MAX_ARTIFACT_BYTES, ArtifactName
 from rollyard.server.access import Granted, Shared, router
@@ -15,6 +15,9 @@ from rollyard.server.replies import FileReply, json_reply
 from rollyard.store.redis.link import with_retries
 
 own = router("attempt", "attempt")
+
+# Declared by hand because the route parses its own body, in which a metric may be NaN.
+_RESULT_BODY = {"required": True, "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Result"}}}}
 
 
 @own.get("/attempt", response_model=AttemptInfo)
@@ -34,9 +37,10 @@ async def post_steps(batch: StepBatch, grant: Granted, shared: Shared) -> Stored
     return Stored(stored=await shared.store.recorder.post_steps(grant.attempt, batch))
 
 
-@own.post("/attempt/result", status_code=204)
-async def post_result(result: Result, grant: Granted, shared: Shared) -> None:
+@own.post("/attempt/result", status_code=204, openapi_extra={"requestBody": _RESULT_BODY})
+async def post_result(request: Request, grant: Granted, shared: Shared) -> None:
     """Counts once the program exits with code 0, unless it also wrote its result file. The last one posted stands."""
+    result = parse_result(await read_body(request.receive))
     await shared.store.recorder.post_result(grant.attempt, result)
 
 

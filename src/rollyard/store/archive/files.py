@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
-from rollyard.schemas.columns import SCHEMA, to_row
+from rollyard.schemas.columns import SCHEMA, to_batch, to_row
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.store.redis import keys
 from rollyard.store.rollouts.stored import StoredRollout
@@ -128,11 +128,7 @@ class Draft:
             to_row(record) | {"stored": _stored(rollout, receipts[rollout.number])}
             for rollout, record in zip(rollouts, records, strict=True)
         ]
-        try:
-            self._batches.append(pa.RecordBatch.from_pylist(rows, _SCHEMA))
-        except (pa.ArrowException, OverflowError):
-            # An engine's nonsense, such as an id of 30 digits, must not stop the archive. `stored` still has it.
-            self._batches.append(pa.RecordBatch.from_pylist([row | {"steps": None} for row in rows], _SCHEMA))
+        self._batches.append(to_batch(rows, _SCHEMA))
         if sum(map(len, self._batches)) >= _ROW_GROUP_ROWS or sum(b.nbytes for b in self._batches) >= _ROW_GROUP_BYTES:
             self._flush()
 

@@ -58,7 +58,7 @@ def decode(entries: Iterable[bytes]) -> list[list[JsonObject]]:
     for compressed in entries:
         entry = zstandard.decompress(compressed)
         at = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(entry)[0]
-        outlines, runs = jsontext.loads(entry[_HEADER_LENGTH.size : at])
+        outlines, runs = jsontext.loads_stored(entry[_HEADER_LENGTH.size : at])
         for index, path, form, base_hex, lengths in runs:
             base = bytes.fromhex(base_hex)
             earlier, shared = prefixes[base]
@@ -110,7 +110,7 @@ def _cut(value: str | list[Any]) -> tuple[str, list[bytes]]:
 
 def _join(form: str, pieces: list[bytes]) -> Any:
     if form == "items":
-        return jsontext.loads(b"[" + b",".join(pieces) + b"]")
+        return jsontext.loads_stored(b"[" + b",".join(pieces) + b"]")
     data = b"".join(pieces)
     if form == "text":
         return data.decode()
