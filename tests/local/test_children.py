@@ -73,11 +73,13 @@ def test_redis_is_private_and_keeps_acknowledged_writes(tmp_path):
 @pytest.mark.parametrize(("version", "used"), [("6.2.14", False), ("7.0.15", True)])
 def test_redis_on_path_is_used_if_new_enough_and_its_failure_is_shown(tmp_path, monkeypatch, version, used):
     binary = tmp_path / "redis-server"
-    binary.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo "Redis server v={version}" && exit\necho no luck\n')
+    banner = f'[ "$1" = --version ] && echo "Redis server v={version}" && exit'
+    binary.write_text(f"#!/bin/sh\n{banner}\necho no room\necho no luck\n")
     binary.chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path))
     if used:
-        with pytest.raises(RollyardError, match=r"did not start: no luck \(see .*redis.log"), embedded_redis(tmp_path):
+        shown = r"Redis did not start\. Its log, .*redis\.log, ends:\nno room\nno luck$"
+        with pytest.raises(RollyardError, match=shown), embedded_redis(tmp_path):
             pass
     else:
         with embedded_redis(tmp_path) as url, redis.from_url(url) as client:

@@ -10,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
+import redis
 
 from rollyard import RolloutStore, RollyardError
 from rollyard.local.admin_key import AdminKey
 from rollyard.local.embedded import embedded_server, serve
 from rollyard.local.network import answers, listen
+from rollyard.local.redis import embedded_redis
 from rollyard.local.service import Service
 from tests.support.processes import eventually
 
@@ -111,6 +113,18 @@ def test_serve_can_be_attached_to_and_ends_on_sigterm(tmp_path):
     assert running(tmp_path) == []
 
 
+def test_the_death_of_redis_ends_a_call_and_a_new_opening_with_its_log(tmp_path):
+    shown = r"(?s)the embedded Redis stopped\. Its log, .*redis\.log, ends:\n.*eady to accept connections"
+    with RolloutStore.open(tmp_path) as store:
+        with embedded_redis(tmp_path) as url, redis.from_url(url) as client:
+            os.kill(client.info()["process_id"], signal.SIGKILL)
+        with pytest.raises(RollyardError, match=shown):
+            store.list_jobs()
+        with pytest.raises(RollyardError, match=shown):
+            RolloutStore.open(tmp_path)
+    assert running(tmp_path) == []
+
+
 def test_failed_starts_give_their_cause_and_leave_nothing(tmp_path, monkeypatch):
     with pytest.raises(RollyardError, match="set ROLLYARD_ADMIN_KEY"):
         serve(tmp_path, "0.0.0.0", 0, None, None, print)
@@ -120,6 +134,6 @@ def test_failed_starts_give_their_cause_and_leave_nothing(tmp_path, monkeypatch)
     with pytest.raises(RollyardError, match="as a data directory"), embedded_server(tmp_path / "file"):
         pass
     monkeypatch.setenv("ROLLYARD_LEASE_SECONDS", "soon")
-    with pytest.raises(RollyardError, match=r"(?i)server did not start: .*lease_seconds"), embedded_server(tmp_path):
+    with pytest.raises(RollyardError, match=r"(?i)server did not start.*\n.*lease_seconds"), embedded_server(tmp_path):
         pass
     assert running(tmp_path) == []

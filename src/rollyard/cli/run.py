@@ -42,7 +42,7 @@ def run_job(server: Server, job_file: Path, model: ModelFlags, out: Path | None,
     try:
         with (
             server.locate(create=not resume) as (url, key),
-            RolloutStore.connect(url, key=key, patience=PATIENCE) as store,
+            RolloutStore(server.client(url, key)) as store,
         ):
             if resume:
                 job, tasks = find_job(store, job_file, manifest)
@@ -54,7 +54,7 @@ def run_job(server: Server, job_file: Path, model: ModelFlags, out: Path | None,
                     job = store.update_job(job.job_id, parallelism=spec.parallelism, suspend=spec.suspend)
                     _note_waiting(job, url)
                     patience = DEFAULT_PATIENCE if server.url else PATIENCE
-                    job = asyncio.run(_work(AsyncRolloutStore.connect(url, key=key, patience=patience), job, workdir))
+                    job = asyncio.run(_work(server.client(url, key, patience), job, workdir))
             if out:
                 exports.export(store.iter_rollouts(job.job_id), out, exports.FORMATS["jsonl"])
             export = server.command("export", job.job_id, "--out", "rollouts.jsonl")

@@ -10,6 +10,7 @@ from typing import Self
 
 from rollyard.cli.defaults import DEFAULT_DATA_DIR
 from rollyard.cli.output import note
+from rollyard.client.asynchronous import AsyncRolloutStore
 from rollyard.client.blocking import RolloutStore
 from rollyard.schemas.errors import RollyardError
 
@@ -84,9 +85,15 @@ class Server:
 
             wait_for_operator(name, self.context, self.namespace)
 
+    def client(self, url: str, key: str | None, patience: float = PATIENCE) -> AsyncRolloutStore:
+        """For the server that `locate` found. A data directory's client can tell a death from an outage."""
+        if self.data_dir:
+            return AsyncRolloutStore.open(self.data_dir)
+        return AsyncRolloutStore.connect(url, key=key, patience=patience)
+
     @contextmanager
     def store(self, *, create: bool = False) -> Iterator[RolloutStore]:
-        with self.locate(create=create) as (url, key), RolloutStore.connect(url, key=key, patience=PATIENCE) as store:
+        with self.locate(create=create) as (url, key), RolloutStore(self.client(url, key)) as store:
             yield store
 
 

@@ -53,9 +53,10 @@ class AsyncRolloutStore:
     def open(cls, path: str | os.PathLike[str]) -> Self:
         """Use the data directory at `path`, starting its server or attaching to the one that is running."""
         # `local` is loaded on first use, since it needs POSIX and a client that only connects does not.
-        from rollyard.local.embedded import embedded_server
+        from rollyard.local.embedded import check_alive, embedded_server
 
-        return cls(Transport(lambda: embedded_server(Path(path)), patience=60))
+        data_dir = Path(path).absolute()
+        return cls(Transport(lambda: embedded_server(data_dir), patience=60, check_alive=lambda: check_alive(data_dir)))
 
     async def __aenter__(self) -> Self:
         await self._transport.open()

@@ -27,8 +27,10 @@ def path(*parts: str) -> str:
 
 
 class Transport:
-    def __init__(self, locate: Locate, patience: float) -> None:
+    def __init__(self, locate: Locate, patience: float, check_alive: Callable[[], None] | None = None) -> None:
+        """`check_alive` is called during an outage, and raises if waiting cannot end it."""
         self._locate = locate
+        self._check_alive = check_alive
         self._patience = patience
         self._held = ExitStack()
         self._opening = asyncio.Lock()
@@ -80,14 +82,19 @@ class Transport:
         session = self._session or await self.open()
         data = body.model_dump_json().encode() if body else None
         params = {name: str(value) for name, value in (query or {}).items() if value is not None}
-        give_up_at, pause = None, 0.05
+        give_up_at = None
+        pause = 0.05
         while True:
             try:
                 return await self._send(session, method, route, data, params)
             except RollyardError as error:
+                if error.code != ErrorCode.UNAVAILABLE:
+                    raise
+                if self._check_alive:
+                    await asyncio.to_thread(self._check_alive)
                 give_up_at = give_up_at or time.monotonic() + self._patience
                 # A server that never answered is more likely a wrong address than an outage.
-                if error.code != ErrorCode.UNAVAILABLE or not self._answered_once or time.monotonic() >= give_up_at:
+                if not self._answered_once or time.monotonic() >= give_up_at:
                     raise
             await asyncio.sleep(pause)
             pause = min(2 * pause, 2)

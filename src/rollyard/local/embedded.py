@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rollyard.local.admin_key import AdminKey
-from rollyard.local.children import Program, failure, python_module
+from rollyard.local.children import Program, python_module
 from rollyard.local.network import LOOPBACK, answers, is_loopback, listen, url_of
 from rollyard.local.private import write_private
 from rollyard.local.redis import embedded_redis, redis_service
@@ -45,12 +45,16 @@ def serve(
             message = f"{data_dir} is in use by the server at {url}: use that one, or another data directory"
             raise RollyardError(message, ErrorCode.CONFLICT)
         on_ready(url)
-        watched = [_server_service(data_dir)] if redis_url else [_server_service(data_dir), redis_service(data_dir)]
         while True:
-            for service in watched:
-                if not service.is_running():
-                    raise failure(f"the embedded {service.name} stopped", service.log)
+            check_alive(data_dir)
             time.sleep(0.5)
+
+
+def check_alive(data_dir: Path) -> None:
+    """Raise, with the end of its log, if the directory's server or Redis has died."""
+    if data_dir.exists():
+        redis_service(data_dir).check()
+        _server_service(data_dir).check()
 
 
 def _server_service(data_dir: Path) -> Service:
@@ -82,8 +86,13 @@ def _use_server(
             write_private(data_dir / "server.json", json.dumps({"url": url_of(listener)}))
             yield Program(python_module("rollyard.server"), env=env, files=files)
 
+    def ready() -> bool:
+        # The server itself would wait for Redis for ever.
+        redis.check()
+        return answers(_read_url(data_dir), "/readyz")
+
     try:
-        with server.use(prepare, lambda: answers(_read_url(data_dir), "/readyz"), _START_SECONDS) as started:
+        with server.use(prepare, ready, _START_SECONDS) as started:
             yield started
     finally:
         redis.settle()

@@ -18,7 +18,7 @@ _LOAD_SECONDS = 600
 
 
 def redis_service(data_dir: Path) -> Service:
-    return Service(data_dir, "redis")
+    return Service(data_dir, "redis", "Redis")
 
 
 @contextmanager

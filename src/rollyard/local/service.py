@@ -8,15 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from rollyard.local.children import Program, failure, locked, open_private, start, try_lock
-from rollyard.schemas.errors import RollyardError
+from rollyard.local.children import Program, locked, log_tail, open_private, start, try_lock
+from rollyard.schemas.errors import ErrorCode, RollyardError
+
+_SHOWN_LINES = 15
 
 
 class Service:
     """Three flocks hold its whole state, so no crash leaves anything stale."""
 
-    def __init__(self, data_dir: Path, name: str) -> None:
-        self.name = name
+    def __init__(self, data_dir: Path, name: str, title: str | None = None) -> None:
+        self._title = title or name
         self.log = data_dir / f"{name}.log"
         locks = data_dir / "locks"
         self._gate = locks / f"{name}.gate"  # held while joining or leaving
@@ -64,23 +66,42 @@ class Service:
         with open_private(self._running) as running:
             return not try_lock(running, fcntl.LOCK_SH)
 
+    def check(self) -> None:
+        """Raise, with the end of the log, if the process has ended while it still has users."""
+        if not self._gate.exists():
+            return
+        with locked(self._gate):
+            if not self.is_running() and self._has_users():
+                raise self._failure("stopped")
+
     def settle(self) -> None:
         """If no user is left, wait until the process has gone."""
         if not self._gate.exists():
             return
         with locked(self._gate):
-            with open_private(self._users) as users:
-                # The tether's lock is exclusive, and the users' are shared.
-                unused = try_lock(users) or not try_lock(users, fcntl.LOCK_SH)
-            if unused:
+            if not self._has_users():
                 with locked(self._running), locked(self._users):
                     pass
+
+    def _has_users(self) -> bool:
+        with open_private(self._users) as users:
+            if try_lock(users):
+                return False
+            # The users' locks are shared. The tether's, which it takes once they have gone, is exclusive.
+            return try_lock(users, fcntl.LOCK_SH)
 
     def _wait_until(self, ready: Callable[[], bool], patience: float) -> None:
         give_up_at = time.monotonic() + patience
         while not ready():
             if not self.is_running():
-                raise failure(f"the embedded {self.name} did not start", self.log)
+                raise self._failure("did not start")
             if time.monotonic() > give_up_at:
-                raise failure(f"the embedded {self.name} was not ready after {patience:.0f} s", self.log)
+                raise self._failure(f"was not ready after {patience:.0f} s")
             time.sleep(0.01)
+
+    def _failure(self, problem: str) -> RollyardError:
+        tail = "\n".join(log_tail(self.log).splitlines()[-_SHOWN_LINES:])
+        ending = f"ends:\n{tail}" if tail else "is empty"
+        return RollyardError(
+            f"the embedded {self._title} {problem}. Its log, {self.log}, {ending}", ErrorCode.UNAVAILABLE
+        )
