@@ -56,7 +56,8 @@ async def _load_for_profiler(options: argparse.Namespace, model_url: str) -> Non
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gateway", description=__doc__)
-    add, number = parser.add_argument, positive(float)
+    add = parser.add_argument
+    number = positive(float)
     add("--parts", nargs="+", choices=SHAPES, default=list(SHAPES), metavar="PART", help=", ".join(SHAPES))
     add("--contenders", nargs="+", choices=NAMES, default=list(NAMES), metavar="WHO", help=", ".join(NAMES))
     add("--scale", type=number, default=1, help="multiply the numbers of calls, callers and rollouts by this")

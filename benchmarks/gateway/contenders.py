@@ -66,7 +66,9 @@ class Proxy(ABC):
 
 class _Rollyard(Proxy):
     def __init__(self, store: AsyncRolloutStore, database: redis.Redis, pids: Sequence[int]) -> None:
-        self._store, self._database, self.pids = store, database, pids
+        self._store = store
+        self._database = database
+        self.pids = pids
         self._leases: list[Lease] = []
 
     async def begin(self, count: int) -> list[Attempt]:
@@ -102,7 +104,9 @@ class _Rollyard(Proxy):
 
 class _Lightning(Proxy):
     def __init__(self, server: peer.Server, session: aiohttp.ClientSession) -> None:
-        self._server, self._session, self.pids = server, session, [server.program.process.pid]
+        self._server = server
+        self._session = session
+        self.pids = [server.program.process.pid]
 
     async def api(self, method: str, route: str, body: Any = None) -> Any:
         async with self._session.request(method, f"{self._server.url}/api/{route}", json=body) as reply:
@@ -160,8 +164,10 @@ async def rollyard(model_url: str) -> AsyncIterator[Proxy]:
         durable += ["--auto-aof-rewrite-min-size", "256mb"]
         redis_pid = start("Redis", [_find_binary(), *address, *durable], lambda: accepts(LOOPBACK, redis_port))
 
-        port, key = free_port(), secrets.token_hex(16)
-        url, redis_url = f"http://{LOOPBACK}:{port}", f"redis://{LOOPBACK}:{redis_port}"
+        port = free_port()
+        key = secrets.token_hex(16)
+        url = f"http://{LOOPBACK}:{port}"
+        redis_url = f"redis://{LOOPBACK}:{redis_port}"
         env = {name: value for name, value in os.environ.items() if not name.startswith("ROLLYARD_")}
         env |= {"ROLLYARD_PORT": str(port), "ROLLYARD_REDIS_URL": redis_url, "ROLLYARD_ADMIN_KEY": key}
         pid = start("Rollyard", [sys.executable, "-m", "rollyard.server"], lambda: answers(url, "/readyz"), env=env)

@@ -31,7 +31,8 @@ class Caller:
     async def run(self, session: aiohttp.ClientSession) -> None:
         headers = {"authorization": f"Bearer {self.attempt.key}", "content-type": "application/json"}
         for call in self.calls:
-            body, started = call.request(), time.monotonic()
+            body = call.request()
+            started = time.monotonic()
             try:
                 async with session.post(self.attempt.url, data=body, headers=headers) as response:
                     reply = await response.read()
@@ -79,10 +80,12 @@ async def drive(callers: Sequence[Caller], at_once: int, cut_off_seconds: float 
 async def check(proxy: Proxy, callers: Sequence[Caller]) -> None:
     """Every answered call is on record once, trainable, with the model's tokens; one rollout is compared whole."""
     for caller in callers:
-        where, answered = f"rollout {caller.attempt.rollout_id}", len(caller.seconds)
+        where = f"rollout {caller.attempt.rollout_id}"
+        answered = len(caller.seconds)
         records = await proxy.read(caller.attempt)
         # A call that was cut off may or may not have been recorded.
-        if not answered <= len(records) <= answered + (caller.abandoned_after is not None):
+        most = answered if caller.abandoned_after is None else answered + 1
+        if not answered <= len(records) <= most:
             raise RollyardError(f"{where} has {len(records)} calls on record, but {answered} were answered")
         for position, (call, record) in enumerate(zip(caller.calls[:answered], records, strict=False)):
             if not record.trainable:

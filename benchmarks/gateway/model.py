@@ -16,7 +16,8 @@ from rollyard.schemas.errors import RollyardError
 
 
 class _Model:
-    in_flight = peak = 0
+    in_flight = 0
+    peak = 0
 
     async def answer(self, request: web.BaseRequest) -> web.Response:
         match request.path:
@@ -25,7 +26,8 @@ class _Model:
             case "/v1/models":
                 return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model"}]})
             case "/peak":
-                peak, self.peak = self.peak, 0
+                peak = self.peak
+                self.peak = 0
                 return web.json_response(peak)
         return web.Response(status=404)
 

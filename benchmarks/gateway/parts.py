@@ -93,9 +93,11 @@ async def crowd(proxy: Proxy | None, model_url: str, size: Size) -> Crowd:
 async def memory(proxy: Proxy, size: Size) -> Growth:
     """Bytes per finished rollout."""
     await _warm_up(proxy, "memory", size)
-    resident, used = _resident_bytes(proxy.pids), proxy.redis_bytes()
+    resident = _resident_bytes(proxy.pids)
+    used = proxy.redis_bytes()
     callers = await rollouts(proxy, "memory", size)
-    grown, now_used = _resident_bytes(proxy.pids) - resident, proxy.redis_bytes()
+    grown = _resident_bytes(proxy.pids) - resident
+    now_used = proxy.redis_bytes()
     await load.check(proxy, callers)
     return Growth(grown / size.rollouts, (now_used - used) / size.rollouts if used and now_used else None)
 

@@ -28,7 +28,8 @@ class Report:
     busiest_start: float = 0
 
     def markdown(self) -> str:
-        rows, notes = [], []
+        rows = []
+        notes = []
         for part, figures in self.cpu.items():
             work, target = _CPU_TARGETS[part]
             rows.append([work, *_cells(figures, lambda s: f"{s * 1000:.2f} ms"), *self._ratio(figures, target)])
@@ -47,7 +48,8 @@ class Report:
         return "\n\n".join([markdown_table(["Work", *NAMES.values(), "Ratio", "Target", "Met"], rows), *notes])
 
     def _crowd_rows(self) -> list[list[str]]:
-        count, ours = size("callers", self.scale).rollouts, self.crowds.get("rollyard")
+        count = size("callers", self.scale).rollouts
+        ours = self.crowds.get("rollyard")
         quick = ours and not ours.cut_off and ours.median_seconds is not None and ours.median_seconds < _MEDIAN_TARGET
         peak = [f"{count:,} callers: peak in flight upstream", *_cells(self.crowds, lambda c: f"{c.peak:,}")]
         median = [f"{count:,} callers: median once started", *_cells(self.crowds, _median)]
@@ -89,4 +91,5 @@ def _kibibytes(count: float) -> str:
 def _median(crowd: Crowd) -> str:
     if crowd.median_seconds is None:
         return "never started"
-    return f"{'at least ' * crowd.cut_off}{crowd.median_seconds:.3f} s"
+    seconds = f"{crowd.median_seconds:.3f} s"
+    return f"at least {seconds}" if crowd.cut_off else seconds

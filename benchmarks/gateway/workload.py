@@ -7,7 +7,7 @@ import random
 from array import array
 from collections.abc import Iterable
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, cycle, pairwise
 from typing import Any, NamedTuple
 
 import orjson
@@ -113,12 +113,13 @@ class Call(NamedTuple):
         return start, middle, middle + shape.completion
 
     def request(self) -> bytes:
-        shape, text = SHAPES[self.part], stream().text
+        shape = SHAPES[self.part]
+        text = stream().text
         lengths = [shape.prompt, *[shape.completion, shape.observation] * self.turn]
         edges = list(accumulate(lengths, initial=self._bounds()[0]))
         messages = b",".join(
-            b'{"role":"%b","content":"%b"}' % (b"assistant" if n % 2 else b"user", text.between(*edges[n : n + 2]))
-            for n in range(len(lengths))
+            b'{"role":"%b","content":"%b"}' % (role, text.between(start, end))
+            for role, (start, end) in zip(cycle([b"user", b"assistant"]), pairwise(edges))
         )
         name = "-".join(map(str, self))
         return b'{"model":"%b","messages":[%b],"user":"%b"}' % (MODEL.encode(), messages, name.encode())

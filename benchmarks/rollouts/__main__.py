@@ -38,7 +38,8 @@ class Benchmark:
         return self._stack.enter_context(release.installed(self._namespace, self._at_once, self._options.pool_pods))
 
     def measure(self, part: str) -> None:
-        namespace, pods = self._namespace, self._sizes["Pod"]
+        namespace = self._namespace
+        pods = self._sizes["Pod"]
         match part:
             case "peer":
                 seconds = self._run(report.PEER, lightning.on_kubernetes, namespace, pods)
@@ -85,7 +86,9 @@ class Benchmark:
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.rollouts", description=__doc__)
-    add, count, number = parser.add_argument, positive(int), positive(float)
+    add = parser.add_argument
+    count = positive(int)
+    number = positive(float)
     add("--parts", nargs="+", choices=_PARTS, default=_DEFAULT_PARTS, metavar="PART", help=", ".join(_PARTS))
     add("--scale", type=number, default=1, help="multiply every size by this")
     add("--repeats", type=count, default=1, help="run the parts this many times, in turn, and report medians")

@@ -155,7 +155,8 @@ def installed(namespace: Namespace, parallelism: dict[Isolation, int], pool_pods
     service = namespace.get("service", "rollyard-server")
     secret = namespace.get("secret", service["metadata"]["annotations"]["rollyard.dev/key-secret"])
     key = base64.b64decode(secret["data"]["admin-key"]).decode()
-    host, port = service["spec"]["clusterIP"], service["spec"]["ports"][0]["port"]
+    host = service["spec"]["clusterIP"]
+    port = service["spec"]["ports"][0]["port"]
     wait_until(lambda: accepts(host, port), "the server's Service to be routed")
     try:
         with RolloutStore.connect(f"http://{host}:{port}", key=key) as store:

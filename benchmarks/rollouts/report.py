@@ -86,7 +86,8 @@ class Report:
             measure = f"Median ms from adding a task to its agent starting, {isolation}"
             rows.append((measure, str(delay), f"under {_MAX_DELAY_MS}", delay.median < _MAX_DELAY_MS))
         for what, by in self._costs.items():
-            small, large = min(by), max(by)
+            small = min(by)
+            large = max(by)
             if small < large and by[small].median:
                 growth = by[large].median / by[small].median
                 measure = f"{what} per rollout, {large:,} / {small:,}"

@@ -24,7 +24,8 @@ def main() -> None:
         for part in options.parts:
             measure, size = parts[part]
             with rig.start(options.redis) as started:
-                table, info = asyncio.run(measure(started, size)), started.redis.info("server")
+                table = asyncio.run(measure(started, size))
+                info = started.redis.info("server")
             version = info.get("valkey_version", info["redis_version"])
             print(f"{table}\n\n{info.get('server_name', 'redis')} {version}, on {hardware()}.\n", flush=True)
     except (RollyardError, OSError) as error:

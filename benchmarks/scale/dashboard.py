@@ -15,7 +15,10 @@ from rollyard.schemas.runner import MAX_BATCH, LeaseRequest, Report
 if TYPE_CHECKING:
     from playwright.async_api import Page
 
-_SMALL, _SAMPLES, _FAILS_EVERY, _REPEATS = 1000, 4, 20, 5
+_SMALL = 1000
+_SAMPLES = 4
+_FAILS_EVERY = 20
+_REPEATS = 5
 _LOOPBACK_ONLY = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
 # Looks at every change of the page, since Playwright's own waits look only now and then.
 _SHOWS = """([wanted, unwanted]) => new Promise((resolve) => {

@@ -39,7 +39,8 @@ async def measure(rig: Rig, total: int) -> str:
     def phase(name: str, count: int) -> Iterator[None]:
         say(name)
         rig.redis.execute_command("LATENCY RESET")
-        before, over = rig.cpu_seconds(), threading.Event()
+        before = rig.cpu_seconds()
+        over = threading.Event()
         with ThreadPoolExecutor(1) as pool:
             stretch = pool.submit(_longest_stretch, rig, over)
             try:
@@ -51,7 +52,8 @@ async def measure(rig: Rig, total: int) -> str:
 
     async with AsyncRolloutStore.connect(rig.url, key=KEY) as store:
         job = await open_job(store, "million", MAX_BATCH)
-        empty, ran = rig.used_memory(), max(1, int(total * _SHARE_RUN))
+        empty = rig.used_memory()
+        ran = max(1, int(total * _SHARE_RUN))
         with phase(f"Submit {total:,}", total):
             for start in range(0, tasks, _TASKS_PER_CALL):
                 numbers = range(start, min(tasks, start + _TASKS_PER_CALL))
@@ -60,7 +62,8 @@ async def measure(rig: Rig, total: int) -> str:
         with phase(f"Run {ran:,}", ran):
             await _run(RunnerClient(store, job), ran)
         with phase("Search all, and list those that ran", total):
-            expect(sum([1 async for _ in store.iter_rollouts(job, state="succeeded")]), ran, "the number listed")
+            listed = [rollout.id async for rollout in store.iter_rollouts(job, state="succeeded")]
+            expect(len(listed), ran, "the number listed")
         with phase("Cancel the rest", max(1, total - ran)):
             await store.cancel_job(job)
         counts = (await store.get_job(job)).counts
@@ -110,7 +113,9 @@ def _longest_stretch(rig: Rig, over: threading.Event) -> float:
 
 
 def _longest_events(rig: Rig) -> list[str]:
-    events = {event[0].decode(): event[3] for event in rig.redis.execute_command("LATENCY LATEST")}
-    return [
-        str(max((ms for name, ms in events.items() if kind in name), default="")) for kind in ("command", "fork", "aof")
-    ]
+    events = rig.redis.execute_command("LATENCY LATEST")
+    cells = []
+    for kind in (b"command", b"fork", b"aof"):
+        longest = [longest_ms for name, _at, _latest_ms, longest_ms, *_ in events if kind in name]
+        cells.append(str(max(longest)) if longest else "")
+    return cells

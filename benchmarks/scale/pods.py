@@ -53,7 +53,8 @@ async def measure(rig: Rig, pods: int) -> str:
 
             await paced(f"An idle poll of {_POLL_SECONDS} s", poll, _POLL_SECONDS)
 
-            before, scripts = rig.cpu_seconds(), _scripts_run(rig)
+            before = rig.cpu_seconds()
+            scripts = _scripts_run(rig)
             polls = asyncio.gather(*(poll(pod, _WAKE_SECONDS) for pod in range(pods)))
             while not polls.done():
                 rig.redis.publish(keys.WAKE_CHANNEL, f"{job}:work")

@@ -50,7 +50,8 @@ class Rig:
 
 @contextmanager
 def start(redis_program: str | None) -> Iterator[Rig]:
-    redis_port, port = free_port(), free_port()
+    redis_port = free_port()
+    port = free_port()
     settings = _REDIS_SETTINGS | {"port": str(redis_port)}
     flags = [word for name, value in settings.items() for word in (f"--{name}", value)]
     redis_url = f"redis://127.0.0.1:{redis_port}"

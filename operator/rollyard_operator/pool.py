@@ -36,7 +36,9 @@ class Pool(Runner):
         self._counted: set[str] = set()
         """The pods that there were at the last crash."""
         self._crash: Problem | None = None
-        self._crashed_at = self._paused_until = self._yields_until = 0.0
+        self._show_crash_until = 0.0
+        self._paused_until = 0.0
+        self._yields_until = 0.0
         self._yielded_size = 0
         self._yield_again = Every(_YIELD_EVERY_SECONDS)
         self._refusal: Problem | None = None
@@ -52,13 +54,13 @@ class Pool(Runner):
         # As of the endings just read: a pod that has ended since is for the next step to read.
         live = {name: pod for name, pod in self._own().items() if name not in ended and not self._pods.is_leaving(name)}
         obstacle = await self._give_up_on_stuck_pods(live)
-        started = sum(map(verdicts.has_started, live.values()))
+        started = len([pod for pod in live.values() if verdicts.has_started(pod)])
         size = self._size(started)
-        surplus = sorted(live, key=lambda name: _worth(live[name]), reverse=True)[size:]
+        surplus = sorted(live, key=lambda name: _progress(live[name]), reverse=True)[size:]
         await self._pods.delete(ended)
         await self._pods.delete(surplus, drain=True)
         await self._grow(size - len(live))
-        crash = self._crash if time.monotonic() < self._crashed_at + _SHOW_CRASH_SECONDS else None
+        crash = self._crash if time.monotonic() < self._show_crash_until else None
         self.problem = self._refusal or obstacle or crash or self._silence(started)
 
     def _own(self) -> dict[str, JsonObject]:
@@ -91,7 +93,8 @@ class Pool(Runner):
             raise CannotRun("CrashLoop", f"the {self._stage} pods keep crashing; {message}")
         self._counted = set(self._own())
         self._crash = Problem("WorkerCrashed", message)
-        self._paused_until = self._crashed_at = time.monotonic() + self._health.pause_seconds
+        self._paused_until = time.monotonic() + self._health.pause_seconds
+        self._show_crash_until = self._paused_until + _SHOW_CRASH_SECONDS
 
     def _cause(self, end: Ending) -> str:
         if end.container == AGENT and not self._is_session and (end.message or "").startswith(verdicts.NOT_STARTED):
@@ -115,17 +118,21 @@ class Pool(Runner):
         size = min(self._peak.including(wanted, now), largest_size(self._job, self._stage))
         if self._other_is_starved and self._yield_again.due():
             # The job cannot finish without the other stage. With nothing queued here, even the last pod makes way.
-            self._yielded_size, self._yields_until = max(0, started - 1), now + _YIELD_FOR_SECONDS
+            self._yielded_size = max(0, started - 1)
+            self._yields_until = now + _YIELD_FOR_SECONDS
         if now < self._yields_until:
-            size = min(size, max(self._yielded_size, min(1, self._job.stages[self._stage].queued)))
+            least = 1 if self._job.stages[self._stage].queued else 0
+            size = min(size, max(self._yielded_size, least))
         return size
 
     async def _grow(self, missing: int) -> None:
         if missing <= 0:
             self._refusal = None
-        if missing <= 0 or time.monotonic() < self._paused_until:
             return
-        owner, spec = self._context.owner, self._context.spec
+        if time.monotonic() < self._paused_until:
+            return
+        owner = self._context.owner
+        spec = self._context.spec
         if not self._has_worker:
             self._refusal = await self._pods.create_config_map(worker_config_map(owner))
             self._has_worker = self._refusal is None
@@ -137,12 +144,14 @@ class Pool(Runner):
                 warm_pod(owner, spec, self._stage, uuid.uuid4().hex, self._key, self._context.settings)
                 for _ in range(count)
             ]
-            self._refusal = next(filter(None, await asyncio.gather(*map(self._pods.create, manifests))), None)
+            refusals = await asyncio.gather(*(self._pods.create(manifest) for manifest in manifests))
+            self._refusal = next((refusal for refusal in refusals if refusal), None)
         if self._refusal:
             self._paused_until = time.monotonic() + TICK_SECONDS
 
     def _silence(self, started: int) -> Problem | None:
-        job, now = self._job, time.monotonic()
+        job = self._job
+        now = time.monotonic()
         waiting = started and job.stages[self._stage].queued and not (job.counts.running or job.message)
         if not waiting or (self._stage == "agent" and job.stages["verifier"].queued):
             self._silent_since = now
@@ -152,7 +161,7 @@ class Pool(Runner):
         return Problem("NotLeasing", f"the warm {self._stage} pods take no attempts: check that they can {hint}")
 
 
-def _worth(pod: JsonObject) -> tuple[bool, bool, float]:
+def _progress(pod: JsonObject) -> tuple[bool, bool, float]:
     """The pods that are furthest along are the last to go."""
     age = -verdicts.timestamp(pod["metadata"]["creationTimestamp"])
     return verdicts.has_started(pod), "nodeName" in pod["spec"], age

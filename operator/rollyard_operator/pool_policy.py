@@ -17,17 +17,21 @@ def largest_size(job: Job, stage: Stage) -> int:
 
 def wanted_size(job: Job, stage: Stage) -> int:
     """Enough pods for the backlog, within `parallelism`, and one for as long as more work may reach the stage."""
-    agents, verifiers = job.stages["agent"], job.stages["verifier"]
+    agents = job.stages["agent"]
+    verifiers = job.stages["verifier"]
     more_may_come = not job.closed
     if stage == "verifier":
         # Running agents are about to need a verifier.
         backlog = verifiers.queued + verifiers.running + agents.running
-        more_may_come |= agents.queued > 0
+        if agents.queued:
+            more_may_come = True
     elif more_may_come and job.spec.tasks.keep_open:
         backlog = job.spec.parallelism
     else:
         backlog = agents.queued + agents.running
-    size = max(math.ceil(backlog / job.spec.attempts_per_pod(stage)), int(more_may_come))
+    size = math.ceil(backlog / job.spec.attempts_per_pod(stage))
+    if more_may_come:
+        size = max(size, 1)
     return min(size, largest_size(job, stage))
 
 

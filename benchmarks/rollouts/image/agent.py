@@ -9,13 +9,16 @@ def main() -> None:
     env = os.environ
     body: dict[str, object]
     if "ROLLYARD_URL" in env:
-        url, key = env["ROLLYARD_URL"] + "/v1/attempt/result", env["ROLLYARD_TOKEN"]
+        url = env["ROLLYARD_URL"] + "/v1/attempt/result"
+        key = env["ROLLYARD_TOKEN"]
         body = {"reward": json.loads(env["ROLLYARD_INPUT"])["number"]}
     elif "AGL_EVENT_URL" in env:
-        url, key = env["AGL_EVENT_URL"], env["AGL_KEY"]
+        url = env["AGL_EVENT_URL"]
+        key = env["AGL_KEY"]
         body = {"event_type": "reward", "data": {"value": int(env["TASK_NUMBER"])}}
     else:
-        url, key = env["SINK_URL"], "none"
+        url = env["SINK_URL"]
+        key = "none"
         body = {"reward": int(env["JOB_COMPLETION_INDEX"])}
     headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
     urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers), timeout=120).close()

@@ -194,7 +194,8 @@ class AsyncRolloutStore:
         self, job: str, *, after: int = 0, timeout: float | None = None, steps: bool = True
     ) -> AsyncIterator[Rollout]:
         """Rollouts as they finish, until the job has. `after` is a `sequence` to go on from; `timeout` is for each."""
-        job_id, deadline = (await self.get_job(job)).job_id, Deadline(timeout)
+        job_id = (await self.get_job(job)).job_id
+        deadline = Deadline(timeout)
         cursor: str | None = str(after)
         while cursor:
             query = {"cursor": cursor, "steps": steps, "wait_seconds": deadline.wait_seconds}
@@ -202,7 +203,8 @@ class AsyncRolloutStore:
             for rollout in page.rollouts:
                 yield rollout
                 deadline = Deadline(timeout)
-            if (cursor := page.cursor) and not page.rollouts and deadline.passed:
+            cursor = page.cursor
+            if cursor and not page.rollouts and deadline.passed:
                 raise deadline.error(backlog(await self.get_job(job_id)))
 
     async def wait_for_rollouts(
@@ -256,7 +258,8 @@ class AsyncRolloutStore:
                 max_unconsumed=max_unconsumed,
                 straggler_seconds=straggler_seconds,
             )
-        job_id, deadline = (await self.get_job(job)).job_id, Deadline(timeout)
+        job_id = (await self.get_job(job)).job_id
+        deadline = Deadline(timeout)
         batch = await self._batches.take(job_id, consumer, asked, deadline, steps)
         if isinstance(batch, str):
             raise deadline.error(f"{batch}; {backlog(await self.get_job(job_id))}")
@@ -334,7 +337,8 @@ def _chunks(tasks: Iterable[Task | Mapping[str, Any]]) -> Iterator[list[Task]]:
             raise RollyardError(f"task {position} is not JSON: {error}") from None
         if chunk and (size + task_size > _CHUNK_BYTES or len(chunk) == _CHUNK_TASKS):
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
         chunk.append(task)
         size += task_size
     if chunk:

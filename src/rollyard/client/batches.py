@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from typing import NamedTuple
 
 from rollyard.client import lookups
 from rollyard.client.deadline import Deadline
@@ -12,10 +13,15 @@ from rollyard.schemas.groups import GroupBatch, Receipts, RolloutGroup, Take, Ta
 _RELEASE_SECONDS = 3
 
 
+class _Held(NamedTuple):
+    route: str
+    renewing: asyncio.Task[None]
+
+
 class Batches:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._held: dict[str, tuple[str, asyncio.Task[None]]] = {}
+        self._held: dict[str, _Held] = {}
 
     async def take(self, job_id: str, consumer: str, asked: Take, deadline: Deadline, steps: bool) -> GroupBatch | str:
         """A batch, or what was missing when the time was up."""
@@ -30,7 +36,7 @@ class Batches:
                     return taken.missing or ""
             if taken.groups:
                 own = f"{route}/{asked.id}"
-                self._held[asked.id] = own, asyncio.create_task(self._keep(own, taken.renew_seconds))
+                self._held[asked.id] = _Held(own, asyncio.create_task(self._keep_renewing(own, taken.renew_seconds)))
             groups = await self._read(taken, steps)
         except BaseException:
             await self._release(asked.id, f"{route}/{asked.id}")
@@ -47,17 +53,21 @@ class Batches:
         await self._release(batch.id, path("jobs", batch.job_id, "consumers", batch.consumer, "batches", batch.id))
 
     async def release_all(self) -> None:
-        await asyncio.gather(*(self._release(batch_id, route) for batch_id, (route, _) in self._held.items()))
+        await asyncio.gather(*(self._release(batch_id, held.route) for batch_id, held in self._held.items()))
 
     async def _read(self, taken: Taken, steps: bool) -> list[RolloutGroup]:
         ids = [rollout_id for group in taken.groups for rollout_id in group.rollout_ids]
         found = iter(await lookups.finished(self._transport, ids, None, steps))
-        groups = [[next(found) for _ in group.rollout_ids] for group in taken.groups]
-        return [
-            RolloutGroup(group_id=g[0].group_id, task_id=g[0].task_id, split=g[0].split, rollouts=g) for g in groups
-        ]
+        groups = []
+        for group in taken.groups:
+            rollouts = [next(found) for _ in group.rollout_ids]
+            first = rollouts[0]
+            groups.append(
+                RolloutGroup(group_id=first.group_id, task_id=first.task_id, split=first.split, rollouts=rollouts)
+            )
+        return groups
 
-    async def _keep(self, route: str, pause: float) -> None:
+    async def _keep_renewing(self, route: str, pause: float) -> None:
         while True:
             await asyncio.sleep(pause)
             with suppress(RollyardError):
@@ -71,4 +81,4 @@ class Batches:
 
     def _forget(self, batch_id: str) -> None:
         if held := self._held.pop(batch_id, None):
-            held[1].cancel()
+            held.renewing.cancel()

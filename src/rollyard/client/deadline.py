@@ -28,6 +28,12 @@ class Deadline:
 
 def backlog(job: Job) -> str:
     parts = [f"job {job.name} still has {job.counts.queued} rollouts queued and {job.counts.running} running"]
-    parts += ["and is suspended"] * job.spec.suspend + ["and is not closed"] * (not job.closed)
-    parts += (f"and consumer {name} is at its max_unconsumed" for name, each in job.consumers.items() if each.at_cap)
-    return ", ".join(parts) + f" ({job.message})" * bool(job.message)
+    if job.spec.suspend:
+        parts.append("and is suspended")
+    if not job.closed:
+        parts.append("and is not closed")
+    for name, consumer in job.consumers.items():
+        if consumer.at_cap:
+            parts.append(f"and consumer {name} is at its max_unconsumed")
+    text = ", ".join(parts)
+    return f"{text} ({job.message})" if job.message else text

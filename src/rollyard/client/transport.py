@@ -35,7 +35,8 @@ class Transport:
         self._held = ExitStack()
         self._opening = asyncio.Lock()
         self._session: aiohttp.ClientSession | None = None
-        self._answered_once = self._closed = False
+        self._answered_once = False
+        self._closed = False
         self.url = ""
         self.key: str | None = None
 
@@ -92,7 +93,8 @@ class Transport:
                     raise
                 if self._check_alive:
                     await asyncio.to_thread(self._check_alive)
-                give_up_at = give_up_at or time.monotonic() + self._patience
+                if give_up_at is None:
+                    give_up_at = time.monotonic() + self._patience
                 # A server that never answered is more likely a wrong address than an outage.
                 if not self._answered_once or time.monotonic() >= give_up_at:
                     raise

@@ -117,13 +117,14 @@ class Batcher:
             for row in rows:
                 if row.completion.finish_reason:
                     row.deliver()
-            going = [index for index, row in enumerate(rows) if not row.result.done()]
-            if not going:
+            unfinished = [index for index, row in enumerate(rows) if not row.result.done()]
+            if not unfinished:
                 return
             cache = output.cache
-            if len(going) < len(rows):
-                cache.reorder_cache(torch.tensor(going, device=device))
-                rows, mask = [rows[index] for index in going], mask[going]
+            if len(unfinished) < len(rows):
+                cache.reorder_cache(torch.tensor(unfinished, device=device))
+                rows = [rows[index] for index in unfinished]
+                mask = mask[unfinished]
             inputs = torch.tensor([[row.completion.tokens[-1].id] for row in rows], device=device)
             mask = torch.cat([mask, torch.ones_like(inputs)], dim=1)
             steps += 1

@@ -59,7 +59,8 @@ class Completion:
         """Append a token, and finish if it is the last."""
         self.tokens.append(token)
         if token.id in end_ids:
-            self.finish_reason, self.text = "stop", tokenizer.decode(self.ids[:-1])
+            self.finish_reason = "stop"
+            self.text = tokenizer.decode(self.ids[:-1])
             return
         full = len(self.tokens) >= sampling.max_tokens
         if not (full or sampling.stop):
@@ -67,7 +68,8 @@ class Completion:
         self.text = tokenizer.decode(self.ids)
         if found := [(self.text.index(stop), stop) for stop in sampling.stop if stop in self.text]:
             position, self.stop_string = min(found)
-            self.finish_reason, self.text = "stop", self.text[:position]
+            self.finish_reason = "stop"
+            self.text = self.text[:position]
         elif full:
             self.finish_reason = "length"
 

@@ -28,7 +28,8 @@ class _Tokenizer:
         if not self._tokenizer.chat_template:
             raise RollyardError("This model has no chat template. Use /v1/completions, or an instruction-tuned model.")
         if not re.search(r"\btools\b", str(self._tokenizer.chat_template)):
-            messages, tools = as_plain_chat(messages, tools), []
+            messages = as_plain_chat(messages, tools)
+            tools = []
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, tools=tools or None, add_generation_prompt=True, tokenize=False

@@ -10,6 +10,7 @@ import json
 import operator
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from rollyard.devmodel.engine import Completion, Engine, Json, Sampling, Token
 from rollyard.devmodel.tools import as_plain_chat, write_call
@@ -53,7 +54,7 @@ async def _generate(prompt: list[int], sampling: Sampling) -> Completion:
     completion = Completion()
     for token_id in [*_TOKENIZER.encode(_answer(_turns(prompt), sampling.seed or 0)), END_OF_TURN]:
         logprob = -(1 + token_id % 16) / 16
-        token = Token(token_id, logprob, [(token_id, logprob)][: sampling.top_logprobs])
+        token = Token(token_id, logprob, [(token_id, logprob)] if sampling.top_logprobs else [])
         completion.add(token, sampling, _TOKENIZER, {END_OF_TURN})
         if completion.finish_reason:
             break
@@ -65,12 +66,16 @@ def _turns(prompt: list[int]) -> list[tuple[str, str]]:
     starts = [position for position, token_id in enumerate(prompt) if token_id == START_OF_TURN]
     if not starts:
         return [("user", _TOKENIZER.decode(prompt))]
-    turns = [_TOKENIZER.decode(prompt[start:end]) for start, end in zip(starts, [*starts[1:], None], strict=True)]
-    return [turn.partition("\n")[::2] for turn in turns]
+    turns = []
+    for start, end in pairwise([*starts, len(prompt)]):
+        role, _, text = _TOKENIZER.decode(prompt[start:end]).partition("\n")
+        turns.append((role, text))
+    return turns
 
 
 def _answer(turns: list[tuple[str, str]], seed: int) -> str:
-    tool_has_replied, found = False, None
+    tool_has_replied = False
+    found = None
     for text in reversed([text for role, text in turns if role == "user"]):
         if text.startswith("<tool_response>"):
             tool_has_replied = True
@@ -85,7 +90,8 @@ def _answer(turns: list[tuple[str, str]], seed: int) -> str:
     if sign == "/" and not right:
         return "(stub) I cannot divide by zero."
     result = _OPERATIONS[sign](left, right)
-    result += (result + seed) % 4 == 0
+    if (result + seed) % 4 == 0:
+        result += 1
     return f"(stub) {expression} = {result}\n#### {result}"
 
 
@@ -101,7 +107,9 @@ def _find_sum(text: str) -> tuple[int, str, int] | None:
 
 def _call_first_tool(system: str, expression: str) -> str | None:
     try:
-        function = json.loads(system.partition("<tools>\n")[2].partition("\n")[0])["function"]
+        _, _, offered = system.partition("<tools>\n")
+        first_line, _, _ = offered.partition("\n")
+        function = json.loads(first_line)["function"]
         parameters = list(function.get("parameters", {}).get("properties", {}))
         return write_call(function["name"], dict.fromkeys(parameters[:1], expression))
     except (ValueError, LookupError, TypeError, AttributeError):

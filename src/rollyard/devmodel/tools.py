@@ -31,16 +31,21 @@ def read_calls(text: str) -> tuple[str | None, list[Json]]:
             return text, []
         function = {"name": call["name"], "arguments": json.dumps(call.get("arguments", {}), ensure_ascii=False)}
         calls.append({"id": f"chatcmpl-tool-{uuid.uuid4().hex}", "type": "function", "function": function})
-    return (text.partition("<tool_call>")[0] or None, calls) if calls else (text, [])
+    if not calls:
+        return text, []
+    before_calls = text.partition("<tool_call>")[0]
+    return before_calls or None, calls
 
 
 def as_plain_chat(messages: list[Json], tools: list[Json]) -> list[Json]:
     """Tools, calls and results written into the messages' text, for a chat template that knows nothing of tools."""
     plain = []
     for message in messages:
-        role, text = message["role"], message["content"]
+        role = message["role"]
+        text = message["content"]
         if role == "tool":
-            role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+            role = "user"
+            text = f"<tool_response>\n{text}\n</tool_response>"
         calls = [call["function"] for call in message.get("tool_calls", [])]
         text += "\n".join(write_call(call["name"], call["arguments"]) for call in calls)
         plain.append({"role": role, "content": text})

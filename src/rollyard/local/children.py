@@ -99,7 +99,7 @@ def owned(program: Program, log: Path) -> Iterator[subprocess.Popen[bytes]]:
 
 
 def log_tail(log: Path) -> str:
-    """Less anything that a terminal would act on."""
+    """The end of a log, without anything that a terminal would act on."""
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
@@ -110,6 +110,7 @@ def log_tail(log: Path) -> str:
 
 
 def failure(what: str, log: Path, *, keep: bool = True) -> RollyardError:
-    """An error that ends with a child's last words, and names the log if that is to be kept."""
+    """An error that ends with the last line of a child's log, and names the log if that is to be kept."""
     cause = log_tail(log).rpartition("\n")[2] or "it left no message"
-    return RollyardError(f"{what}: {cause}" + f" (see {log})" * keep, ErrorCode.UNAVAILABLE)
+    where = f" (see {log})" if keep else ""
+    return RollyardError(f"{what}: {cause}{where}", ErrorCode.UNAVAILABLE)

@@ -65,7 +65,8 @@ def _server_service(data_dir: Path) -> Service:
 def _use_server(
     data_dir: Path, host: str, port: int, redis_url: str | None, choose_key: Callable[[], str | None]
 ) -> Iterator[bool]:
-    server, redis = _server_service(data_dir), redis_service(data_dir)
+    server = _server_service(data_dir)
+    redis = redis_service(data_dir)
 
     @contextmanager
     def prepare() -> Iterator[Program]:
@@ -74,8 +75,10 @@ def _use_server(
             env = {name: value for name, value in os.environ.items() if name not in _OUR_SETTINGS}
             env["ROLLYARD_HOST"] = host
             env["ROLLYARD_FD"] = str(listener.fileno())
-            env["ROLLYARD_REDIS_URL"] = redis_url or held.enter_context(embedded_redis(data_dir))
-            if not redis_url:
+            if redis_url:
+                env["ROLLYARD_REDIS_URL"] = redis_url
+            else:
+                env["ROLLYARD_REDIS_URL"] = held.enter_context(embedded_redis(data_dir))
                 env.pop("ROLLYARD_REDIS_PASSWORD", None)
                 env.setdefault("ROLLYARD_ARCHIVE_URL", str(data_dir.absolute() / "archive"))
                 # The server becomes Redis's user, so that they always stop in that order.
@@ -95,7 +98,7 @@ def _use_server(
         with server.use(prepare, ready, _START_SECONDS) as started:
             yield started
     finally:
-        redis.settle()
+        redis.wait_if_unused()
 
 
 def _read_url(data_dir: Path) -> str:

@@ -16,7 +16,8 @@ def local_model(name: str, log_dir: Path) -> Iterator[str]:
     log = log_dir / "model.log"
     with ExitStack() as held:
         with listen() as listener:
-            url, descriptor = url_of(listener), listener.fileno()
+            url = url_of(listener)
+            descriptor = listener.fileno()
             command = python_module("rollyard.devmodel", name, "--fd", str(descriptor))
             try:
                 log_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -61,6 +61,7 @@ async def local_runner(store: Store, job: Job, workdir: Path) -> AsyncIterator[L
     async with AsyncExitStack() as stack:
         stack.push_async_callback(_release_once, client, job.job_id)
         if in_processes:
+            # Beside a Session stage, the worker's key must reach only the other stage.
             env = await environment(in_processes[0] if in_sessions else "runner")
             worker = running(job, python_module("rollyard.worker"), env, workdir)
             runner._worker = await stack.enter_async_context(worker)
@@ -135,7 +136,13 @@ def _proxy_exemption(url: str) -> dict[str, str]:
     if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
         return {}
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    hosts = "*" if exempt == "*" else ",".join(filter(None, [exempt, urlsplit(url).hostname]))
+    ours = urlsplit(url).hostname or ""
+    if not exempt:
+        hosts = ours
+    elif exempt == "*":
+        hosts = exempt
+    else:
+        hosts = f"{exempt},{ours}"
     return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 

@@ -39,7 +39,7 @@ class Service:
 
     @contextmanager
     def use(
-        self, prepare: Callable[[], AbstractContextManager[Program]], ready: Callable[[], bool], patience: float
+        self, prepare: Callable[[], AbstractContextManager[Program]], ready: Callable[[], bool], timeout: float
     ) -> Iterator[bool]:
         """Attach, or start the program that `prepare` gives; yields True for a start. The last to leave waits."""
         claim = ExitStack()
@@ -47,14 +47,15 @@ class Service:
             with locked(self._gate):
                 claim.enter_context(locked(self._users, fcntl.LOCK_SH))
                 with open_private(self._running) as running:
-                    if first := try_lock(running):
+                    first = try_lock(running)
+                    if first:
                         with prepare() as program:
                             start(replace(program, files=[*program.files, running.fileno()]), self._users, self.log)
-                self._wait_until(ready, patience)
+                self._wait_until(ready, timeout)
             yield first
         finally:
             claim.close()
-            self.settle()
+            self.wait_if_unused()
 
     def claim(self) -> BinaryIO:
         """A file that makes a user of each process that has it open."""
@@ -74,7 +75,7 @@ class Service:
             if not self.is_running() and self._has_users():
                 raise self._failure("stopped")
 
-    def settle(self) -> None:
+    def wait_if_unused(self) -> None:
         """If no user is left, wait until the process has gone."""
         if not self._gate.exists():
             return
@@ -90,13 +91,13 @@ class Service:
             # The users' locks are shared. The tether's, which it takes once they have gone, is exclusive.
             return try_lock(users, fcntl.LOCK_SH)
 
-    def _wait_until(self, ready: Callable[[], bool], patience: float) -> None:
-        give_up_at = time.monotonic() + patience
+    def _wait_until(self, ready: Callable[[], bool], timeout: float) -> None:
+        give_up_at = time.monotonic() + timeout
         while not ready():
             if not self.is_running():
                 raise self._failure("did not start")
             if time.monotonic() > give_up_at:
-                raise self._failure(f"was not ready after {patience:.0f} s")
+                raise self._failure(f"was not ready after {timeout:.0f} s")
             time.sleep(0.01)
 
     def _failure(self, problem: str) -> RollyardError:

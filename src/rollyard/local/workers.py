@@ -22,7 +22,7 @@ from rollyard.schemas.jobs import Job
 
 PYTHONS = ("python", "python3")
 _STOP_SECONDS = 15
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _LEAST_START_SECONDS = 60
 # A tenth of a pod's, since a process costs little to start and its user is waiting.
 _SHORTEST_PAUSE_SECONDS = 0.1
@@ -66,7 +66,8 @@ async def running(job: Job, command: Sequence[str], env: Mapping[str, str], work
 
 def session_processes(job: Job, stage: Stage) -> list[dict[str, str]]:
     """The variables of each process that a stage gets: one for all its sessions, unless its pool says otherwise."""
-    pool, env = job.spec.pool_of(stage), {"PYTHONUNBUFFERED": "1", **job.spec.program(stage).env}
+    pool = job.spec.pool_of(stage)
+    env = {"PYTHONUNBUFFERED": "1", **job.spec.program(stage).env}
     if not pool.attempts_per_pod and not pool.replace_after_attempts:
         return [env]
     slots = job.spec.attempts_per_pod(stage)
@@ -77,7 +78,7 @@ def session_processes(job: Job, stage: Stage) -> list[dict[str, str]]:
 
 
 async def keep_session_process(store: Store, job: Job, stage: Stage, env: Mapping[str, str], workdir: Path) -> None:
-    """Run the stage's command, again each time that it ends, until the job finishes. Raises if that is hopeless."""
+    """Run the stage's command, again each time that it ends, until the job finishes. Raises if it cannot work."""
     program = job.spec.program(stage)
     what = f"the {stage}'s process"
     start_seconds = max(_LEAST_START_SECONDS, program.timeout_seconds)
@@ -89,7 +90,7 @@ async def keep_session_process(store: Store, job: Job, stage: Stage, env: Mappin
             while (code := worker.process.returncode) is None:
                 if time.monotonic() - started > start_seconds and not worker.journal.begun:
                     raise _cannot_run(f"{what} has not called rollyard.run_agent in {start_seconds} s", worker.tail())
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
             tail = worker.tail()
             if code == 0 and not worker.journal.begun:
                 raise _cannot_run(f"{what} ended without calling rollyard.run_agent, as isolation: Session needs", tail)
@@ -119,7 +120,8 @@ def search_path() -> str:
 def _python_shims(folder: Path) -> list[str]:
     """A folder for PATH, if the interpreter's own does not offer it under the usual names."""
     ours = Path(sys.executable)
-    if all((other := ours.with_name(name)).exists() and other.samefile(ours) for name in PYTHONS):
+    usual = [ours.with_name(name) for name in PYTHONS]
+    if all(other.exists() and other.samefile(ours) for other in usual):
         return []
     shims = folder / "bin"
     shims.mkdir()

@@ -58,7 +58,8 @@ class EpisodePipeline(Pipeline[EpisodeBatch]):
     def _batch(self, rows: list[Row], **shared: Any) -> EpisodeBatch:
         for row in rows:
             # Without a flag, a learner would read on into the padding.
-            row.columns["truncated"][-1] |= not row.columns["terminated"][-1]
+            if not row.columns["terminated"][-1]:
+                row.columns["truncated"][-1] = True
         return EpisodeBatch(
             observations=_pad_in_space(rows, "observation", self._observation_space),
             actions=_pad_in_space(rows, "action", self._action_space),
@@ -84,11 +85,13 @@ def _numbers(rollout: Rollout, steps: list[EnvStep], name: str) -> NDArray[Any]:
 
 
 def _pad_in_space(rows: list[Row], name: str, space: Any) -> NDArray[Any]:
-    shape, dtype = getattr(space, "shape", None), getattr(space, "dtype", None)
+    shape = getattr(space, "shape", None)
+    dtype = getattr(space, "dtype", None)
     if shape is None:
         shape = rows[0].columns[name].shape[1:] if rows else ()
     if dtype is None:
-        dtype = np.result_type(*{row.columns[name].dtype for row in rows} or {np.dtype(float)})
+        recorded = {row.columns[name].dtype for row in rows}
+        dtype = np.result_type(*recorded) if recorded else np.dtype(float)
     for row in rows:
         values = row.columns[name]
         where = f"rollout {row.rollout_id}: each {name}"

@@ -94,13 +94,15 @@ class Pipeline(ABC, Generic[BatchT]):
         """The groups as one batch, in their order. It has no rows if nothing is left to train on."""
         dropped: Counter[str] = Counter()
         rows: list[Row] = []
-        cut_rows = cut_positions = 0
+        cut_rows = 0
+        cut_positions = 0
         for group in self._connect(as_groups(groups, "a pipeline's input"), dropped):
             usable = self._filter(group, dropped)
             advantages = _advantages([scored.reward for scored in usable], self._scale_advantages)
             for (rollout, reward, whole), advantage in zip(usable, advantages, strict=True):
                 kept = _truncate(whole, self._max_length)
-                cut_rows += sum(len(row["loss_mask"]) > (self._max_length or math.inf) for row in whole)
+                if self._max_length is not None:
+                    cut_rows += len([row for row in whole if len(row["loss_mask"]) > self._max_length])
                 cut_positions += _trained(whole) - _trained(kept)
                 if not kept:
                     dropped["too_long"] += 1

@@ -54,8 +54,11 @@ class GRPORollouts:
             raise RollyardError(f"job {found.name} takes no more tasks; create one with `tasks.keepOpen: true`")
         if found.spec.model is None:
             raise RollyardError(f"job {found.name} has no model to train; set its `model.name`")
-        self._store, self._job, self._model = store, found.job_id, found.spec.model.name
-        self._load_weights, self._timeout = load_weights, timeout
+        self._store = store
+        self._job = found.job_id
+        self._model = found.spec.model.name
+        self._load_weights = load_weights
+        self._timeout = timeout
         self._trainer: Any = None
         self._version: int | None = None
         self._left_out: list[bool] = []
@@ -68,8 +71,8 @@ class GRPORollouts:
         self._attach(trainer)
         self._publish_weights(trainer)
         # TRL slices a group across processes, so one of them collects for all.
-        everyones = gather_object(prompts)
-        rows = self._collect(everyones, trainer) if trainer.accelerator.is_main_process else []
+        all_prompts = gather_object(prompts)
+        rows = self._collect(all_prompts, trainer) if trainer.accelerator.is_main_process else []
         [rows] = broadcast_object_list([rows])
         self._left_out = [row.rollout_reward is None for row in rows]
         start = trainer.accelerator.process_index * len(prompts)
@@ -84,8 +87,8 @@ class GRPORollouts:
     ) -> list[float | None]:
         """The reward function: each rollout's own reward, or None for one that is left out."""
         for reward, sequences in zip(rollout_reward, rollout_sequences, strict=True):
-            log_metric("rollouts/left_out", float(reward is None))
-            log_metric("rollouts/with_breaks", float(sequences > 1))
+            log_metric("rollouts/left_out", 1.0 if reward is None else 0.0)
+            log_metric("rollouts/with_breaks", 1.0 if sequences > 1 else 0.0)
         return rollout_reward
 
     def _attach(self, trainer: Any) -> None:
@@ -103,7 +106,8 @@ class GRPORollouts:
 
         trainer._calculate_rewards = calculate_and_leave_out
         trainer.add_callback(_when_training_ends(lambda: self._publish_weights(trainer, changed=True)))
-        self._trainer, self._version = trainer, None
+        self._trainer = trainer
+        self._version = None
 
     def _publish_weights(self, trainer: Any, *, changed: bool = False) -> None:
         step = trainer.state.global_step
@@ -143,7 +147,10 @@ class GRPORollouts:
                 self._store.cancel_rollouts(ids)
             raise
         rows = [_row(rollout, trainer.eos_token_ids[0]) for rollout in rollouts]
-        self._empty_batches = self._empty_batches + 1 if all(row.rollout_reward is None for row in rows) else 0
+        if all(row.rollout_reward is None for row in rows):
+            self._empty_batches += 1
+        else:
+            self._empty_batches = 0
         if self._empty_batches >= _MAX_EMPTY_BATCHES:
             raise RollyardError(
                 f"{self._empty_batches} batches in a row had no rollout to train on; "
@@ -173,8 +180,12 @@ def _require_trl() -> None:
 
 def _sampling(config: Any) -> dict[str, Any]:
     """The loss assumes the trainer's temperature, so it always overrides the job's and the agent's."""
-    chosen = {name: value for name, off in _OPTIONAL_SAMPLING.items() if (value := getattr(config, name)) != off}
-    return {"temperature": config.temperature} | {name: value for name, value in chosen.items() if value is not None}
+    sampling = {"temperature": config.temperature}
+    for name, off in _OPTIONAL_SAMPLING.items():
+        value = getattr(config, name)
+        if value not in (None, off):
+            sampling[name] = value
+    return sampling
 
 
 def _why_left_out(rollout: Rollout) -> str | None:
@@ -195,7 +206,15 @@ def _row(rollout: Rollout, filler: int) -> _Row:
     if reason := _why_left_out(rollout):
         _log.warning("Rollout %s is left out of training. It %s", rollout.id, reason)
         # TRL wants a row for every prompt, and a token in every row.
-        return _Row([filler], [filler], [0.0], [0], rollout.id, None, 0)
+        return _Row(
+            prompt_ids=[filler],
+            completion_ids=[filler],
+            logprobs=[0.0],
+            env_mask=[0],
+            rollout_id=rollout.id,
+            rollout_reward=None,
+            rollout_sequences=0,
+        )
     sequences = to_sequences(rollout)
     # A row holds one sequence. Joining them would train tokens after a context that they were not sampled after.
     kept = max(sequences, key=lambda sequence: sum(sequence.loss_mask))
