@@ -14,7 +14,7 @@ async def model():
 def _replica(shared_redis, tmp_path_factory):
     replica = ServerProcess(shared_redis.url, tmp_path_factory.mktemp("replica") / "log")
     yield replica
-    replica.kill()
+    replica.stop()
 
 
 @pytest.fixture

@@ -40,7 +40,9 @@ async def test_a_plain_openai_server_is_recorded_as_untrainable_and_its_key_stay
 
 
 @pytest.mark.parametrize(
-    ("statuses", "error_kind"), [([500], "model"), ([503, 200], None), ([400], None)], ids=["down", "retried", "own"]
+    ("statuses", "error_kind"),
+    [([500], "model"), ([503, 200], None), ([400], "model"), ([200, 400], None)],
+    ids=["down", "retried", "all refused", "out of context"],
 )
 async def test_a_model_servers_failure_never_becomes_a_score(admin, model, statuses, error_kind):
     job, lease, chat = await start(admin, model)

@@ -53,8 +53,8 @@ async def test_the_same_body_twice_is_two_steps_and_a_retry_that_fits_both_spoil
     assert (await job.status()).usage.untrainable_calls == 2
 
 
-@pytest.mark.parametrize(("gives_up", "kind"), [(True, "model"), (False, None)], ids=["timed out", "cancelled"])
-async def test_a_reply_that_nobody_received_is_not_trained_on(admin, model, gives_up, kind):
+@pytest.mark.parametrize("gives_up", [True, False], ids=["timed out", "cancelled"])
+async def test_a_reply_that_nobody_received_is_not_trained_on_and_not_scored(admin, model, gives_up):
     job, lease, chat = await start(admin, model)
     released = model.hold()
     call = asyncio.create_task(chat.create(**ASK, timeout=1 if gives_up else 600))
@@ -66,7 +66,7 @@ async def test_a_reply_that_nobody_received_is_not_trained_on(admin, model, give
     released.set()
     await until(lambda: steps(job))
     assert [trainable for _, trainable in await steps(job)] == [False]
-    assert await error_kind(admin, job, lease) == kind
+    assert await error_kind(admin, job, lease) == "model"
 
 
 @pytest.mark.parametrize("stopped_first", [True, False])

@@ -115,8 +115,6 @@ async def test_a_dead_trainers_hold_lapses_and_a_live_ones_does_not(shared_redis
                 await asyncio.sleep(3.5)
             await held
             assert await versions(job) == [(0, False), (1, True)]
-        server.process.terminate()
-        server.process.wait()
 
 
 async def test_an_update_abandoned_while_it_waited_never_takes_hold(admin, model, shared_server):

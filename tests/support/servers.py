@@ -124,6 +124,17 @@ class ServerProcess(Restartable):
             self.process = subprocess.Popen([sys.executable, "-m", "rollyard.server"], env=self.env, stderr=log)
         eventually(self._ready, seconds=90)
 
+    def stop(self):
+        """It gets a moment to say that it is leaving: attempts that run just after a replica has died are lost."""
+        if self.process:
+            self.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(2)
+        self.kill()
+
+    def __exit__(self, *_):
+        self.stop()
+
     def _ready(self):
         assert self.process.poll() is None, self.log.read_text()
         with suppress(OSError), urllib.request.urlopen(f"{self.url}/readyz", timeout=5):

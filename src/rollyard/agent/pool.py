@@ -63,6 +63,7 @@ class _Run:
         self.started_at = time.monotonic()
         self.give_up_at = math.inf
         self.stalls_not_owed = 0.0  # those before its start, and its own
+        self.longest_stall = 0.0
 
     @property
     def stuck(self) -> bool:
@@ -134,15 +135,14 @@ class SessionExecutor:
         report = {"exit_code": 1, "log": ending.log[-LOG_TAIL_BYTES:]}
         if run.workspace.switch.stopped:
             return report
-        if (stalled := self._stalled(run)) >= _HARMFUL_STALL_SECONDS and "Timeout" in type(ending.error).__name__:
-            message = f"other sessions blocked the event loop for {stalled:.1f} s, which led to {ending.cause}"
-            return report | {"ending": "lost", "message": message}
         return report | {"message": f"the {run.stage} raised {ending.cause}"}
 
     def _end(self, run: _Run, report: Report, result: bytes | None = None) -> None:
         if not self._runs.pop(run.id, None):
             return
         report = {"id": run.id, "run_seconds": time.monotonic() - run.started_at, **report}
+        if (blocked := min(run.longest_stall, self._stalled(run))) >= _HARMFUL_STALL_SECONDS:
+            report["blocked_seconds"] = blocked
         if run.steps.used or run.workspace.used or len(result or b"") > MAX_RESULT_BYTES:
             threads.submit(self._hand_over, run, report, result)
         else:
@@ -168,6 +168,9 @@ class SessionExecutor:
             owner, seconds = self._stalls.tick()
             if culprit := self._runs.get(owner or ""):
                 culprit.stalls_not_owed += seconds
+            if (stall := max(seconds, self._stalls.current_seconds)) >= _HARMFUL_STALL_SECONDS:
+                for run in self._runs.copy().values():
+                    run.longest_stall = max(run.longest_stall, stall)
             self._give_up_on_overdue()
             for attempt_id, run in self._stuck.copy().items():
                 if not run.stuck:

@@ -30,7 +30,7 @@ def prepare(engine: Engine, request: JsonObject, *, chat: bool) -> JsonObject:
     if engine == "openai":
         return request
     # llama.cpp gives no logprobs at all unless it is asked for an alternative.
-    least = int(engine == "llamacpp")
+    least = 1 if engine == "llamacpp" else 0
     if chat:
         added = {"logprobs": True, "top_logprobs": request.get("top_logprobs") or least}
     else:

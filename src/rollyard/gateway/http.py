@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from starlette.types import Receive, Send
+from starlette.types import Message, Receive, Send
 
 from rollyard.common import jsontext
 from rollyard.common.limits import over_limit
@@ -18,10 +18,13 @@ class Reply(NamedTuple):
     retry_after: str | None = None
 
 
-async def read_body(receive: Receive, what: str = "the request", limit: int = MAX_BODY_BYTES) -> bytes:
+async def read_body(
+    receive: Receive, what: str = "the request", limit: int = MAX_BODY_BYTES, first: Message | None = None
+) -> bytes:
+    """`first` is a message that has been received already."""
     parts, size = [], 0
+    message = first or await receive()
     while True:
-        message = await receive()
         if message["type"] == "http.disconnect":
             raise RollyardError("the caller left before its request was whole")
         parts.append(message.get("body", b""))
@@ -30,6 +33,13 @@ async def read_body(receive: Receive, what: str = "the request", limit: int = MA
             raise RollyardError(over_limit(what, limit), ErrorCode.TOO_LARGE)
         if not message.get("more_body"):
             return b"".join(parts)
+        message = await receive()
+
+
+async def wait_until_caller_leaves(receive: Receive) -> None:
+    # The rest of a body that was refused comes first.
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def parse_body(body: bytes) -> Any:

@@ -12,19 +12,20 @@ from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, parse_repl
 from rollyard.gateway.engines import Tokens
 from rollyard.gateway.upstream import Upstream
 from rollyard.schemas.base import JsonObject
-from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError
 from rollyard.schemas.registry import Model
 from rollyard.schemas.spec import ModelUse
 from rollyard.store.models.weights import View
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import with_retries
-from rollyard.store.steps.model_calls import Admission
+from rollyard.store.steps.model_calls import Admission, Problem
 from rollyard.store.store import Store
 
 # The agent's request was at fault; any other error is the model server's.
 _AGENT_STATUSES = (400, 413, 422)
 _TOKEN_LIMITS = ("max_completion_tokens", "max_tokens")
 _HOLD_SECONDS = 3
+_ERROR_CHARACTERS = 500
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Ask:
     request: JsonObject
     """As the agent sent it."""
     translated: JsonObject
+    refusal: RollyardError | None = None
+    """Why the gateway will not send it on."""
 
 
 @dataclass
@@ -43,8 +46,7 @@ class Outcome:
     retry_after: str | None = None
     choices: list[Tokens] = field(default_factory=list)
     usage: dict[str, int] = field(default_factory=dict)
-    fault: str | None = None
-    """A failure of the model server, which must not become the agent's score."""
+    problem: Problem | None = None
 
 
 class Pipeline:
@@ -54,6 +56,8 @@ class Pipeline:
         self._upstream = upstream
 
     async def run(self, ask: Ask, admission: Admission) -> Outcome:
+        if ask.refusal:
+            return await self._refuse(ask, admission, ask.refusal)
         name, sampling = ask.use.name, _overridden(ask.use.sampling, admission.sampling)
         weights = self._gate.enter(name) or await self._wait_for_weights(name, admission.attempt)
         started, model = time.monotonic(), None
@@ -69,30 +73,32 @@ class Pipeline:
             self._gate.leave(name)
 
         seconds = round(time.monotonic() - started, 4)
-        steps = [
-            {
-                "kind": "model_call",
-                "dialect": ask.dialect.name,
-                "request": ask.request,
-                "response": outcome.response,
-                "status": outcome.status,
-                "choice": index,
-                "prompt_token_ids": tokens.prompt,
-                "completion_token_ids": tokens.completion,
-                "completion_token_texts": tokens.texts,
-                "logprobs": tokens.logprobs,
-                "policy_version": weights.version,
-                "trainable": not (tokens.problem or weights_problem),
-                "untrainable_reason": tokens.problem or weights_problem,
-                "engine": model and model.engine,
-                "sampling": sampling,
-                "seconds": seconds,
-            }
-            for index, tokens in enumerate(outcome.choices)
-        ]
-        failed, trainable = bool(outcome.fault), all(step["trainable"] for step in steps)
+        details = {
+            "policy_version": weights.version,
+            "engine": model and model.engine,
+            "sampling": sampling,
+            "seconds": seconds,
+        }
+        steps = [step | details for step in _steps(ask, outcome, weights_problem)]
+        failed = bool(outcome.problem and outcome.problem.faulted)
+        trainable = all(step["trainable"] for step in steps)
         metrics.count_call(name if model else "", seconds, outcome.usage, failed=failed, trainable=trainable)
-        if not await self._store.calls.record(admission, steps, outcome.fault, outcome.usage, weights):
+        return await self._record(admission, steps, outcome, weights)
+
+    async def _refuse(self, ask: Ask, admission: Admission, refusal: RollyardError) -> Outcome:
+        status = HTTP_STATUS[refusal.code]
+        outcome = Outcome(
+            status,
+            ask.dialect.error(status, refusal.code, str(refusal)),
+            choices=[Tokens(problem="the gateway refused the call")],
+            problem=Problem(f"the gateway refused a call: {_one_line(str(refusal))}", faulted=False),
+        )
+        return await self._record(admission, _steps(ask, outcome), outcome, None)
+
+    async def _record(
+        self, admission: Admission, steps: list[JsonObject], outcome: Outcome, weights: View | None
+    ) -> Outcome:
+        if not await self._store.calls.record(admission, steps, outcome.problem, outcome.usage, weights):
             raise RollyardError("a retry has taken this call's place", ErrorCode.UNAVAILABLE)
         return outcome
 
@@ -137,14 +143,53 @@ class Pipeline:
             cause = f"{error}; " if isinstance(error, RollyardError) else ""
             excerpt = without_key(model, answer.content)[:200]
             raise ModelFailure(f"the reply of model {model.name} cannot be used: {cause}{excerpt!r}") from None
-        fault = f"model {model.name} aborted a call" if any(map(was_aborted, reply["choices"])) else None
-        return Outcome(200, response, None, choices, engines.usage(reply), fault)
+        outcome = Outcome(200, response, None, choices, engines.usage(reply))
+        if any(map(was_aborted, reply["choices"])):
+            outcome.problem = Problem(f"model {model.name} aborted a call", faulted=True)
+        return outcome
+
+
+def _steps(ask: Ask, outcome: Outcome, weights_problem: str | None = None) -> list[JsonObject]:
+    return [
+        {
+            "kind": "model_call",
+            "dialect": ask.dialect.name,
+            "request": ask.request,
+            "response": outcome.response,
+            "status": outcome.status,
+            "choice": index,
+            "prompt_token_ids": tokens.prompt,
+            "completion_token_ids": tokens.completion,
+            "completion_token_texts": tokens.texts,
+            "logprobs": tokens.logprobs,
+            "policy_version": None,
+            "trainable": not (tokens.problem or weights_problem),
+            "untrainable_reason": tokens.problem or weights_problem,
+            "engine": None,
+            "sampling": {},
+            "seconds": None,
+        }
+        for index, tokens in enumerate(outcome.choices)
+    ]
 
 
 def _failed(model: str, status: int, body: JsonObject, retry_after: str | None = None) -> Outcome:
-    problem, detail = f"failed with status {status}", jsontext.dumps(body).decode()[:500]
-    fault = None if status in _AGENT_STATUSES else f"a call to model {model} {problem}: {detail}"
-    return Outcome(status, body, retry_after, [Tokens(problem=f"the call {problem}")], fault=fault)
+    if status in _AGENT_STATUSES:
+        problem = Problem(f"model {model} refused a call with status {status}: {_error_text(body)}", faulted=False)
+    else:
+        problem = Problem(f"a call to model {model} failed with status {status}: {_error_text(body)}", faulted=True)
+    return Outcome(status, body, retry_after, [Tokens(problem=f"the call failed with status {status}")], {}, problem)
+
+
+def _error_text(body: JsonObject) -> str:
+    """OpenAI's errors have their message under `error`, and SGLang's at the top."""
+    error = body.get("error", body)
+    message = error.get("message") if isinstance(error, dict) else error
+    return _one_line(message if isinstance(message, str) else jsontext.dumps(body).decode())
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text[:_ERROR_CHARACTERS].split())
 
 
 async def _post(endpoint: Endpoint, model: Model, route: str, body: JsonObject) -> JsonObject:

@@ -23,7 +23,7 @@ class Result(Request):
 class Failure(Reply):
     kind: FailureKind
     message: str
-    """The cause on the first line, then the end of the log."""
+    """The cause on the first line, then any advice, then the end of the log."""
 
 
 class ModelCall(Reply):

@@ -83,6 +83,8 @@ class Report(Request):
     log: str = ""
     run_seconds: float | None = Field(None, ge=0, allow_inf_nan=False)
     """How long the program itself ran; null if it could not be started."""
+    blocked_seconds: float = Field(0, ge=0, allow_inf_nan=False)
+    """Under Session, the longest that other sessions kept it from running."""
 
 
 class Reports(Request):

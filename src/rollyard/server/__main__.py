@@ -34,6 +34,7 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self.services.store.wakes.stop()
+        self.services.store.replicas.stop_serving()
         await super().shutdown(sockets)
 
 
@@ -56,6 +57,7 @@ async def _serve(settings: Settings) -> None:
     log_as_json(settings.log_level)
     listener = listen(settings.host, settings.port) if settings.fd is None else socket.socket(fileno=settings.fd)
     services = Services(settings)
+    services.store.replicas.arrivals.listener = listener
     config = uvicorn.Config(
         create_app(services),
         backlog=_BACKLOG,

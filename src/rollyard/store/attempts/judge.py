@@ -1,21 +1,27 @@
-"""What a runner's report means for its rollout. Pure."""
+"""The one place that decides what an attempt's ending means for its rollout. Pure.
+
+An attempt is scored only if it had a fair run. The table in docs/concepts.md is the specification.
+"""
 
 import re
 import signal
 from typing import Literal, NamedTuple
 
-from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject, Stage
-from rollyard.schemas.records import Failure, FailureKind
+from rollyard.schemas.records import FailureKind
 from rollyard.schemas.results import read_result
-from rollyard.schemas.runner import Report
 from rollyard.schemas.spec import JobSpec
+from rollyard.store.attempts.advice import cure_for
+from rollyard.store.attempts.facts import Facts
+from rollyard.store.attempts.fairness import hindrance
 
 Outcome = Literal["passed", "failed", "lost", "released"]
 
 LOG_CHARACTERS = 8192
 _ERROR_LOG_CHARACTERS = 2000
 _SIGNALS = {-member.value: member.name for member in signal.Signals}
+_KILLED = (128 + signal.SIGKILL, -signal.SIGKILL)
+_NEVER_BEGAN = "It had made no model call, so there is no episode to score."
 # A key that `credentials.issue` made, or the end of one at the point where a log was cut.
 _KEY = re.compile(r"ry-[a-z]{1,20}\.[-0-9a-f]{36}(?:\.[0-9a-z]+){0,4}|\A[-.0-9a-z]{0,120}\.[0-9a-f]{32}\b")
 
@@ -25,49 +31,76 @@ class Verdict(NamedTuple):
     """`failed` spends the stage's maxAttempts, `lost` spends maxLostAttempts, and `released` spends nothing."""
     ending: JsonObject
     reward: float | None = None
-
-    def encoded(self) -> tuple[str, bytes, bytes, str]:
-        error = self.ending.get("error")
-        reward = "" if self.reward is None else repr(self.reward)
-        return self.outcome, jsontext.dumps(self.ending), jsontext.dumps(error) if error else b"", reward
+    fair: bool = False
+    """Whatever came of the attempt was its own doing."""
+    advice: str = ""
 
 
-def judge(report: Report, stage: Stage, spec: JobSpec, posted: bytes | None, excuse: Failure | None) -> Verdict:
-    """`posted` is the result that the attempt sent over HTTP; `excuse` is a failure that was not its own."""
-    redacted = {"log": without_keys(report.log), "message": without_keys(report.message or "")}
-    report = report.model_copy(update=redacted)
-    details = {"exit_code": report.exit_code, "log": report.log[-LOG_CHARACTERS:], "run_seconds": report.run_seconds}
-    ending: JsonObject = {name: value for name, value in details.items() if value not in (None, "")}
-
-    def failure(outcome: Outcome, kind: FailureKind, cause: str) -> Verdict:
-        message = f"{cause}\n{report.log[-_ERROR_LOG_CHARACTERS:]}".rstrip()
-        return Verdict(outcome, ending | {"error": {"kind": kind, "message": message}})
-
+def judge(facts: Facts, spec: JobSpec) -> Verdict:
+    report = facts.report
     if report.ending == "released":
-        return Verdict("released", ending)
+        return Verdict("released", _details(facts))
     if report.ending == "lost":
-        return failure("lost", "infrastructure", report.message or "the attempt was lost")
-    if excuse:
-        # Even after exit code 0: an agent that swallowed the error would be scored for the model server's failure.
-        return failure("lost", excuse.kind, excuse.message)
+        return _failure(facts, "lost", "infrastructure", report.message or "the attempt was lost")
+    if unfair := hindrance(facts, spec.program(facts.stage).timeout_seconds):
+        return _failure(facts, "lost", unfair.kind, unfair.message, cure_for(unfair.message))
+    if refusal := _refusal_of_every_call(facts):
+        return _failure(facts, "failed", "model", refusal, cure_for(refusal))
+    return _own_ending(facts, spec)
 
-    result, cause, notes = read_result(report.result if report.result and report.result.strip() else posted)
+
+def _refusal_of_every_call(facts: Facts) -> str | None:
+    if any(call.entry and not call.failed for call in facts.calls):
+        return None
+    refused = [call for call in facts.calls if call.failed and not call.faulted]
+    if refused:
+        first = min(refused, key=lambda call: call.started)
+        return first.problem or "its model calls were all refused"
+    return "the limit on an attempt's steps refused its first model call" if facts.capped else None
+
+
+def _own_ending(facts: Facts, spec: JobSpec) -> Verdict:
+    report, stage = facts.report, facts.stage
+    result, bad_result, notes = read_result(report.result if report.result and report.result.strip() else facts.posted)
+    recorded: JsonObject = {}
     if result:
-        ending["result"] = result.model_dump(exclude_defaults=True)
+        recorded["result"] = result.model_dump(exclude_defaults=True)
     if notes:
-        ending["notes"] = notes
-    # With onFailure: Verify the attempt keeps its error, and its episode, if one began, goes on to be scored.
-    ran = report.run_seconds is not None or not report.message
-    own_fault: Outcome = "passed" if stage == "agent" and ran and spec.config.on_failure == "Verify" else "failed"
+        recorded["notes"] = notes
+
+    kind: FailureKind = stage
     if report.ending == "timeout":
-        ending["stop_reason"] = "timeout"
-        cause = f"the {stage} ran past its timeout of {spec.program(stage).timeout_seconds} s"
-        return failure(own_fault, "timeout" if stage == "agent" else stage, cause)
-    if cause := report.message or _exit_cause(stage, report.exit_code) or cause:
-        ending["stop_reason"] = "crashed"
-        return failure(own_fault, stage, cause)
-    ending["stop_reason"] = "completed"
-    return Verdict("passed", ending, result.reward if result else None)
+        kind = "timeout" if stage == "agent" else stage
+        cause: str | None = f"the {stage} ran past its timeout of {spec.program(stage).timeout_seconds} s"
+        recorded["stop_reason"] = "timeout"
+    else:
+        cause = report.message or _exit_cause(stage, report.exit_code) or bad_result
+        recorded["stop_reason"] = "limit" if facts.capped else "crashed" if cause else "completed"
+    if not cause:
+        return Verdict("passed", _details(facts) | recorded, result.reward if result else None, fair=True)
+
+    if stage == "agent" and spec.model and not facts.calls:
+        failure = _failure(facts, "failed", kind, cause, _NEVER_BEGAN)
+        return failure._replace(ending=failure.ending | recorded)
+    # With onFailure: Verify the attempt keeps its error, and its episode goes on to be scored.
+    ran = report.run_seconds is not None or not report.message
+    is_verified = stage == "agent" and ran and spec.config.on_failure == "Verify"
+    failure = _failure(facts, "passed" if is_verified else "failed", kind, cause)
+    return failure._replace(ending=failure.ending | recorded, fair=True)
+
+
+def _failure(facts: Facts, outcome: Outcome, kind: FailureKind, cause: str, advice: str = "") -> Verdict:
+    ending = _details(facts)
+    lines = (without_keys(cause), advice, ending.get("log", "")[-_ERROR_LOG_CHARACTERS:])
+    message = "\n".join(line for line in lines if line).rstrip()
+    return Verdict(outcome, ending | {"error": {"kind": kind, "message": message}}, advice=advice)
+
+
+def _details(facts: Facts) -> JsonObject:
+    report = facts.report
+    log = without_keys(report.log)[-LOG_CHARACTERS:]
+    details = {"exit_code": report.exit_code, "log": log, "run_seconds": report.run_seconds}
+    return {name: value for name, value in details.items() if value not in (None, "")}
 
 
 def without_keys(log: str) -> str:
@@ -76,6 +109,11 @@ def without_keys(log: str) -> str:
 
 
 def _exit_cause(stage: Stage, code: int | None) -> str | None:
-    if code in _SIGNALS:
-        return f"the {stage} was killed by {_SIGNALS[code]}"
-    return None if code == 0 else f"the {stage} exited with code {code}"
+    if code == 0:
+        return None
+    cause = (
+        f"the {stage} was killed by {_SIGNALS[code]}" if code in _SIGNALS else f"the {stage} exited with code {code}"
+    )
+    if code in _KILLED:
+        return f"{cause}: it was killed from outside (SIGKILL), most often for using too much memory"
+    return cause

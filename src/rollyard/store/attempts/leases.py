@@ -1,14 +1,16 @@
 """Leasing, renewing and ending attempts."""
 
+import asyncio
 import hmac
-from typing import Any
 
 import orjson
 
+from rollyard.common import jsontext
 from rollyard.schemas.base import Stage
-from rollyard.schemas.errors import RollyardError
-from rollyard.schemas.records import Failure
+from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.runner import LeaseRequest, Report
+from rollyard.store.attempts.alarms import alarm_for
+from rollyard.store.attempts.facts import Facts
 from rollyard.store.attempts.judge import Verdict, judge
 from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.reading.reader import Reader
@@ -18,7 +20,8 @@ from rollyard.store.redis.link import Argument, Link, RedisFullError
 from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts import metrics
 from rollyard.store.rollouts.stored import StoredRollout
-from rollyard.store.servers.replicas import Replicas
+from rollyard.store.servers.replicas import Replicas, Roll
+from rollyard.store.steps.call import Call
 from rollyard.store.steps.model_calls import Calls
 
 _LEASE = Script("attempts/lease", when_full=False)
@@ -82,58 +85,63 @@ class Attempts:
 
     async def finish(self, job: StoredJob, reports: dict[AttemptId, Report]) -> list[str]:
         """Judge and end attempts. Returns the ids of those that were over already."""
-        rollouts = {
-            r.number: r
-            for r in await self._reader.states(job.id, (attempt.number for attempt in reports), archived=False)
+        # First, so that a call which a replica records meanwhile is either in the roll or in Redis.
+        roll = await self._replicas.call_roll() if job.spec.model else Roll(0, set(), [])
+        found = await self._reader.states(job.id, (attempt.number for attempt in reports), archived=False)
+        rollouts = {rollout.number: rollout for rollout in found}
+        live = {
+            attempt: rollout
+            for attempt in reports
+            if (rollout := rollouts.get(attempt.number)) and rollout.is_live(attempt)
         }
-        live = {a: rollouts[a.number] for a in reports if a.number in rollouts and rollouts[a.number].is_live(a)}
         posting = [rollout for rollout in live.values() if rollout.tries[-1].get("posted")]
         await self._reader.fill(job.id, posting, lambda rollout: [rollout.posted_result_field()])
-        arguments: list[Argument] = []
+        calls = await self._calls_of(job, list(live))
+
         verdicts: dict[AttemptId, Verdict] = {}
+        arguments: list[Argument] = []
         for attempt, rollout in live.items():
-            excuse = await self._excuse(job, attempt, rollout.tries[-1], reports[attempt])
-            posted = rollout.data.get(rollout.posted_result_field())
-            verdicts[attempt] = verdict = judge(reports[attempt], attempt.stage, job.spec, posted, excuse)
-            if rollout.tries[-1].get("capped") and verdict.ending.get("stop_reason") in ("completed", "crashed"):
-                verdict.ending["stop_reason"] = "limit"
-            ran = reports[attempt].run_seconds
-            ran_ms = "" if ran is None else round(min(ran, _LONGEST_RUN_SECONDS) * 1000)
-            arguments += (attempt.number, attempt.fence, ran_ms, *verdict.encoded())
+            report, state = reports[attempt], rollout.tries[-1]
+            facts = Facts(
+                stage=attempt.stage,
+                report=report,
+                started=state["started"],
+                reported=roll.taken,
+                posted=rollout.data.get(rollout.posted_result_field()),
+                held=state.get("held", 0),
+                capped=state.get("capped", False),
+                calls=calls.get(attempt, []),
+                has_unrecorded_call=str(attempt) in roll.unrecorded,
+                servers=roll.lifespans,
+            )
+            verdicts[attempt] = verdict = judge(facts, job.spec)
+            ran_ms = "" if report.run_seconds is None else round(min(report.run_seconds, _LONGEST_RUN_SECONDS) * 1000)
+            arguments += (attempt.number, attempt.fence, ran_ms, *_encoded(verdict), *alarm_for(verdict))
+
         states = await self._link.run(_FINISH, job.id, *arguments) if live else []
         ended = {attempt: state.decode() for attempt, state in zip(live, states, strict=True) if state}
-        for attempt, state in ended.items():
+        for attempt, new_state in ended.items():
             lost = reports[attempt].ending == "lost"
             error, released = verdicts[attempt].ending.get("error"), verdicts[attempt].outcome == "released"
-            metrics.attempt_ended(job.id, job.name, live[attempt], error, state, released=released, lost=lost)
+            metrics.attempt_ended(job.id, job.name, live[attempt], error, new_state, released=released, lost=lost)
         return [report.id for attempt, report in reports.items() if attempt not in ended]
 
-    async def _excuse(self, job: StoredJob, attempt: AttemptId, state: Any, report: Report) -> Failure | None:
-        """A failure of ours or the model server's that may have shaped how the attempt ended."""
-        if "fault" in state:
-            return Failure(kind="model", message=state["fault"])
-        crashed = job.spec.model and report.exit_code and report.ending == "exited"
-        if crashed and state["started"] < self._replicas.joined_ms:
-            return Failure(kind="infrastructure", message="it crashed while the Rollyard server was being restarted")
-        try:
-            calls = await self._calls.find(attempt) if crashed or state.get("pending") else []
-        except RollyardError:
-            return None  # Another report has just ended the attempt, so this one will be refused.
-        awaited = [call for call in calls if call.owner and call.caller]
-        waits = [call.age_ms - state.get("held", 0) + call.held for call in awaited]
-        waited = max([state.get("waited", 0), *waits]) / 1000
-        if report.ending == "timeout" and waited > job.spec.program(attempt.stage).timeout_seconds / 2:
-            return Failure(kind="model", message=f"it timed out after waiting {waited:.0f} s for one model call")
-        for owner in {call.owner for call in awaited if call.owner}:
-            if not await self._replicas.is_alive(owner):
-                return Failure(kind="infrastructure", message="a Rollyard server died during one of its model calls")
-        if crashed and calls and min(calls, key=lambda call: call.age_ms).retried:
-            return Failure(kind="infrastructure", message="it crashed after the reply to its last model call was lost")
-        return None
+    async def _calls_of(self, job: StoredJob, attempts: list[AttemptId]) -> dict[AttemptId, list[Call]]:
+        async def calls_of(attempt: AttemptId) -> list[Call]:
+            try:
+                return await self._calls.of_attempt(attempt)
+            except RollyardError as error:
+                if error.code != ErrorCode.ATTEMPT_OVER:
+                    raise
+                return []  # Another report has just ended the attempt, so this one will be refused.
+
+        if not job.spec.model:
+            return {}
+        return dict(zip(attempts, await asyncio.gather(*map(calls_of, attempts)), strict=True))
 
     async def reap(self, job_id: str) -> str:
         """End attempts whose leases ran out. Returns what the job needs next: nothing, sweep or ticks."""
-        _, ending, failure, _ = _EXPIRED.encoded()
+        _, ending, failure, _ = _encoded(_EXPIRED)
         reply = await self._link.run(_REAP, job_id, self._term_ms, _REAP_SIZE, ending, failure)
         for number, state in reply[2:]:
             rollout = StoredRollout(int(number), orjson.loads(state))
@@ -147,3 +155,10 @@ class Attempts:
                 lost=True,
             )
         return str(reply[0].decode())
+
+
+def _encoded(verdict: Verdict) -> tuple[str, bytes, bytes, str]:
+    """As the scripts' `end_attempt` takes it."""
+    error = verdict.ending.get("error")
+    reward = "" if verdict.reward is None else repr(verdict.reward)
+    return verdict.outcome, jsontext.dumps(verdict.ending), jsontext.dumps(error) if error else b"", reward

@@ -27,6 +27,12 @@ def issue(job: StoredJob, scope: str, attempt: AttemptId | None = None) -> str:
     return f"{claim}.{_signature(job, claim)}"
 
 
+def claimed_subject(key: str) -> str:
+    """The job or the attempt that a key says that it is for, which only `verify` can confirm."""
+    claim = key.rpartition(".")[0]
+    return claim.partition(".")[2]
+
+
 async def verify(jobs: Jobs, key: str) -> Grant:
     claim, _, signature = key.rpartition(".")
     scope, _, subject = claim.removeprefix(PREFIX).partition(".")

@@ -40,9 +40,11 @@ class Wakes:
                                 waiter.set()
             await asyncio.sleep(_RECHECK_SECONDS)
 
-    def subscribe(self, tag: str, topic: str) -> asyncio.Event:
-        """An event that is set at each of the topic's messages, for the life of the process."""
-        self._waiters[f"{tag}:{topic}"].add(event := asyncio.Event())
+    def subscribe(self, tag: str, *topics: str) -> asyncio.Event:
+        """An event that is set at each of the topics' messages, for the life of the process."""
+        event = asyncio.Event()
+        for topic in topics:
+            self._waiters[f"{tag}:{topic}"].add(event)
         return event
 
     def stop(self) -> None:

@@ -11,7 +11,8 @@ end
 -- Returns the entry's number.
 local function append(number, rollout, entry)
   local try = rollout.tries[#rollout.tries]
-  try.entries, try.bytes = (try.entries or 0) + 1, (try.bytes or 0) + #entry
+  try.entries = (try.entries or 0) + 1
+  try.bytes = (try.bytes or 0) + #entry
   redis.call('HSET', K.data, number .. '.' .. #rollout.tries .. '.' .. try.entries, entry)
   return try.entries
 end

@@ -3,21 +3,27 @@
 -- or -1 if the attempt is over.
 -- keys: rollouts data notes
 -- include: rollouts/_state steps/_entries steps/_calls
-local number, fence, name, owner, caller = unpack(ARGV)
-local max_calls, max_tokens = tonumber(ARGV[6]), tonumber(ARGV[7])
-local max_steps, max_bytes = ARGV[8], ARGV[9]
+local number, fence, name, fields = unpack(ARGV)
+local max_calls, max_tokens = tonumber(ARGV[5]), tonumber(ARGV[6])
+local max_steps, max_bytes = ARGV[7], ARGV[8]
 local rollout, try = live(number, fence)
 if not rollout then return -1 end
+
+local function cap_reached()
+  if max_calls > 0 and (try.calls or 0) + (try.pending or 0) >= max_calls then return 'maxCalls' end
+  if max_tokens > 0 and (try.tokens or 0) >= max_tokens then return 'maxTokens' end
+end
+
 if not load_call(number, name) then
-  local cap = max_calls > 0 and (try.calls or 0) + (try.pending or 0) >= max_calls and 'maxCalls'
-    or max_tokens > 0 and (try.tokens or 0) >= max_tokens and 'maxTokens'
-    or count_steps(try, 1, max_steps, max_bytes)
+  local cap = cap_reached() or count_steps(try, 1, max_steps, max_bytes)
   if cap then
     try.capped = true
     save(number, rollout)
     return cap
   end
-  save_call(number, name, {owner = owner, started = now_ms(), held = try.held, caller = caller})
+  local call = cjson.decode(fields)
+  call.started = now_ms()
+  save_call(number, name, call)
   count_pending(try, 1)
   save(number, rollout)
 end

@@ -1,6 +1,6 @@
--- The time, and a live attempt's call notes under `topic`; or -1 if the attempt is over.
+-- A live attempt's call notes under `topic`; or -1 if the attempt is over.
 -- keys: rollouts notes
 -- include: rollouts/_state
 local number, fence, topic = unpack(ARGV)
 if not live(number, fence) then return -1 end
-return {now_ms(), notes(number .. '|' .. topic)}
+return notes(number .. '|' .. topic)

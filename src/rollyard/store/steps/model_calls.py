@@ -1,10 +1,7 @@
 """The ledger of a live attempt's model calls: which are pending, and whether the agent got each reply."""
 
 import asyncio
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
-
-import orjson
 
 from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
@@ -17,6 +14,7 @@ from rollyard.store.redis.link import Argument, Link
 from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts import deltas
 from rollyard.store.servers.replicas import Replicas
+from rollyard.store.steps.call import Call
 from rollyard.store.steps.posts import ATTEMPT_LIMITS, check_attempt_limits, run_for_attempt
 
 _ADMIT = Script("steps/admit_call")
@@ -30,25 +28,20 @@ _LIST = Script("steps/list_calls")
 _RECORDED_AT_ONCE = 16
 
 
-@dataclass
-class Call:
-    """`_calls.lua` describes the fields."""
+class Caller(NamedTuple):
+    """One HTTP request for a model call."""
 
-    name: str
-    age_ms: int
-    owner: str | None = None
-    held: int = 0
-    caller: str | None = None
-    entry: int | None = None
-    failed: bool = False
-    faulted: bool = False
-    trainable: int = 0
-    doubted: bool = False
+    id: str
+    retry: bool
+    timeout: float | None
 
-    @property
-    def retried(self) -> bool:
-        """A call is named after its first caller."""
-        return self.caller is not None and not self.name.endswith(self.caller)
+
+class Problem(NamedTuple):
+    """What went wrong with a call."""
+
+    text: str
+    faulted: bool
+    """The model server was at fault, and not the request."""
 
 
 class Admission(NamedTuple):
@@ -70,9 +63,11 @@ class Calls:
         self._replicas = replicas
         self._recording = asyncio.Semaphore(_RECORDED_AT_ONCE)
 
-    async def admit(self, attempt: AttemptId, use: ModelUse, digest: str, caller: str) -> Admission:
-        name, caps = f"{digest}|{caller}", {b"maxCalls": use.max_calls or 0, b"maxTokens": use.max_tokens or 0}
-        reply = await self._run(_ADMIT, attempt, name, self._replicas.own_id, caller, *caps.values(), *ATTEMPT_LIMITS)
+    async def admit(self, attempt: AttemptId, use: ModelUse, digest: str, caller: Caller) -> Admission:
+        name = f"{digest}|{caller.id}"
+        fields = _note(owner=self._replicas.own_id, caller=caller.id, retry=caller.retry, timeout=caller.timeout)
+        caps = {b"maxCalls": use.max_calls or 0, b"maxTokens": use.max_tokens or 0}
+        reply = await self._run(_ADMIT, attempt, name, fields, *caps.values(), *ATTEMPT_LIMITS)
         check_attempt_limits(reply)
         if isinstance(reply, bytes):
             message = f"this attempt has reached its job's model.{reply.decode()} of {caps[reply]}"
@@ -86,38 +81,47 @@ class Calls:
         await self._run(_EXTEND, attempt, seconds * 1000)
 
     async def record(
-        self, admission: Admission, steps: list[JsonObject], fault: str | None, usage: dict[str, int], weights: View
+        self,
+        admission: Admission,
+        steps: list[JsonObject],
+        problem: Problem | None,
+        usage: dict[str, int],
+        weights: View | None,
     ) -> bool:
         """False if a retry took this replica for dead and has replaced the call."""
-        trainable = sum(step["trainable"] for step in steps)
+        trainable = len([step for step in steps if step["trainable"]])
         usage = usage | {"model_calls": len(steps), "untrainable_calls": len(steps) - trainable}
         counters = [part for pair in usage.items() if pair[1] for part in pair]
-        failed, tokens = int(steps[0]["status"] != 200), usage.get("completion_tokens", 0)
-        outcome = failed, fault or "", trainable, tokens, weights.loads, weights.version
+        fields = _note(
+            trainable=trainable,
+            failed=steps[0]["status"] != 200,
+            faulted=problem and problem.faulted,
+            problem=problem and problem.text,
+        )
+        sampled = (usage.get("completion_tokens", 0), weights.loads, weights.version) if weights else (0, "", "")
         async with self._recording:
             stored = deltas.encode(steps, admission.known)
-            return bool(await self._run(_RECORD, admission.attempt, admission.name, *stored, *outcome, *counters))
+            reply = await self._run(_RECORD, admission.attempt, admission.name, *stored, fields, *sampled, *counters)
+        return bool(reply)
 
     async def change(
         self,
         attempt: AttemptId,
         name: str,
-        action: Literal["leave", "claim", "doubt", "drop"],
+        action: Literal["leave", "claim", "doubt", "replace"],
         expected_caller: str | None,
-        detail: str = "",
+        retry: str = "",
     ) -> bool:
-        return bool(await self._run(_CHANGE, attempt, name, action, expected_caller or "", detail))
+        return bool(await self._run(_CHANGE, attempt, name, action, expected_caller or "", retry))
 
-    async def find(self, attempt: AttemptId, digest: str | None = None) -> list[Call]:
-        """The attempt's calls, or those whose request had this digest."""
-        prefix = f"{digest}|" if digest else ""
-        now, notes = await self._run(_LIST, attempt, f"call|{prefix}".rstrip("|"))
-        calls = []
-        for note in notes:
-            name, _, text = (prefix + note.decode()).rpartition("|")
-            fields = orjson.loads(text)
-            calls.append(Call(name, now - fields.pop("started", now), **fields))
-        return calls
+    async def of_attempt(self, attempt: AttemptId) -> list[Call]:
+        return [Call.parse(note.decode()) for note in await self._run(_LIST, attempt, "call")]
+
+    async def of_request(self, attempt: AttemptId, digest: str) -> list[Call]:
+        """Those that a retry of the request with this digest could be repeating."""
+        notes = await self._run(_LIST, attempt, f"call|{digest}")
+        calls = (Call.parse(f"{digest}|{note.decode()}") for note in notes)
+        return [call for call in calls if not call.replaced]
 
     async def stored_step(self, attempt: AttemptId, entry: int) -> JsonObject:
         """The last step of an entry. All the steps of one call hold the same reply."""
@@ -128,3 +132,8 @@ class Calls:
 
     async def _run(self, script: Script, attempt: AttemptId, *arguments: Argument) -> Any:
         return await run_for_attempt(self._link, script, attempt, *arguments)
+
+
+def _note(**fields: object) -> bytes:
+    """Fields of a `Call`. Lua has no null, so one that does not hold is left out."""
+    return jsontext.dumps({name: value for name, value in fields.items() if value is not None and value is not False})

@@ -8,6 +8,7 @@ from rollyard.schemas.base import Stage
 from rollyard.schemas.jobs import Counts, Job, Phase, StageLoad, Usage
 from rollyard.schemas.records import Failure
 from rollyard.schemas.spec import JobSpec
+from rollyard.store.attempts.alarms import raised_alarm
 from rollyard.store.consumers.ledger import Ledger
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob, missing_job
 from rollyard.store.models.registry import Registry
@@ -36,7 +37,7 @@ class Statuses:
             counts = (int(fields.get(f"{counter}.{split}", 0)) for counter in ("started", "complete"))
             status.consumers[name.decode()] = ledger.status(*counts)
         if not status.finished:
-            status.message = status.message or await self._obstacle(job)
+            status.message = status.message or await self._obstacle(job) or raised_alarm(fields)
         if "archive_error" in fields:
             problem = f"rollouts cannot be archived: {fields['archive_error']}"
             status.message = f"{status.message}; {problem}" if status.message else problem
@@ -78,7 +79,7 @@ def _from_fields(job_id: str, spec: JobSpec, fields: dict[str, str], sizes: list
         name=fields["name"],
         spec=spec.model_copy(update={"parallelism": count("parallelism"), "suspend": bool(count("suspend"))}),
         phase=phase,
-        message=fields.get("stop_message") or ("no rollout succeeded" if phase == "Failed" else None),
+        message=fields.get("stop_message") or (_why_none_succeeded(fields) if phase == "Failed" else None),
         closed=bool(count("closed")),
         counts=counts,
         stages=stages,
@@ -89,6 +90,11 @@ def _from_fields(job_id: str, spec: JobSpec, fields: dict[str, str], sizes: list
         created_at=moment(count("created_us") // 1000),
         finished_at=moment(count("finished_at")) if "finished_at" in fields else None,
     )
+
+
+def _why_none_succeeded(fields: dict[str, str]) -> str:
+    alarm = raised_alarm(fields)
+    return f"no rollout succeeded, and {alarm}" if alarm else "no rollout succeeded"
 
 
 def _phase(fields: dict[str, str], counts: Counts) -> Phase:

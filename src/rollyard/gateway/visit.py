@@ -1,0 +1,107 @@
+"""One caller's wait for a model call. The ledger learns that it came, and whether it stayed for the reply."""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from starlette.types import Receive, Send
+
+from rollyard.common import jsontext
+from rollyard.gateway import retries
+from rollyard.gateway.http import Reply, send_reply, wait_until_caller_leaves
+from rollyard.gateway.pipeline import Ask, Outcome, Pipeline
+from rollyard.schemas.errors import RollyardError
+from rollyard.store.redis.keys import AttemptId
+from rollyard.store.steps.model_calls import Caller
+from rollyard.store.store import Store
+
+_ORPHAN_CHECK_SECONDS = 1
+_FROZEN_SECONDS = 0.5
+
+
+def caller_of(headers: dict[bytes, bytes]) -> Caller:
+    """OpenAI's and Anthropic's SDKs say whether a request is a retry, and how long they will wait."""
+    is_retry = headers.get(b"x-stainless-retry-count", b"0") != b"0"
+    try:
+        timeout = float(headers.get(b"x-stainless-read-timeout") or headers[b"x-stainless-timeout"])
+    except (KeyError, ValueError):
+        timeout = math.nan
+    return Caller(os.urandom(6).hex(), is_retry, timeout if 0 < timeout < math.inf else None)
+
+
+class Visit:
+    def __init__(self, store: Store, pipeline: Pipeline, attempt: AttemptId, ask: Ask, digest: str, caller: Caller):
+        self._store = store
+        self._pipeline = pipeline
+        self._attempt = attempt
+        self._ask = ask
+        self._digest = digest
+        self._caller = caller
+        self._started_at = self._answered_at = time.monotonic()
+        self._call_name: str | None = None
+        """The call in the ledger whose reply this caller is waiting for."""
+
+    async def serve(self, receive: Receive, send: Send, on_recorded: Callable[[], None]) -> None:
+        """`on_recorded` is called once the ledger knows of this caller."""
+        work = asyncio.create_task(self._answer(on_recorded))
+        left = asyncio.create_task(wait_until_caller_leaves(receive))
+        try:
+            await asyncio.wait((work, left), return_when=asyncio.FIRST_COMPLETED)
+            if left.done():
+                await self._carry_on_alone(work)
+                return
+            await send_reply(send, self._reply(work.result()))
+        finally:
+            work.cancel()
+            left.cancel()
+        if self._froze_while_replying():
+            with self._store.replicas.arrivals.recording(str(self._attempt)), suppress(RollyardError):
+                await self._leave()
+
+    async def _answer(self, on_recorded: Callable[[], None]) -> Outcome:
+        outcome = await self._outcome_of_earlier_call(on_recorded) if self._caller.retry else None
+        if outcome is None:
+            admission = await self._store.calls.admit(self._attempt, self._ask.use, self._digest, self._caller)
+            self._call_name = admission.name
+            on_recorded()
+            outcome = await self._pipeline.run(self._ask, admission)
+        self._answered_at = time.monotonic()
+        return outcome
+
+    async def _outcome_of_earlier_call(self, on_recorded: Callable[[], None]) -> Outcome | None:
+        self._call_name = await retries.claim(self._store, self._attempt, self._digest, self._caller.id)
+        if not self._call_name:
+            return None
+        on_recorded()
+        step = await retries.outcome(self._store, self._attempt, self._digest, self._call_name)
+        return Outcome(step["status"], step["response"]) if step else None
+
+    def _reply(self, outcome: Outcome) -> Reply:
+        request = self._ask.request
+        if outcome.status == 200 and request.get("stream"):
+            return Reply(200, self._ask.dialect.to_events(request, outcome.response), b"text/event-stream")
+        return Reply(outcome.status, jsontext.dumps(outcome.response), retry_after=outcome.retry_after)
+
+    def _froze_while_replying(self) -> bool:
+        """A caller that left in such a freeze would never be noticed, so it is taken to have, unless it had time."""
+        now = time.monotonic()
+        return now - self._answered_at > _FROZEN_SECONDS and now - self._started_at > 0.9 * (self._caller.timeout or 0)
+
+    async def _carry_on_alone(self, work: asyncio.Task[Outcome]) -> None:
+        """The caller has gone. Its call runs on for as long as its attempt does, since a retry may come for it."""
+        with self._store.replicas.arrivals.recording(str(self._attempt)):
+            while not self._call_name and not work.done():
+                await asyncio.wait([work], timeout=0.01)
+            await self._leave()
+        while not work.done():
+            await asyncio.wait([work], timeout=_ORPHAN_CHECK_SECONDS)
+            # Repeated, since that finds out when the attempt is over, and the call may have become another.
+            await self._leave()
+        work.result()
+
+    async def _leave(self) -> None:
+        if self._call_name:
+            await self._store.calls.change(self._attempt, self._call_name, "leave", self._caller.id)

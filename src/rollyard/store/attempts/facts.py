@@ -1,0 +1,28 @@
+"""All that is known of an attempt when it ends. Times are milliseconds, by Redis's clock."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rollyard.schemas.base import Stage
+from rollyard.schemas.runner import Report
+from rollyard.store.servers.lifespans import Lifespan
+from rollyard.store.steps.call import Call
+
+
+@dataclass(frozen=True)
+class Facts:
+    stage: Stage
+    report: Report
+    """From its runner: how its program ended, and what became of its pod, its sidecars and its disk."""
+    started: int
+    reported: int
+    posted: bytes | None = None
+    """The result that it sent over HTTP."""
+    held: int = 0
+    """How long its clock was stopped for weight updates."""
+    capped: bool = False
+    """A cap or a limit refused one of its model calls."""
+    calls: Sequence[Call] = ()
+    has_unrecorded_call: bool = False
+    """A replica holds a call of its that is not among `calls`, or not as it now stands."""
+    servers: Sequence[Lifespan] = ()

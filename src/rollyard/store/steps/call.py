@@ -1,0 +1,57 @@
+"""What is known of one model call of a live attempt. Times are milliseconds, by Redis's clock."""
+
+from dataclasses import dataclass, fields
+from typing import Self
+
+import orjson
+
+
+@dataclass(frozen=True)
+class Call:
+    """The call's note, which the scripts write. They only record: what it means for the attempt is for the judge."""
+
+    digest: str
+    """Of its request. Calls that repeat one another have the same."""
+    first_caller: str
+    started: int
+    """When its latest caller began to wait."""
+    ended: int | None = None
+    """When that wait ended, with an outcome or by the caller's leaving."""
+    caller: str | None = None
+    """The request that is waiting for the reply, or was sent it. None once that one has left."""
+    retry: bool = False
+    """Its caller marked it as a retry."""
+    timeout: float | None = None
+    """The seconds that its caller said that it would wait."""
+    owner: str | None = None
+    """The replica that sends it on, until it has an outcome."""
+    replaced: bool = False
+    """It failed or its replica died, and a retry has taken its place."""
+
+    entry: int | None = None
+    """Where its steps are stored, once it has an outcome."""
+    failed: bool = False
+    """The outcome is an error."""
+    faulted: bool = False
+    """The model server was at fault, and not the request."""
+    problem: str = ""
+    """The error or the fault, in words."""
+    trainable: int = 0
+    """How many of its steps are trainable as stored."""
+    doubted: bool = False
+    """A retry may have been its own, so its caller may not have received it."""
+
+    @classmethod
+    def parse(cls, note: str) -> Self:
+        digest, first_caller, text = note.split("|", 2)
+        # An attempt can outlive the release that wrote its notes.
+        return cls(
+            digest, first_caller, **{name: value for name, value in orjson.loads(text).items() if name in _NAMES}
+        )
+
+    @property
+    def name(self) -> str:
+        return f"{self.digest}|{self.first_caller}"
+
+
+_NAMES = {field.name for field in fields(Call)}
