@@ -45,7 +45,9 @@ class JobController:
         self._settings = settings
         self._store = store
         self._client = RunnerClient(store, self._owner.uid)
-        self._loader = TaskLoader(self._owner, settings=settings, cluster=cluster, store=store, pods=self.pods)
+        self._loader = TaskLoader(
+            self._owner, settings=settings, cluster=cluster, store=store, pods=self.pods, post=self._resource.post
+        )
         self._loaded = self._resource.status.holds("TasksLoaded")
         self._runners: dict[Runner, asyncio.Task[None]] = {}
         self._generation = 0

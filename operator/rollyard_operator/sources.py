@@ -4,7 +4,7 @@ import asyncio
 import base64
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from rollyard.client.asynchronous import AsyncRolloutStore
 from rollyard.client.runner import RunnerClient
@@ -14,18 +14,26 @@ from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import Task
 from rollyard.schemas.spec import ConfigMapFile, JobSpec
 from rollyard.tasks.files import tasks_from_bytes
-from rollyard.tasks.rows import inline_tasks
+from rollyard.tasks.rows import Warn, inline_tasks
 from rollyard_operator import verdicts
-from rollyard_operator.in_pod.upload_tasks import BAD_TASKS, BAD_TASKS_EXIT_CODE, add_all
+from rollyard_operator.in_pod.upload_tasks import BAD_TASKS, BAD_TASKS_EXIT_CODE, WARNING_PREFIX, add_all
 from rollyard_operator.manifests import COPY_TASKS, TASKS_STAGE, Owner, tasks_pod
 from rollyard_operator.pods import JobPods
 from rollyard_operator.problems import CannotRun, Problem
 from rollyard_operator.settings import Settings
+from rollyard_operator.status import Event
 
 
 class TaskLoader:
     def __init__(
-        self, owner: Owner, *, settings: Settings, cluster: Cluster, store: AsyncRolloutStore, pods: JobPods
+        self,
+        owner: Owner,
+        *,
+        settings: Settings,
+        cluster: Cluster,
+        store: AsyncRolloutStore,
+        pods: JobPods,
+        post: Callable[[Event], Awaitable[None]],
     ) -> None:
         self.problem: Problem | None = None
         self._owner = owner
@@ -33,6 +41,8 @@ class TaskLoader:
         self._cluster = cluster
         self._store = store
         self._pods = pods
+        self._post = post
+        self._warned: set[str] = set()
         self._pod_name: str | None = None
         self._lost_pods = 0
 
@@ -44,16 +54,27 @@ class TaskLoader:
         if spec.tasks.config_map:
             return await self._add_config_map(spec, spec.tasks.config_map)
         if spec.tasks.inline is not None:
-            await self._add(spec, lambda: inline_tasks(spec))
+            await self._add(spec, lambda warn: inline_tasks(spec, warn))
         return True
 
-    async def _add(self, spec: JobSpec, read: Callable[[], Iterable[Task]]) -> None:
+    async def _add(self, spec: JobSpec, read: Callable[[Warn], Iterable[Task]]) -> None:
+        warnings: list[str] = []
         try:
-            await add_all(self._store, self._owner.uid, spec, await asyncio.to_thread(lambda: list(read())))
+            tasks = await asyncio.to_thread(lambda: list(read(warnings.append)))
+            await add_all(self._store, self._owner.uid, spec, tasks)
         except RollyardError as error:
             if error.code in BAD_TASKS:
                 raise CannotRun("InvalidTasks", str(error)) from None
             raise
+        finally:
+            for warning in warnings:
+                await self._warn(warning)
+
+    async def _warn(self, message: str) -> None:
+        # The source is read again on each pass while the server is away.
+        if message not in self._warned:
+            self._warned.add(message)
+            await self._post(Event("Warning", "SuspectTasks", message))
 
     async def _add_config_map(self, spec: JobSpec, source: ConfigMapFile) -> bool:
         try:
@@ -70,7 +91,8 @@ class TaskLoader:
             message = f"waiting for ConfigMap {source.name} to have {need}; it has {', '.join(files) or 'none'}"
             self.problem = Problem("ConfigMapKeyNotFound", message)
             return False
-        await self._add(spec, lambda: tasks_from_bytes(f"ConfigMap {source.name}, {key}", files[key], spec))
+        name = f"ConfigMap {source.name}, {key}"
+        await self._add(spec, lambda warn: tasks_from_bytes(name, files[key], spec, warn))
         return True
 
     async def _upload_file(self, spec: JobSpec) -> bool:
@@ -90,9 +112,12 @@ class TaskLoader:
             if self.problem and hopeless:
                 raise CannotRun(*self.problem)
             return False
-        if end.exit_code == 0:
-            return True
         log = (await self._pods.log_tail(name, end.container)).strip()
+        if end.exit_code == 0:
+            for line in log.splitlines():
+                if line.startswith(WARNING_PREFIX):
+                    await self._warn(line.removeprefix(WARNING_PREFIX))
+            return True
         if end.container == COPY_TASKS:
             message = f"cannot read tasks.file in image {spec.image} with its sh and cat: {log or end.message}"
             raise CannotRun("InvalidTasks", message)

@@ -18,6 +18,14 @@ async def test_an_attempt_sees_itself_without_hidden_fields_and_nothing_else(adm
         assert (await http("GET", f"{api}/attempt", forged))[0] == 401
 
 
+async def test_a_hidden_field_is_hidden_in_any_letter_case(admin, shared_server):
+    rows = [{"q": 1, name: 2} for name in ("answer", "Answer", "ANSWER")]
+    job = await Driver.start(admin, rows, tasks={"hiddenFields": ["Answer"]})
+    for _ in rows:
+        lease = await job.next()
+        assert await http("GET", f"{shared_server.url}/v1/attempt/input", lease.token) == (200, {"q": 1})
+
+
 async def test_a_workers_key_is_good_for_one_job_and_stage(admin, shared_server):
     job, other = await Driver.start(admin, verifier=VERIFIER), await Driver.start(admin)
     key, jobs = await job.runner.make_key("agent"), f"{shared_server.url}/v1/jobs"

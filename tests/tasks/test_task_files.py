@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from rollyard import JobSpec, RollyardError
+from rollyard.schemas.rows import row_fields
 from rollyard.tasks.files import read_tasks
 from rollyard.tasks.rows import inline_tasks
 
@@ -64,10 +65,82 @@ def test_every_form_gives_the_tasks_of_a_clean_file(read, name):
     assert tasks == list(inline_tasks(spec(inline=ROWS, idField="id")))
 
 
-@pytest.mark.parametrize("title", ["My tasks\n\n", "My tasks,\n,\n"])
-def test_a_title_is_skipped_with_a_warning(read, title):
-    with pytest.warns(UserWarning, match="line 1 .* title"):
-        assert [task.input for task in read("t.csv", title + CSV)] == ROWS
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(title + CSV for title in ["My tasks\n\n", "My tasks,\n,\n", "Tasks\n", "A,\nB,\nC,\nD,\n"]),
+        *(f'{title}id;q\n007;{QUOTED}\n8;"a;b"\n' for title in ["Tasks\n\n", "Tasks, from May\n", "Tasks;\n"]),
+    ],
+)
+def test_a_title_is_skipped_with_a_warning(read, content):
+    with pytest.warns(UserWarning, match="line 1 is skipped as a title"):
+        assert [task.input for task in read("t.csv", content)] == ROWS
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped as a title")
+def test_a_title_is_found_above_names_in_any_script(read):
+    assert next(read("t.csv", "कार्य\nप्रश्न,उत्तर (m)\na,1\n")).input == {"प्रश्न": "a", "उत्तर (m)": "1"}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["t.csv", "t.tsv"])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["x = 1; y = 2"],
+        ["x = 1; y = 2", "a = 3; b = 4", "c = 5; d = 6"],
+        ["|x| = 2", "|y| = 3"],
+        ["1;2", "3;4"],
+        ["plain", "one, two", "plain too", "a\tb", "last"],
+    ],
+)
+def test_a_header_with_one_cell_means_one_column(read, name, cells):
+    tasks = read(name, "\n".join(["question", *cells]))
+    assert [task.input for task in tasks] == [{"question": cell} for cell in cells]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["question", "Hello, world", "Goodbye, moon"],
+        ["question", "f(a,b)", "g(c,d)"],
+        ["question", "ls|wc", "ps|sort"],
+        ["question", "a\tb", "c\td"],
+        ["My tasks", "", "question", "Why?"],
+        ["What is 2 + 2?", "What is 3 + 3?"],
+    ],
+)
+def test_one_column_that_could_be_read_another_way_gets_a_warning(read, lines):
+    with pytest.warns(UserWarning, match="line 1.* header of one column.*if it is a title, remove it"):
+        tasks = list(read("t.csv", "\n".join(lines)))
+    assert [task.input for task in tasks] == [{lines[0]: cell} for cell in lines[1:] if cell]
+
+
+@pytest.mark.parametrize(
+    ("last", "warned"),
+    [("Total,,3", True), (",GRAND TOTAL:,", True), ("Gesamt,,3", True), ("3,Total cost?,3", False), ("c,,4", False)],
+)
+def test_a_last_row_of_totals_is_kept_with_one_warning(tmp_path, last, warned):
+    (tmp_path / "t.csv").write_text(f"id,q,points\n1,a,1\n2,b,2\n{last}\n")
+    warnings = []
+    assert len(list(read_tasks(tmp_path / "t.csv", spec(), warnings.append))) == 3
+    assert ["t.csv: line 4 looks like a row of totals" in warning for warning in warnings] == ([True] if warned else [])
+
+
+def test_a_setting_finds_its_field_in_any_letter_case():
+    row = {"ID": 7, "Image": "own", "RUN": ["ls"], "Answer": 1}
+    job = spec(inline=[row], idField="id", imageField="image", commandField="run", hiddenFields=["answer"])
+    assert [(task.task_id, task.input) for task in inline_tasks(job)] == [("7", row)]
+    assert row_fields(row, job) == ("7", "own", ["ls"])
+
+
+def test_an_exact_spelling_wins_and_a_visible_twin_gets_one_warning():
+    rows = [{"ID": 0, "id": number, "X": 1, "x": 2} for number in (1, 2)]
+    warnings = []
+    tasks = inline_tasks(spec(inline=rows, idField="id", hiddenFields=["x"]), warnings.append)
+    assert [task.task_id for task in tasks] == ["1", "2"]
+    (warning,) = warnings
+    assert "row 1 has both 'x', which is hidden, and 'X', which the agent sees" in warning
 
 
 @pytest.mark.parametrize(
@@ -80,7 +153,13 @@ def test_a_title_is_skipped_with_a_warning(read, title):
         ("t.jsonl", JSONL + '{"a": "\\ud83d"}\n', {}, "line 3: .*surrogate"),
         ("t.jsonl", '{"a": 1, "a": 2}', {}, "line 1: the key 'a' appears twice"),
         ("t.jsonl", JSONL * 2, {"idField": "id"}, "line 3: the id '007' was already used in line 1"),
-        ("t.jsonl", JSONL, {"idField": "ID"}, r"line 1: field 'ID'.*is missing.*found 'id', 'q'"),
+        ("t.jsonl", JSONL, {"idField": "key"}, r"line 1: field 'key'.*is missing.*found 'id', 'q'"),
+        ("t.csv", "ID,Id\n1,2\n", {"idField": "id"}, "line 2: 'id' in tasks.idField could mean 'ID' or 'Id'"),
+        ("t.csv", "AB,Ab\n1,2\n", {"hiddenFields": ["ab"]}, "tasks.hiddenFields could mean 'AB' or 'Ab'"),
+        ("t.json", json.dumps(ROWS * 2), {"idField": "id"}, "item 3: the id '007' was already used in item 1$"),
+        ("t.json", '[{"a": 1}, {"a": }]', {}, "item 2: not valid JSON: Expecting value"),
+        ("t.json", '[\n{"a": 1},\n{"a":\n}]', {}, r"item 2 \(line 3\): not valid JSON on line 4"),
+        ("t.csv", "Tasks, May\nid,q,a\n1,x,2\n", {}, "line 2: .*remove any title above the header"),
         ("t.jsonl", JSONL, {"hiddenFields": ["answer"]}, "no row has the field 'answer'"),
         ("t.jsonl", "\n", {}, "holds no tasks"),
         ("t.json", json.dumps({"data": ROWS}), {}, "one object, not a list"),

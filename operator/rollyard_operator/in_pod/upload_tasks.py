@@ -15,6 +15,8 @@ from rollyard.tasks.rows import in_parts
 
 BAD_TASKS_EXIT_CODE = 2
 BAD_TASKS = (ErrorCode.INVALID, ErrorCode.TOO_LARGE)
+# The operator posts the lines of the log that start with this as Events.
+WARNING_PREFIX = "warning: "
 
 
 async def add_all(store: AsyncRolloutStore, job_id: str, spec: JobSpec, tasks: Iterable[Task]) -> None:
@@ -27,11 +29,16 @@ async def add_all(store: AsyncRolloutStore, job_id: str, spec: JobSpec, tasks: I
 
 async def main(file: str, job_id: str, spec_json: str) -> int:
     spec = JobSpec.model_validate_json(spec_json)
+
+    def say(message: str) -> None:
+        print(message.replace(file, spec.tasks.file or file), file=sys.stderr)
+
     try:
         async with AsyncRolloutStore.connect(os.environ["ROLLYARD_URL"], key=os.environ["ROLLYARD_TOKEN"]) as store:
-            await add_all(store, job_id, spec, read_tasks(Path(file), spec))
+            tasks = read_tasks(Path(file), spec, warn=lambda message: say(WARNING_PREFIX + message))
+            await add_all(store, job_id, spec, tasks)
     except RollyardError as error:
-        print(str(error).replace(file, spec.tasks.file or file), file=sys.stderr)
+        say(str(error))
         return BAD_TASKS_EXIT_CODE if error.code in BAD_TASKS else 1
     return 0
 

@@ -2,6 +2,7 @@
 
 from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
+from rollyard.schemas.rows import hidden_fields
 from rollyard.store.jobs import credentials
 from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.redis import keys
@@ -27,9 +28,11 @@ def attempt_input(job: StoredJob, rollout: StoredRollout) -> bytes:
         agent = rollout.ending(rollout.tries_of("agent")[-1])
         output, stop_reason = jsontext.dumps(agent.get("result", {}).get("output")), agent["stop_reason"].encode()
         return b'{"task":%b,"output":%b,"stop_reason":"%b"}' % (rollout.row, output, stop_reason)
-    if not (hidden := job.spec.tasks.hidden_fields):
+    if not job.spec.tasks.hidden_fields:
         return rollout.row
-    return jsontext.dumps({name: value for name, value in jsontext.loads(rollout.row).items() if name not in hidden})
+    row = jsontext.loads(rollout.row)
+    hidden = hidden_fields(row, job.spec.tasks.hidden_fields)
+    return jsontext.dumps({name: value for name, value in row.items() if name not in hidden})
 
 
 def lease(job: StoredJob, rollout: StoredRollout) -> JsonObject:

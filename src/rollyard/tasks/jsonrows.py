@@ -29,20 +29,27 @@ def json_rows(file: IO[bytes]) -> Iterator[Row]:
 
 
 def _rows(scanner: "_Scanner", lone_object: bool) -> Iterator[Row]:
-    if not scanner.take("["):
-        count = 0
-        while scanner.peek():
-            yield scanner.row()
-            count += 1
-        if count == 1 and not lone_object:
-            raise SourceError(
-                "holds one object, not a list of tasks; write [{...}, {...}], or one task a line in .jsonl"
-            )
+    if scanner.take("["):
+        yield from _list_items(scanner)
         return
+    count = 0
+    while scanner.peek():
+        yield scanner.row(f"line {scanner.line}")
+        count += 1
+    if count == 1 and not lone_object:
+        raise SourceError("holds one object, not a list of tasks; write [{...}, {...}], or one task a line in .jsonl")
+
+
+def _list_items(scanner: "_Scanner") -> Iterator[Row]:
+    opening_line = scanner.line
+    number = 0
     while not scanner.take("]"):
-        yield scanner.row()
+        number += 1
+        # In a list that is all on one line, the line says nothing.
+        place = f"item {number}" if scanner.line == opening_line else f"item {number} (line {scanner.line})"
+        yield scanner.row(place)
         if not scanner.take(",") and scanner.peek() != "]":
-            raise SourceError(f"line {scanner.line}: expected ',' or ']' after a task; is the file cut off?")
+            raise SourceError(f"expected ',' or ']' after {place}; is the file cut off?")
     if scanner.peek():
         raise SourceError(f"line {scanner.line}: more text follows the list; a task must be an object, not a list")
 
@@ -79,9 +86,8 @@ class _Scanner:
         self._at += 1
         return True
 
-    def row(self) -> Row:
-        self.peek()
-        place = f"line {self.line}"
+    def row(self, place: str) -> Row:
+        """The value that starts at the character that was last peeked at."""
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
@@ -91,17 +97,20 @@ class _Scanner:
                     raise SourceError(f"{place}: {over_limit('the row', MAX_ROW_BYTES)}") from None
                 if cut_off and self._read_more():
                     continue
-                line = self.line + self._text.count("\n", self._at, error.pos)
-                near = self._text[max(self._at, error.pos - 20) : error.pos + 20]
-                start = f" in the task that starts on {place}" if line != self.line else ""
-                what = error.msg.removesuffix(" at").removesuffix(" starting")
-                raise SourceError(f"line {line}: not valid JSON{start}: {what}, near {near!r}") from None
+                raise SourceError(f"{place}: {self._explain(error)}") from None
             except RecursionError:
                 raise SourceError(f"{place}: {too_deep(MAX_ROW_DEPTH)}") from None
             except ValueError as error:
                 raise SourceError(f"{place}: {error}") from None
             self._advance(end)
             return place, value
+
+    def _explain(self, error: json.JSONDecodeError) -> str:
+        line = self.line + self._text.count("\n", self._at, error.pos)
+        later_line = f" on line {line}" if line != self.line else ""
+        what = error.msg.removesuffix(" at").removesuffix(" starting")
+        near = self._text[max(self._at, error.pos - 20) : error.pos + 20]
+        return f"not valid JSON{later_line}: {what}, near {near!r}"
 
     def _advance(self, to: int) -> None:
         self.line += self._text.count("\n", self._at, to)

@@ -3,20 +3,24 @@
 import hashlib
 import json
 import sqlite3
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from itertools import chain, islice
+from dataclasses import dataclass
+from itertools import chain, count, islice
 from typing import Any
 
 from rollyard.common import jsontext
 from rollyard.common.limits import MAX_ROW_DEPTH
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Task
-from rollyard.schemas.rows import row_fields
+from rollyard.schemas.rows import fields_in_any_case, hidden_fields, row_fields
 from rollyard.schemas.spec import JobSpec
 
 Row = tuple[str, Any]
 """A place in the source, such as "line 7", and the value there."""
+
+Warn = Callable[[str], None]
 
 _ID_CACHE_KIB = 64 * 1024
 _FIELDS_SHOWN = 10
@@ -27,38 +31,75 @@ class SourceError(Exception):
     """What is wrong with a source of rows. `checked_tasks` adds the source's name."""
 
 
-def inline_tasks(spec: JobSpec) -> Iterator[Task]:
+@dataclass
+class SourceWarning:
+    """What a reader yields among its rows when it may have misread the source."""
+
+    message: str
+
+
+def inline_tasks(spec: JobSpec, warn: Warn = warnings.warn) -> Iterator[Task]:
     """The tasks of `tasks.inline`, all checked before the first is yielded."""
     rows = [(f"row {number}", row) for number, row in enumerate(spec.tasks.inline or [], 1)]
-    return checked_tasks("tasks.inline", lambda: rows, spec)
+    return checked_tasks("tasks.inline", lambda: rows, spec, warn)
 
 
-def checked_tasks(source: str, read: Callable[[], Iterable[Row]], spec: JobSpec) -> Iterator[Task]:
+def checked_tasks(
+    source: str, read: Callable[[], Iterable[Row | SourceWarning]], spec: JobSpec, warn: Warn
+) -> Iterator[Task]:
     """Reads the source twice: once to check all of it, so that a bad one starts no rollout, and once to yield."""
     try:
-        _check(read(), spec)
-        for position, row in enumerate(islice(read(), spec.tasks.limit)):
+        _check(read(), spec, lambda message: warn(f"{source}: {message}"))
+        rows = (row for row in read() if not isinstance(row, SourceWarning))
+        for position, row in enumerate(islice(rows, spec.tasks.limit)):
             yield _task(position, row, spec)
     except SourceError as error:
         raise RollyardError(f"{source}: {error}") from None
 
 
-def _check(rows: Iterable[Row], spec: JobSpec) -> None:
-    unseen = set(spec.tasks.hidden_fields)
+def _check(rows: Iterable[Row | SourceWarning], spec: JobSpec, warn: Warn) -> None:
+    hidden = _HiddenFieldsCheck(spec.tasks.hidden_fields, warn)
     first: Task | None = None
+    positions = count()
     # A nameless database moves to a temporary file when it outgrows its cache.
     with closing(sqlite3.connect("")) as ids:
         ids.executescript(f"PRAGMA cache_size = -{_ID_CACHE_KIB}; CREATE TABLE ids (id TEXT PRIMARY KEY, place TEXT)")
-        for position, row in enumerate(rows):
-            task = _task(position, row, spec)
+        for row in rows:
+            if isinstance(row, SourceWarning):
+                warn(row.message)
+                continue
+            task = _task(next(positions), row, spec)
             first = first or task
-            unseen.difference_update(task.input)
+            hidden.see(task.input, place=row[0])
             if spec.tasks.id_field:
                 _note_id(ids, str(task.task_id), place=row[0])
     if first is None:
         raise SourceError("holds no tasks")
-    if unseen:
-        raise SourceError(f"no row has the field {min(unseen)!r}, which tasks.hiddenFields names{_fields(first.input)}")
+    if hidden.unseen:
+        name = min(hidden.unseen)
+        raise SourceError(f"no row has the field {name!r}, which tasks.hiddenFields names{_fields(first.input)}")
+
+
+class _HiddenFieldsCheck:
+    """Looks for the slips that would show the agent an answer."""
+
+    def __init__(self, names: list[str], warn: Warn) -> None:
+        self.unseen = set(names)
+        self._names = names
+        self._warn = warn
+        self._reported: set[str] = set()
+
+    def see(self, row: dict[str, Any], place: str) -> None:
+        hidden = hidden_fields(row, self._names)
+        for name in self._names:
+            for field in fields_in_any_case(row, name):
+                self.unseen.discard(name)
+                if field not in hidden and field not in self._reported:
+                    self._reported.add(field)
+                    self._warn(
+                        f"{place} has both {name!r}, which is hidden, and {field!r}, which the agent sees; "
+                        "to hide both, name both in tasks.hiddenFields"
+                    )
 
 
 def _note_id(ids: sqlite3.Connection, task_id: str, place: str) -> None:
