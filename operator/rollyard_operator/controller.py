@@ -51,6 +51,7 @@ class JobController:
         self._loaded = self._resource.status.holds("TasksLoaded")
         self._runners: dict[Runner, asyncio.Task[None]] = {}
         self._generation = 0
+        self._namespace_sent = False
         self._parsed: JobSpec | None = None
         self._wakeup = Wakeup()
         self._resync = Every(_RESYNC_SECONDS)
@@ -85,13 +86,21 @@ class JobController:
                         await self._advance()
                     if self._resource.status.completion_time:
                         pause = await self._retire()
+                    await self._send_namespace()
                 except Exception as error:
+                    pause = _TICK_SECONDS
                     metrics.errors.inc()
                     expected = isinstance(error, RollyardError)
                     self._owner.log.warning("pass_failed", error=str(error), exc_info=not expected)
                 await self._wakeup.sleep(pause)
         finally:
             await self._stop_runners()
+
+    async def _send_namespace(self) -> None:
+        """An older server stored the job without its namespace, which only the RolloutJob can tell."""
+        if self._resource.status.job_id and not self._namespace_sent:
+            await self._client.set_namespace(self._owner.namespace)
+            self._namespace_sent = True
 
     async def _advance(self) -> None:
         try:
@@ -139,7 +148,9 @@ class JobController:
     async def _create_job(self, spec: JobSpec) -> Job:
         await self._resource.hold(True)
         try:
-            job = await self._store.create_job(self._owner.name, spec, job_id=self._owner.uid)
+            job = await self._store.create_job(
+                self._owner.name, spec, job_id=self._owner.uid, namespace=self._owner.namespace
+            )
         except RollyardError as error:
             if error.code in (ErrorCode.INVALID, ErrorCode.TOO_LARGE):
                 raise CannotRun("InvalidSpec", str(error)) from None
@@ -214,6 +225,7 @@ class JobController:
             except RollyardError as error:
                 if error.code != ErrorCode.NOT_FOUND:
                     raise
+            await self._send_namespace()
         await self._resource.hold(False)
 
     async def _let_go(self) -> None:

@@ -229,6 +229,9 @@ def test_maxmemory_follows_the_limit(limit, expected):
 def test_the_operator_has_rights_exactly_where_it_watches(operator, watched, roles):
     items = render(operator=operator)
     assert json.loads(env(items, "operator")["ROLLYARD_NAMESPACES"]) == watched
+    [service] = [item for item in of_kind(items, "Service") if component(item) == "server"]
+    assert json.loads(service["metadata"]["annotations"]["rollyard.dev/namespaces"]) == watched
+    assert env(items, "server").get("ROLLYARD_DEFAULT_NAMESPACE") == ("rl" if watched == ["rl"] else None)
     granted = of_kind(items, "Role", "ClusterRole")
     bindings = of_kind(items, "RoleBinding", "ClusterRoleBinding")
     assert sorted((role["kind"], role["metadata"].get("namespace")) for role in granted) == roles

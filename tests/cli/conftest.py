@@ -15,14 +15,14 @@ class Shell:
         self.env["KUBECONFIG"] = str(folder / "no-kubeconfig")
         self.started = []
 
-    def start(self, *words):
+    def start(self, *words, stdin=subprocess.DEVNULL):
         command = [sys.executable, "-m", "rollyard", *words]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         self.started.append(subprocess.Popen(command, cwd=self.folder, env=self.env, start_new_session=True, **pipes))
         return self.started[-1]
 
-    def run(self, *words, code=0):
-        process = self.start(*words)
+    def run(self, *words, code=0, stdin=subprocess.DEVNULL):
+        process = self.start(*words, stdin=stdin)
         out, err = process.communicate()
         assert process.returncode == code, out + err
         assert "Traceback" not in err

@@ -186,3 +186,21 @@ async def test_the_colours_follow_the_system_until_one_is_chosen(unlocked):
     await unlocked.get_by_role("button", name="Light or dark").click()
     await unlocked.reload()
     await expect(body).to_have_css("background-color", light)
+
+
+async def test_jobs_of_one_name_are_kept_apart_by_namespace(unlocked, admin):
+    page, ours = unlocked, await Driver.start(admin)
+    await ours.runner.set_namespace("team-a")
+    theirs = await admin.create_job(ours.name, (await ours.status()).spec, namespace="team-b")
+    await page.goto(f"#/jobs/{ours.name}")
+    await expect(page.get_by_role("main")).to_contain_text(f"{theirs.job_id} in namespace team-b")
+    await page.get_by_role("search").get_by_role("textbox").fill(f"team-a/{ours.name}")
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_text(ours.id)).to_be_visible()
+    await page.goto(f"#/rollouts/{ours.id}.0")
+    await expect(page.get_by_role("link", name=ours.name)).to_be_visible()
+    await page.get_by_role("link", name="team-a").click()
+    await expect(page.get_by_role("heading", name="Jobs in team-a")).to_be_visible()
+    await expect(page.get_by_role("link", name=ours.name)).to_have_attribute("href", f"#/jobs/{ours.id}")
+    await page.get_by_role("navigation", name="Where you are").get_by_role("link", name="Jobs").click()
+    await expect(page.locator("tbody tr").first).to_contain_text(f"{ours.name}team-b")

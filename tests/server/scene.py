@@ -57,6 +57,7 @@ class Scene:
             "leases": {"id": uuid.uuid4().hex, "limit": 1},
             "heartbeats": {"ids": [self.agent.id]},
             "reports": {"reports": [report]},
+            "namespace": {"namespace": "team-a"},
             "fail": {"message": "no image"},
             "keys": {"scope": "runner"},
             "lookups": {"ids": [f"{self.job.id}.0"]},

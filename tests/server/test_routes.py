@@ -38,6 +38,7 @@ WHO_MAY = {
         "POST /v1/jobs",
         "PATCH /v1/jobs/{job}",
         "DELETE /v1/jobs/{job}",
+        "PUT /v1/jobs/{job}/namespace",
         "POST /v1/jobs/{job}/cancel",
         "POST /v1/jobs/{job}/fail",
         "POST /v1/jobs/{job}/keys",

@@ -7,6 +7,8 @@ metadata:
   annotations:
     # The CLI finds this Service by its labels, and the admin key by this name.
     rollyard.dev/key-secret: {{ include "rollyard.secretName" . | quote }}
+    # Among several servers, it takes the one that has its namespace's jobs.
+    rollyard.dev/namespaces: {{ include "rollyard.namespaces" . | quote }}
 spec:
   selector:
     {{- include "rollyard.selector" (list . "server") | nindent 4 }}
@@ -51,6 +53,9 @@ spec:
             {{- else }}
               value: redis://{{ include "rollyard.host" (list . "redis") }}:6379
             {{- include "rollyard.secretEnv" (list "ROLLYARD_REDIS_PASSWORD" (include "rollyard.secretName" .) "redis-password") | nindent 12 }}
+            {{- end }}
+            {{- if eq 1 (include "rollyard.namespaces" . | fromJsonArray | len) }}
+            - {name: ROLLYARD_DEFAULT_NAMESPACE, value: {{ quote .Release.Namespace }}}
             {{- end }}
             - name: ROLLYARD_MODELS
               value: {{ include "rollyard.literal" (include "rollyard.models" .) }}

@@ -62,6 +62,9 @@ def run(
     engine: Annotated[str | None, Option(help=f"With --model-url: {_ENGINE_HELP} Default: vllm.")] = None,
     data_dir: DataDir = None,
     url: Url = None,
+    namespace: Annotated[
+        str | None, Option("--namespace", "-n", help="The job's namespace. Default: the job file's, if it has one.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Run a job on this machine.
@@ -72,7 +75,7 @@ def run(
     from rollyard.cli.run import run_job
     from rollyard.cli.server import Server
 
-    server = Server.choose(url, data_dir, local=True)
+    server = Server.choose(url, data_dir, namespace=namespace, local=True)
     raise Exit(run_job(server, job_file, ModelFlags(local_model, model_url, engine), out, resume, as_json))
 
 
@@ -237,14 +240,19 @@ def cancel(server: "Server", job: JobName, as_json: Json = False) -> None:
 
 @app.command()
 @with_server
-def delete(server: "Server", job: JobName, as_json: Json = False) -> None:
+def delete(
+    server: "Server",
+    job: JobName,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
+    as_json: Json = False,
+) -> None:
     """Delete a job and its rollouts for good.
 
-    On a cluster, its RolloutJob goes too.
+    On a cluster, its RolloutJob goes too. On a terminal it asks first, and exits 1 if you decline.
     """
     from rollyard.cli import jobs
 
-    jobs.delete(server, job, as_json)
+    raise Exit(jobs.delete(server, job, yes, as_json))
 
 
 @model_app.command("add")

@@ -1,6 +1,7 @@
 """`rollyard list`, `show`, `watch`, `logs`, `export`, `cancel` and `delete`."""
 
 import json
+import os
 import time
 from datetime import UTC, datetime
 from itertools import islice
@@ -10,16 +11,17 @@ from typing import cast
 from pydantic import ValidationError
 
 from rollyard import exports
-from rollyard.cli.output import note, report, say_json, say_table
+from rollyard.cli.output import confirm, note, report, say_json, say_table
 from rollyard.cli.progress import progress
 from rollyard.cli.server import Server
-from rollyard.cli.summary import duration_text, exit_code, reward_text, say_job
+from rollyard.cli.summary import duration_text, exit_code, job_text, reward_text, say_job
 from rollyard.cli.transcript import say_logs, say_rollout
 from rollyard.schemas.errors import RollyardError
-from rollyard.schemas.jobs import ROLLOUT_ID
+from rollyard.schemas.jobs import ROLLOUT_ID, Job
 from rollyard.schemas.queries import Filters, RolloutQuery
 
 _LOOK_SECONDS = 0.5
+_STDIN = 0
 
 
 def is_rollout_id(name: str) -> bool:
@@ -30,13 +32,23 @@ def list_jobs(server: Server, as_json: bool) -> None:
     with server.store() as store:
         jobs = store.list_jobs()
     if as_json:
-        return say_json([job.model_dump(mode="json") for job in jobs])
-    rows: list[tuple[object, ...]] = [("NAME", "PHASE", "DONE", "FAILED", "REWARD", "AGE", "ID")]
+        say_json([job.model_dump(mode="json") for job in jobs])
+    elif jobs:
+        say_table(_job_table(jobs))
+    else:
+        note(f"No jobs in namespace {server.namespace}." if server.namespace else "No jobs.")
+
+
+def _job_table(jobs: list[Job]) -> list[list[object]]:
+    rows: list[list[object]] = [["NAME", "PHASE", "DONE", "FAILED", "REWARD", "AGE", "ID", "NAMESPACE"]]
     for job in jobs:
         done = f"{job.counts.finished}/{job.counts.total}"
         age = duration_text((datetime.now(UTC) - job.created_at).total_seconds())
-        rows.append((job.name, job.phase, done, job.counts.failed, reward_text(job.mean_reward), age, job.job_id))
-    return say_table(rows) if jobs else note("No jobs.")
+        reward = reward_text(job.mean_reward)
+        rows.append([job.name, job.phase, done, job.counts.failed, reward, age, job.job_id, job.namespace or "-"])
+    if any(job.namespace for job in jobs):
+        return rows
+    return [row[:-1] for row in rows]
 
 
 def show(server: Server, name: str, as_json: bool) -> None:
@@ -119,17 +131,28 @@ def cancel(server: Server, name: str, as_json: bool) -> None:
     with server.store() as store:
         job = store.cancel_job(store.get_job(name).job_id)
     outcome = f"had already ended as {job.phase}" if job.phase in ("Complete", "Failed") else "is cancelled"
-    report(as_json, job.model_dump(mode="json"), f"Job {job.name} ({job.job_id}) {outcome}. Its rollouts are kept.")
+    report(as_json, job.model_dump(mode="json"), f"Job {job_text(job)} {outcome}. Its rollouts are kept.")
 
 
-def delete(server: Server, name: str, as_json: bool) -> None:
+def delete(server: Server, name: str, yes: bool, as_json: bool) -> int:
+    """Returns the exit code."""
     with server.store() as store:
         job = store.get_job(name)
+        if not yes and os.isatty(_STDIN) and not _confirm_deletion(server, job):
+            note("Nothing was deleted.")
+            return 1
         if server.is_cluster:
             from rollyard.kube.resources import delete_rollout_job
 
             # First, or the operator would create the job again.
-            delete_rollout_job(job.name, job.job_id, server.context, server.namespace)
+            delete_rollout_job(job.name, job.job_id, server.context, job.namespace or server.namespace)
         store.delete_job(job.job_id)
-    text = f"Deleted job {job.name} ({job.job_id}) and its {job.counts.total:,} rollouts."
+    text = f"Deleted job {job_text(job)} and its {job.counts.total:,} rollouts."
     report(as_json, {"deleted": job.job_id}, text)
+    return 0
+
+
+def _confirm_deletion(server: Server, job: Job) -> bool:
+    note(f"Job {job_text(job)} is {job.phase}, and was created {job.created_at:%Y-%m-%d %H:%M %Z}.")
+    resource = ", with its RolloutJob if it has one" if server.is_cluster else ""
+    return confirm(f"Delete it and its {job.counts.total:,} rollouts for good{resource}?")

@@ -9,7 +9,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 JobFile = Annotated[Path, Argument(metavar="JOB.yaml", help="A file that holds a RolloutJob.")]
-JobName = Annotated[str, Argument(metavar="JOB", help="A job's id, or a name, meaning the newest job of that name.")]
+JobName = Annotated[
+    str, Argument(metavar="JOB", help="A job's id, or a name, meaning the newest of that name in the namespace.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Host = Annotated[str, Option(help="The address to listen on.")]
 Url = Annotated[
@@ -17,7 +19,10 @@ Url = Annotated[
 ]
 DataDir = Annotated[Path | None, Option("--data-dir", help="A data directory on this machine. Default: ./.rollyard.")]
 _Context = Annotated[str | None, Option("--context", help="A kubeconfig context whose cluster runs Rollyard.")]
-_Namespace = Annotated[str | None, Option("--namespace", "-n", help="The namespace in that cluster.")]
+_Namespace = Annotated[
+    str | None,
+    Option("--namespace", "-n", help="The job's namespace: a cluster's, unless --url or --data-dir is given."),
+]
 
 _SERVER_OPTIONS = {"url": Url, "data_dir": DataDir, "context": _Context, "namespace": _Namespace}
 

@@ -17,6 +17,11 @@ def note(text: str) -> None:
     _write(text, sys.stderr)
 
 
+def confirm(question: str) -> bool:
+    _write(f"{question} [y/N] ", sys.stderr, end="")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
 def say_json(value: Any) -> None:
     say(json.dumps(value))
 
@@ -32,7 +37,7 @@ def say_table(rows: Iterable[Sequence[object]]) -> None:
         say("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _write(text: str, stream: IO[str]) -> None:
+def _write(text: str, stream: IO[str], end: str = "\n") -> None:
     text = _CONTROL.sub(lambda found: ascii(found.group())[1:-1], text)
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, file=stream, flush=True)

@@ -6,30 +6,46 @@ from typing import Any
 
 from rollyard.cli.upload import checked_now
 from rollyard.client.blocking import RolloutStore
-from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Job, Task
-from rollyard.schemas.spec import MUTABLE_FIELDS, JobSpec, RolloutJob
+from rollyard.schemas.spec import MUTABLE_FIELDS, JobSpec, Metadata, RolloutJob
 from rollyard.tasks.jobfile import job_tasks
 
 _SOURCE = {"file", "inline", "config_map", "limit", "keep_open"}
 _START_AGAIN = "undo that, or drop --resume to start a new job"
 
 
-def find_job(store: RolloutStore, job_file: Path, manifest: RolloutJob) -> tuple[Job, Iterator[Task] | None]:
-    """The job to continue, and the tasks that it has yet to be sent; None when they are not ours to send."""
+def find_job(
+    store: RolloutStore, job_file: Path, manifest: RolloutJob, flag: str | None
+) -> tuple[Job, Iterator[Task] | None]:
+    """The job to continue, and the tasks that it has yet to be sent; None when they are not ours to send.
+
+    `flag` is the value of --namespace.
+    """
     name, spec = manifest.metadata.name, manifest.spec
-    try:
-        job = store.get_job(name)
-    except RollyardError as error:
-        if error.code != ErrorCode.NOT_FOUND:
-            raise
-        raise RollyardError(f"there is no job named {name} to resume; drop --resume to start it") from None
+    job = _newest(store, manifest.metadata, flag)
     source = job.spec.tasks
     submitted = source.keep_open and source.file is None and source.inline is None and source.config_map is None
     ignored = _SOURCE if submitted else {"inline"}
     if changed := list(_differences(_fixed(job.spec, ignored), _fixed(spec, ignored), "spec")):
         raise RollyardError(f"{job_file} has changed in {', '.join(changed)} since job {name} started; {_START_AGAIN}")
     return job, None if submitted else _unsent(store, job, job_tasks(job_file, spec))
+
+
+def _newest(store: RolloutStore, metadata: Metadata, flag: str | None) -> Job:
+    name = metadata.name
+    namespace = flag or metadata.namespace
+    named = [job for job in store.list_jobs() if job.name == name]
+    # An older `rollyard run` gave a job no namespace, whatever its file said.
+    for wanted in [flag] if flag else [namespace, None]:
+        for job in named:
+            if job.namespace == wanted:
+                return job
+    if named and namespace is None:
+        # The server refuses the name if several namespaces have it.
+        return store.get_job(name)
+    where = f" in namespace {namespace}" if namespace else ""
+    raise RollyardError(f"there is no job named {name}{where} to resume; drop --resume to start it")
 
 
 def _fixed(spec: JobSpec, ignored_in_tasks: set[str]) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from rollyard.cli.output import note, report
 from rollyard.cli.server import Server
-from rollyard.cli.submit import create, in_namespace, without_source
+from rollyard.cli.submit import create, without_source
+from rollyard.cli.summary import job_text
 from rollyard.client.blocking import RolloutStore
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Job, Task
@@ -17,9 +18,10 @@ from rollyard.tasks.jobfile import read_job_file
 def retry_job(server: Server, name: str, job_file: Path | None, as_json: bool) -> None:
     given = read_job_file(job_file) if job_file else None
     if given and server.is_cluster:
-        server = in_namespace(server, given)
+        server = server.for_manifest(given)
     with server.store() as store:
         old = store.get_job(name)
+        server = _beside(server, old, given)
         if not (splits := _failed_tasks(store, old)):
             raise RollyardError(f"no rollout of job {old.name} has failed, so there is nothing to retry")
         if not old.finished:
@@ -34,8 +36,17 @@ def retry_job(server: Server, name: str, job_file: Path | None, as_json: bool) -
         job = store.close_job(job_id)
     words = ("watch", job.name) if server.is_cluster else ("run", job_file or "JOB.yaml", "--resume")
     count = sum(map(len, splits.values()))
-    text = f"Job {job.name} ({job_id}) has the failed tasks, {count:,} in all. Next:\n  {server.command(*words)}"
+    text = f"Job {job_text(job)} has the failed tasks, {count:,} in all. Next:\n  {server.command(*words)}"
     report(as_json, job.model_dump(mode="json"), text)
+
+
+def _beside(server: Server, old: Job, given: RolloutJob | None) -> Server:
+    """Where the new job goes: in the old one's namespace, if it has one."""
+    if given:
+        server = server.for_manifest(given)
+    if old.namespace and server.namespace and old.namespace != server.namespace:
+        raise RollyardError(f"the job file says namespace {server.namespace}, and job {old.name} is in {old.namespace}")
+    return server.in_namespace(old.namespace or server.namespace)
 
 
 def _failed_tasks(store: RolloutStore, job: Job) -> dict[str, dict[str, Task]]:

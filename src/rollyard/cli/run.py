@@ -31,7 +31,9 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def run_job(server: Server, job_file: Path, model: ModelFlags, out: Path | None, resume: bool, as_json: bool) -> int:
     """Returns the exit code."""
     manifest = read_job_file(job_file)
-    spec, workdir = manifest.spec, job_file.absolute().parent
+    namespace = server.for_manifest(manifest).namespace
+    spec = manifest.spec
+    workdir = job_file.absolute().parent
     model.check(spec)
     check_runnable(spec, workdir)
     if out:
@@ -42,13 +44,14 @@ def run_job(server: Server, job_file: Path, model: ModelFlags, out: Path | None,
     try:
         with (
             server.locate(create=not resume) as (url, key),
-            RolloutStore(server.client(url, key)) as store,
+            # With no namespace, since the jobs of them all share the models.
+            RolloutStore(server.in_namespace(None).client(url, key)) as store,
         ):
             if resume:
-                job, tasks = find_job(store, job_file, manifest)
+                job, tasks = find_job(store, job_file, manifest, server.namespace)
             if job is None or not job.finished:
                 with model.provide(server, store, spec):
-                    job = job or store.create_job(manifest.metadata.name, spec)
+                    job = job or store.create_job(manifest.metadata.name, spec, namespace=namespace)
                     if tasks is not None and not job.closed:
                         upload(store, job.job_id, tasks, keep_open=spec.tasks.keep_open)
                     job = store.update_job(job.job_id, parallelism=spec.parallelism, suspend=spec.suspend)

@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -13,13 +13,14 @@ from rollyard.cli.output import note
 from rollyard.client.asynchronous import AsyncRolloutStore
 from rollyard.client.blocking import RolloutStore
 from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.spec import RolloutJob
 
 PATIENCE = 60.0
 
 
 @dataclass(frozen=True)
 class Server:
-    """A URL, a data directory, or else a cluster."""
+    """A URL, a data directory, or else a cluster; and the namespace in which to find jobs there."""
 
     url: str | None = None
     data_dir: Path | None = None
@@ -37,19 +38,19 @@ class Server:
         local: bool = False,
     ) -> Self:
         """Flags come first, then $ROLLYARD_URL, ./.rollyard and the kubeconfig. `local` rules the kubeconfig out."""
-        given = (url is not None) + (data_dir is not None) + (context is not None or namespace is not None)
-        if given > 1:
-            raise RollyardError("choose one server: --url, --data-dir, or a cluster with --context and --namespace")
-        if given:
+        given = [flag for flag in (url, data_dir, context) if flag is not None]
+        if len(given) > 1:
+            raise RollyardError("choose one server: --url, --data-dir, or a cluster with --context")
+        if given or (namespace is not None and not local):
             return cls(url, data_dir, context, namespace)
         if url := os.environ.get("ROLLYARD_URL"):
             if local or DEFAULT_DATA_DIR.is_dir():
                 note(f"Using {url}, from ROLLYARD_URL.")
-            return cls(url=url)
+            return cls(url=url, namespace=namespace)
         if local or DEFAULT_DATA_DIR.is_dir():
             if not local and _has_kubeconfig():
                 note(f"Using ./{DEFAULT_DATA_DIR}. For the cluster, pass --context or --namespace.")
-            return cls(data_dir=DEFAULT_DATA_DIR)
+            return cls(data_dir=DEFAULT_DATA_DIR, namespace=namespace)
         if not _has_kubeconfig():
             raise RollyardError(f"there is no ./{DEFAULT_DATA_DIR} and no kubeconfig; pass --data-dir or --url")
         return cls()
@@ -57,6 +58,16 @@ class Server:
     @property
     def is_cluster(self) -> bool:
         return self.url is None and self.data_dir is None
+
+    def in_namespace(self, namespace: str | None) -> Self:
+        return replace(self, namespace=namespace)
+
+    def for_manifest(self, manifest: RolloutJob) -> Self:
+        """In the job file's namespace, if it has one."""
+        own = manifest.metadata.namespace
+        if own and self.namespace and own != self.namespace:
+            raise RollyardError(f"the job file says namespace {own}, and --namespace says {self.namespace}")
+        return self.in_namespace(self.namespace or own or None)
 
     def command(self, *words: object) -> str:
         """A `rollyard` command line for this server, ready to paste."""
@@ -88,8 +99,8 @@ class Server:
     def client(self, url: str, key: str | None, patience: float = PATIENCE) -> AsyncRolloutStore:
         """For the server that `locate` found. A data directory's client can tell a death from an outage."""
         if self.data_dir:
-            return AsyncRolloutStore.open(self.data_dir)
-        return AsyncRolloutStore.connect(url, key=key, patience=patience)
+            return AsyncRolloutStore.open(self.data_dir, namespace=self.namespace)
+        return AsyncRolloutStore.connect(url, key=key, patience=patience, namespace=self.namespace)
 
     @contextmanager
     def store(self, *, create: bool = False) -> Iterator[RolloutStore]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rollyard.cli.output import note, report
 from rollyard.cli.server import Server
+from rollyard.cli.summary import job_text
 from rollyard.cli.upload import checked_now, upload
 from rollyard.client.blocking import RolloutStore
 from rollyard.schemas.errors import RollyardError
@@ -19,28 +20,21 @@ def submit_job(server: Server, job_file: Path, task_file: Path | None, as_json: 
     manifest = read_job_file(job_file)
     name, spec = manifest.metadata.name, manifest.spec
     tasks = checked_now(read_tasks(task_file, spec) if task_file else job_tasks(job_file, spec))
+    server = server.for_manifest(manifest)
     if server.is_cluster:
-        server = in_namespace(server, manifest)
         _warn_of_other_documents(job_file, manifest)
     with server.store(create=True) as store:
         job_id = create(server, store, without_source(manifest))
         _send(server, store, job_id, tasks, spec.tasks.keep_open)
         job = store.get_job(job_id)
     if server.is_cluster:
-        next_step = f"Follow it with:\n  {server.command('watch', name)}"
+        next_step = f"Follow it with:\n  {server.in_namespace(job.namespace).command('watch', name)}"
     else:
         next_step = (
             f"This server runs no attempts itself. Run them with:\n  {server.command('run', job_file, '--resume')}"
         )
-    text = f"Submitted job {name} ({job_id}) with {job.counts.total:,} rollouts. {next_step}"
+    text = f"Submitted job {job_text(job)} with {job.counts.total:,} rollouts. {next_step}"
     report(as_json, job.model_dump(mode="json"), text)
-
-
-def in_namespace(server: Server, manifest: RolloutJob) -> Server:
-    own = manifest.metadata.namespace
-    if own and server.namespace and own != server.namespace:
-        raise RollyardError(f"the job file says namespace {own}, and --namespace says {server.namespace}")
-    return Server(context=server.context, namespace=server.namespace or own)
 
 
 def _warn_of_other_documents(job_file: Path, manifest: RolloutJob) -> None:
@@ -58,7 +52,7 @@ def without_source(manifest: RolloutJob) -> RolloutJob:
 def create(server: Server, store: RolloutStore, manifest: RolloutJob) -> str:
     name = manifest.metadata.name
     if not server.is_cluster:
-        return store.create_job(name, manifest.spec).job_id
+        return store.create_job(name, manifest.spec, namespace=server.namespace).job_id
     from rollyard.kube.resources import create_rollout_job
 
     resource = manifest.model_dump(mode="json", exclude_none=True)
@@ -66,7 +60,8 @@ def create(server: Server, store: RolloutStore, manifest: RolloutJob) -> str:
     try:
         server.wait_for_operator(name)
     except RollyardError:
-        note(f"No task was sent. Before you try again, run: kubectl delete rolloutjob {name}")
+        where = f" -n {server.namespace}" if server.namespace else ""
+        note(f"No task was sent. Before you try again, run: kubectl delete rolloutjob {name}{where}")
         raise
     return job_id
 

@@ -25,6 +25,11 @@ def duration_text(seconds: float) -> str:
     return f"{max(seconds, 0):.1f} s"
 
 
+def job_text(job: Job) -> str:
+    where = f" in namespace {job.namespace}" if job.namespace else ""
+    return f"{job.name} ({job.job_id}){where}"
+
+
 def cause(failure: Failure) -> str:
     return failure.message.partition("\n")[0]
 
@@ -46,7 +51,7 @@ def exit_code(job: Job) -> int:
 
 def _job_rows(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
     counts, usage, failures = job.counts, job.usage, summary.failures
-    yield "Job", f"{job.name} ({job.job_id})"
+    yield "Job", job_text(job)
     yield "Phase", job.phase + ", open for tasks" * (not job.closed and not job.finished)
     if job.message:
         yield "Message", job.message

@@ -14,7 +14,7 @@ from rollyard.schemas.records import AttemptRecord, ModelCall, Rollout
 def say_rollout(rollout: Rollout, attempts: list[AttemptRecord]) -> None:
     rows = [
         ("Rollout", rollout.id),
-        ("Job", rollout.job),
+        ("Job", f"{rollout.job} in namespace {rollout.namespace}" if rollout.namespace else rollout.job),
         ("Task", f"{rollout.task_id}, sample {rollout.sample}, {rollout.split}"),
         ("State", rollout.state),
         ("Reward", reward_text(rollout.reward)),

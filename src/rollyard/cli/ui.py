@@ -12,7 +12,7 @@ from urllib.parse import quote, urlsplit
 
 from rollyard.cli.jobs import is_rollout_id
 from rollyard.cli.output import note, report
-from rollyard.cli.server import PATIENCE, Server
+from rollyard.cli.server import Server
 from rollyard.client.blocking import RolloutStore
 from rollyard.common.viewer import viewer_key
 from rollyard.local.network import listen, url_of
@@ -24,7 +24,7 @@ _USUAL_PORT = 8471
 
 def open_dashboard(server: Server, name: str | None, port: int | None, browse: bool, as_json: bool) -> None:
     with server.locate() as (url, key):
-        with RolloutStore.connect(url, key=key, patience=PATIENCE) as store:
+        with RolloutStore(server.client(url, key)) as store:
             page = f"/ui/#/{_view(server, store, name)}" + (f"?key={viewer_key(key)}" if key else "")
         if server.url:
             _announce(url.rstrip("/") + page, browse, as_json)
@@ -44,7 +44,7 @@ def _view(server: Server, store: RolloutStore, name: str | None) -> str:
     """Asks the server, so that a wrong name or key is an error here and not an empty page."""
     if name is None:
         store.list_models()
-        return ""
+        return f"namespaces/{quote(server.namespace, safe='')}" if server.namespace else ""
     if is_rollout_id(name):
         return f"rollouts/{store.get_rollout(name).id}"
     server.wait_for_operator(name)

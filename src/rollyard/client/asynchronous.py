@@ -33,6 +33,7 @@ class AsyncRolloutStore:
     """Jobs, tasks and rollouts on a Rollyard server.
 
     Wherever a method takes `job`, it is a job's id, or a name, which means the newest job of that name.
+    A store with a `namespace` finds, lists and creates jobs there. Without one, a name that several have is refused.
     Every failure is a `RollyardError`. Use the store in `async with`, or await it and later `close` it.
     """
 
@@ -41,22 +42,31 @@ class AsyncRolloutStore:
         self._batches = Batches(transport)
 
     @classmethod
-    def connect(cls, url: str, *, key: str | None = None, patience: float = DEFAULT_PATIENCE) -> Self:
+    def connect(
+        cls, url: str, *, key: str | None = None, patience: float = DEFAULT_PATIENCE, namespace: str | None = None
+    ) -> Self:
         """Use the server at `url`. `key` defaults to $ROLLYARD_ADMIN_KEY.
 
         Once the server has answered, a call waits out an outage of up to `patience` seconds.
         """
         address = (url, key or os.environ.get("ROLLYARD_ADMIN_KEY"))
-        return cls(Transport(lambda: nullcontext(address), patience))
+        return cls(Transport(lambda: nullcontext(address), patience, namespace))
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Self:
+    def open(cls, path: str | os.PathLike[str], *, namespace: str | None = None) -> Self:
         """Use the data directory at `path`, starting its server or attaching to the one that is running."""
         # `local` is loaded on first use, since it needs POSIX and a client that only connects does not.
         from rollyard.local.embedded import check_alive, embedded_server
 
         data_dir = Path(path).absolute()
-        return cls(Transport(lambda: embedded_server(data_dir), patience=60, check_alive=lambda: check_alive(data_dir)))
+        return cls(
+            Transport(
+                lambda: embedded_server(data_dir),
+                patience=60,
+                namespace=namespace,
+                check_alive=lambda: check_alive(data_dir),
+            )
+        )
 
     async def __aenter__(self) -> Self:
         await self._transport.open()
@@ -73,11 +83,19 @@ class AsyncRolloutStore:
         await self._batches.release_all()
         await self._transport.close()
 
-    async def create_job(self, name: str, spec: JobSpec | Mapping[str, Any], *, job_id: str | None = None) -> Job:
-        """Create an empty, open job; `add_tasks` and `close_job` follow. Repeating a `job_id` changes nothing."""
+    async def create_job(
+        self, name: str, spec: JobSpec | Mapping[str, Any], *, job_id: str | None = None, namespace: str | None = None
+    ) -> Job:
+        """Create an empty, open job; `add_tasks` and `close_job` follow. Repeating a `job_id` changes nothing.
+
+        `namespace` is for a store that has none of its own.
+        """
+        own = self._transport.namespace
+        if own and namespace and own != namespace:
+            raise RollyardError(f"this store is for namespace {own}, so it cannot create a job in {namespace}")
         with _checked():
             new = NewJob(job_id=job_id or str(uuid.uuid4()), name=name, spec=JobSpec.model_validate(spec))
-        return await self._transport.fetch(Job, "POST", path("jobs"), new)
+        return await self._transport.fetch(Job, "POST", path("jobs"), new, {"namespace": namespace or own})
 
     async def get_job(self, job: str) -> Job:
         return await self._transport.fetch(Job, "GET", path("jobs", job))
@@ -93,7 +111,7 @@ class AsyncRolloutStore:
             await self.get_job(found.job_id)
 
     async def list_jobs(self) -> list[Job]:
-        """Every job, newest first."""
+        """The jobs of the store's namespace, or else every job, newest first."""
         return await self._transport.fetch(list[Job], "GET", path("jobs"))
 
     async def update_job(self, job: str, *, parallelism: int | None = None, suspend: bool | None = None) -> Job:

@@ -61,6 +61,7 @@ class RolloutStore:
     """Jobs, tasks and rollouts on a Rollyard server. It is safe to share between threads, and works in a notebook.
 
     Wherever a method takes `job`, it is a job's id, or a name, which means the newest job of that name.
+    A store with a `namespace` finds, lists and creates jobs there. Without one, a name that several have is refused.
     Every failure is a `RollyardError`. Use the store in `with`, or `close` it.
     """
 
@@ -74,17 +75,19 @@ class RolloutStore:
             raise
 
     @classmethod
-    def connect(cls, url: str, *, key: str | None = None, patience: float = DEFAULT_PATIENCE) -> Self:
+    def connect(
+        cls, url: str, *, key: str | None = None, patience: float = DEFAULT_PATIENCE, namespace: str | None = None
+    ) -> Self:
         """Use the server at `url`. `key` defaults to $ROLLYARD_ADMIN_KEY.
 
         Once the server has answered, a call waits out an outage of up to `patience` seconds.
         """
-        return cls(AsyncRolloutStore.connect(url, key=key, patience=patience))
+        return cls(AsyncRolloutStore.connect(url, key=key, patience=patience, namespace=namespace))
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Self:
+    def open(cls, path: str | os.PathLike[str], *, namespace: str | None = None) -> Self:
         """Use the data directory at `path`, starting its server or attaching to the one that is running."""
-        return cls(AsyncRolloutStore.open(path))
+        return cls(AsyncRolloutStore.open(path, namespace=namespace))
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from rollyard.client.transport import Transport, path
-from rollyard.schemas.jobs import Job
+from rollyard.schemas.jobs import Job, JobNamespace
 from rollyard.schemas.runner import (
     MAX_BATCH,
     Heartbeat,
@@ -56,6 +56,10 @@ class RunnerClient:
     async def fail_job(self, message: str) -> Job:
         """End a job that cannot run. Its unfinished rollouts fail as `infrastructure`, with this message."""
         return await self._transport.fetch(Job, "POST", self._path("fail"), JobFailure(message=message))
+
+    async def set_namespace(self, namespace: str) -> None:
+        """Give the job a namespace, if it has none."""
+        await self._transport.request("PUT", self._path("namespace"), JobNamespace(namespace=namespace))
 
     async def make_key(self, scope: Scope) -> str:
         """A key that is good only for this job and scope, and is the same each time."""

@@ -27,7 +27,9 @@ def path(*parts: str) -> str:
 
 
 class Transport:
-    def __init__(self, locate: Locate, patience: float, check_alive: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, locate: Locate, patience: float, namespace: str | None, check_alive: Callable[[], None] | None = None
+    ) -> None:
         """`check_alive` is called during an outage, and raises if waiting cannot end it."""
         self._locate = locate
         self._check_alive = check_alive
@@ -37,6 +39,8 @@ class Transport:
         self._session: aiohttp.ClientSession | None = None
         self._answered_once = False
         self._closed = False
+        self.namespace = namespace or None
+        """Sent with every request."""
         self.url = ""
         self.key: str | None = None
 
@@ -82,7 +86,8 @@ class Transport:
     ) -> bytes:
         session = self._session or await self.open()
         data = body.model_dump_json().encode() if body else None
-        params = {name: str(value) for name, value in (query or {}).items() if value is not None}
+        query = {"namespace": self.namespace, **(query or {})}
+        params = {name: str(value) for name, value in query.items() if value is not None}
         give_up_at = None
         pause = 0.05
         while True:

@@ -14,7 +14,7 @@ from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import ModelCall, Rollout
 from rollyard.sequences import unfit
 
-_GRADE = {"job", "task_id", "sample", "split", "state", "stop_reason", "error", "output", "metrics"}
+_GRADE = {"job", "namespace", "task_id", "sample", "split", "state", "stop_reason", "error", "output", "metrics"}
 
 
 def write_lance(rollouts: Iterable[Rollout], folder: Path) -> Written:

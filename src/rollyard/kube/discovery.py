@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,12 +13,13 @@ from rollyard.schemas.errors import ErrorCode, RollyardError
 
 _SERVER = "app.kubernetes.io/name=rollyard,app.kubernetes.io/component=server"
 _KEY_SECRET = "rollyard.dev/key-secret"
+_NAMESPACES = "rollyard.dev/namespaces"
 _KEY = "admin-key"
 
 
 @contextmanager
 def cluster_server(context: str | None = None, namespace: str | None = None) -> Iterator[tuple[str, str]]:
-    """A loopback URL and the admin key of the server in `namespace`, or else of the cluster's only one."""
+    """A loopback URL and the admin key of the server in `namespace`, or else of the one that has its jobs."""
     with blocking_cluster(context, namespace) as (cluster, loop):
         service = loop.wait(_find_service(cluster))
         key = loop.wait(_read_key(cluster, service))
@@ -45,10 +47,20 @@ async def _find_service(cluster: Cluster) -> JsonObject:
     if not found:
         message = f"no Rollyard server in {searched}: install the chart, or name another context or namespace"
         raise RollyardError(message, ErrorCode.NOT_FOUND)
+    found = [service for service in found if _watches(service, cluster.namespace)] or found
     if len(found) > 1:
         names = ", ".join("{namespace}/{name}".format_map(service["metadata"]) for service in found)
         raise RollyardError(f"several Rollyard servers in {searched} ({names}): name a namespace that has one")
     return found[0]
+
+
+def _watches(service: JsonObject, namespace: str) -> bool:
+    """Whether the release's operator runs the namespace's jobs. An empty list means every namespace."""
+    listed = service["metadata"].get("annotations", {}).get(_NAMESPACES)
+    if listed is None:
+        return False
+    namespaces = json.loads(listed)
+    return not namespaces or namespace in namespaces
 
 
 async def _read_key(cluster: Cluster, service: JsonObject) -> str:

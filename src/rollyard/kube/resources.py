@@ -43,7 +43,7 @@ def wait_for_operator(name: str, context: str | None = None, namespace: str | No
             if status.get("completionTime"):
                 raise RollyardError(f"RolloutJob {name} could not run: {status.get('message')}")
             time.sleep(_POLL_SECONDS)
-    advice = f"see `kubectl describe rolloutjob {name}`"
+    advice = f"see `kubectl describe rolloutjob {name} -n {cluster.namespace}`"
     message = f"the operator has not taken up RolloutJob {name} after {_OPERATOR_SECONDS} s; {advice}"
     raise RollyardError(message, ErrorCode.TIMEOUT)
 

@@ -10,6 +10,7 @@ JsonObject = dict[str, Any]
 Stage = Literal["agent", "verifier"]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 JobName = Annotated[str, Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=63)]
+Namespace = Annotated[str, Field(min_length=1, max_length=253)]
 ModelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][-._A-Za-z0-9]*$", max_length=63)]
 
 

@@ -48,6 +48,7 @@ SCHEMA = pa.schema(
         "id": pa.string(),
         "job": pa.string(),
         "job_id": pa.string(),
+        "namespace": pa.string(),
         "task_id": pa.string(),
         "group_id": pa.string(),
         "sample": pa.int64(),

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rollyard.schemas.base import JobName, JsonObject, Reply, Request, Sampling, Stage
+from rollyard.schemas.base import JobName, JsonObject, Namespace, Reply, Request, Sampling, Stage
 from rollyard.schemas.records import Failure
 from rollyard.schemas.spec import MAX_PARALLELISM, MAX_SAMPLES, JobSpec, Text
 
@@ -26,6 +26,10 @@ class NewJob(Request):
 class JobChange(Request):
     parallelism: int | None = Field(None, ge=1, le=MAX_PARALLELISM)
     suspend: bool | None = None
+
+
+class JobNamespace(Request):
+    namespace: Namespace
 
 
 class Counts(Reply):
@@ -76,6 +80,8 @@ class Consumer(Reply):
 class Job(Reply):
     job_id: str
     name: str
+    namespace: str | None = None
+    """Its RolloutJob's, or the one that it was created in. Null if it has none."""
     spec: JobSpec
     """With its current parallelism and suspend. Inline rows are left out: they are in the rollouts."""
     phase: Phase

@@ -4,7 +4,7 @@ from typing import TypedDict
 
 from pydantic import Field, FiniteFloat
 
-from rollyard.schemas.base import Reply, Request
+from rollyard.schemas.base import Namespace, Reply, Request
 from rollyard.schemas.records import Rollout, State
 from rollyard.schemas.runner import Wait
 from rollyard.schemas.spec import Text
@@ -27,6 +27,7 @@ class Filters(TypedDict, total=False):
 
 
 class Paging(Request):
+    namespace: Namespace | None = None
     cursor: str = Field("0", pattern=r"^[0-9]{1,12}$")
     limit: int = Field(100, ge=1, le=MAX_PAGE)
     steps: bool = True

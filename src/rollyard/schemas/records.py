@@ -83,6 +83,8 @@ class Rollout(Reply):
     id: str
     job: str
     job_id: str
+    namespace: str | None = None
+    """Its job's."""
     task_id: str
     group_id: str
     sample: int

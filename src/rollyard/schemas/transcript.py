@@ -4,11 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rollyard.schemas.base import JsonObject, Reply, Request
+from rollyard.schemas.base import JsonObject, Namespace, Reply, Request
 from rollyard.schemas.records import AttemptRecord, EnvStep, Event, Rollout, State
 
 
 class TranscriptQuery(Request):
+    namespace: Namespace | None = None
     attempt: int | None = Field(None, ge=1)
     """A place in `attempts`, from 1. By default the agent's last."""
     tokens: bool = False

@@ -4,12 +4,13 @@ import hmac
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.routing import APIRoute
 
 from rollyard.common.viewer import viewer_key
 from rollyard.gateway.http import parse_body, read_body
 from rollyard.local.network import is_loopback
+from rollyard.schemas.base import Namespace
 from rollyard.schemas.errors import ErrorCode, ErrorReply, RollyardError
 from rollyard.server.services import Services
 from rollyard.store.jobs import credentials
@@ -18,6 +19,8 @@ from rollyard.store.jobs.lifecycle import StoredJob
 
 ADMIN = "admin"
 READ = "read"
+
+InNamespace = Annotated[Namespace | None, Query(description="The job's namespace. Another's jobs are not found.")]
 
 
 class _ParsedRequest(Request):
@@ -86,12 +89,13 @@ async def _services(request: Request) -> Services:
     return services
 
 
-async def _job(request: Request, job: str) -> StoredJob:
+async def _job(request: Request, job: str, namespace: InNamespace = None) -> StoredJob:
     grant: Grant | None = request.state.grant
     if grant is None:
-        return await (await _services(request)).store.jobs.find(job)
+        return await (await _services(request)).store.jobs.find(job, namespace)
     if job not in (grant.job.id, grant.job.name):
         raise RollyardError("this key is for another job", ErrorCode.FORBIDDEN)
+    grant.job.check_namespace(namespace)
     return grant.job
 
 

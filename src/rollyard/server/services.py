@@ -11,7 +11,9 @@ class Services:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         keeping = Keeping(settings.archive_url, settings.archive_after_seconds, settings.retention_seconds)
-        self.store = Store(settings.redis_url, settings.redis_password, settings.lease_seconds, keeping)
+        self.store = Store(
+            settings.redis_url, settings.redis_password, settings.lease_seconds, keeping, settings.default_namespace
+        )
         self.upstream = Upstream()
         self.metrics = Metrics(self.store)
         self.ready = False

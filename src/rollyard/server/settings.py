@@ -22,6 +22,8 @@ class Settings(BaseSettings):
     redis_url: str = Field(repr=False, pattern=r"^(redis|rediss|unix)://")
     redis_password: str | None = Field(None, repr=False)
     models: list[Model] = []
+    default_namespace: str | None = None
+    """Of the jobs that were given none. Only for a server whose jobs are all of one namespace."""
     lease_seconds: float = Field(30, ge=0.5)
     archive_url: str | None = Field(None, repr=False, pattern=r"^(/|file:///|s3://)")
     archive_after_seconds: float = Field(600, ge=0)

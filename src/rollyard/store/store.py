@@ -25,11 +25,13 @@ from rollyard.store.upkeep.reaper import Reaper
 
 
 class Store:
-    def __init__(self, url: str, password: str | None, lease_seconds: float, keeping: Keeping) -> None:
+    def __init__(
+        self, url: str, password: str | None, lease_seconds: float, keeping: Keeping, default_namespace: str | None
+    ) -> None:
         self.link = Link(url, password)
         self.wakes = Wakes(self.link)
         self.registry = Registry(self.link)
-        self.jobs = Jobs(self.link)
+        self.jobs = Jobs(self.link, default_namespace)
         self.statuses = Statuses(self.link, self.jobs, self.registry)
         archive = Archive(self.link, keeping.archive_url)
         self.reader = Reader(self.link, archive)

@@ -4,7 +4,7 @@ import { conversations, looseSteps, toolList, turns } from "./conversation.js";
 import { h } from "./dom.js";
 import { brief, figure, plural, sameReward } from "./format.js";
 import { link } from "./links.js";
-import { badge, crumbs, fields, isOver, note, paged, panel, rowLink } from "./parts.js";
+import { badge, crumbs, fields, isOver, jobsCrumbs, note, paged, panel, rowLink } from "./parts.js";
 import { failure } from "./rollout.js";
 
 export async function groupView(get, id) {
@@ -19,7 +19,7 @@ export async function groupView(get, id) {
   const shared = sharedTurns(openings);
   const title = `Task ${brief(rollout.task_id, 80)}`;
   const content = [
-    crumbs(["Jobs", link()], [rollout.job, link("jobs", rollout.job_id)]),
+    crumbs(...jobsCrumbs(rollout.namespace), [rollout.job, link("jobs", rollout.job_id)]),
     h("div.heading", h("h1.text", title), note(`${plural(group.length, "sample")}, mean reward ${figure(mean)}`)),
     h("div.reading",
       h("div", shared.length > 0 && panel("Every sample's prompt", toolList(openings[0].tools), turns(shared, []))),

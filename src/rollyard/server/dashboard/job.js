@@ -9,14 +9,16 @@ import { findRollouts, rolloutTable } from "./table.js";
 
 const { note, panel } = parts;
 
-export async function jobView(get, name, parameters) {
-  const job = await get(["jobs", name]);
+/** `given` is an id, a name, or `namespace/name`. */
+export async function jobView(get, given, parameters) {
+  const [, namespace, name] = given.match(/^(?:(.+)\/)?(.+)$/s);
+  const job = await get(["jobs", name], { namespace });
   const [summary, found] = await Promise.all([get(["jobs", job.job_id, "summary"]), findRollouts(get, job, parameters)]);
   const finished = parts.finishedOf(job.counts);
   const behind = summary.rollouts < finished;
-  const filtered = (filters) => link("jobs", name, filters);
+  const filtered = (filters) => link("jobs", given, filters);
   const content = [
-    parts.crumbs(["Jobs", link()]),
+    parts.crumbs(...parts.jobsCrumbs(job.namespace)),
     h("div.heading", h("h1", job.name), parts.badge(job.phase), h("code.note", job.job_id)),
     h("section.panel", parts.progress(job.counts), headline(job, summary), remarks(job, summary)),
     h("div", behind && note(`What follows covers ${count(summary.rollouts)} of ${count(finished)} rollouts so far.`)),

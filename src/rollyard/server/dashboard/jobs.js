@@ -1,24 +1,31 @@
-// Every job, newest first.
+// Every job, or those of a namespace, newest first.
 
 import { h } from "./dom.js";
 import { count, elapsed, figure, moment } from "./format.js";
 import { link } from "./links.js";
-import { badge, finishedOf, note, paged, progress, rowLink, table } from "./parts.js";
+import { badge, crumbs, finishedOf, note, paged, progress, rowLink, table } from "./parts.js";
 
-export async function jobsView(get) {
-  const [jobs, pager] = paged(await get(["jobs"]), 100, "jobs");
+export async function jobsView(get, namespace) {
+  const [jobs, pager] = paged(await get(["jobs"], { namespace }), 100, "jobs");
+  const withNamespaces = !namespace && jobs.some((job) => job.namespace);
   const headings = ["Job", "Phase", "Progress", "#Finished", "#Failed", "#Mean reward", "#Time", "Created"];
+  if (withNamespaces) headings.splice(1, 0, "Namespace");
   const list = jobs.length
-    ? table(headings, jobs.map(row))
+    ? table(headings, jobs.map((job) => row(job, withNamespaces)))
     : note("No jobs yet. Start one with ", h("code", "rollyard run"), " or ", h("code", "kubectl apply"), ".");
-  return { title: "Jobs", live: true, content: [h("h1", "Jobs"), h("section.panel", list, pager)] };
+  const title = namespace ? `Jobs in ${namespace}` : "Jobs";
+  const content = [namespace ? crumbs(["Jobs", link()]) : null, h("h1", title), h("section.panel", list, pager)];
+  return { title, live: true, content };
 }
 
-function row(job) {
+const namespaceLink = ({ namespace }) => (namespace ? h("a", { href: link("namespaces", namespace) }, namespace) : "");
+
+function row(job, withNamespace) {
   const { counts } = job;
   const failures = link("jobs", job.job_id, { state: "failed" });
   return [
     rowLink(link("jobs", job.job_id), job.name),
+    ...(withNamespace ? [namespaceLink(job)] : []),
     badge(job.phase),
     progress(counts),
     `${count(finishedOf(counts))} of ${count(counts.total)}`,

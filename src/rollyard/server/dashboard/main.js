@@ -10,7 +10,7 @@ import { currentView, link, linkWith } from "./links.js";
 import { note } from "./parts.js";
 import { downloadArtifact, rolloutView } from "./rollout.js";
 
-const VIEWS = new Map([["jobs", jobView], ["groups", groupView], ["rollouts", rolloutView]]);
+const VIEWS = new Map([["namespaces", jobsView], ["jobs", jobView], ["groups", groupView], ["rollouts", rolloutView]]);
 const REFRESH_MS = 2000;
 // An open tab keeps the server busy for a tenth of the time at most.
 const REST_FACTOR = 10;

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { asText, count, plural } from "./format.js";
-import { currentView, linkWith } from "./links.js";
+import { currentView, link, linkWith } from "./links.js";
 
 export const STATES = ["succeeded", "failed", "cancelled", "running", "queued"];
 const TONES = { Complete: "succeeded", Pending: "queued", Suspended: "queued" };
@@ -20,6 +20,9 @@ export const folded = (summary, ...content) => h("details", h("summary", summary
 
 export const crumbs = (...steps) =>
   h("nav.crumbs", { "aria-label": "Where you are" }, steps.map(([text, href]) => h("a", { href }, text)));
+
+/** The crumbs that lead to a job of this namespace, which may be null. */
+export const jobsCrumbs = (namespace) => [["Jobs", link()], ...(namespace ? [[namespace, link("namespaces", namespace)]] : [])];
 
 /** Headline figures, as `[name, value, remark]`. */
 export const facts = (...entries) =>

@@ -5,7 +5,7 @@ import { conversations, otherSteps } from "./conversation.js";
 import { h } from "./dom.js";
 import { brief, count, elapsed, figure, firstLine, moment, plural } from "./format.js";
 import { currentView, link, linkWith } from "./links.js";
-import { badge, crumbs, facts, fields, folded, isOver, log, note, panel, written } from "./parts.js";
+import { badge, crumbs, facts, fields, folded, isOver, jobsCrumbs, log, note, panel, written } from "./parts.js";
 import { tokens } from "./tokens.js";
 
 const PREVIEW_BYTES = 1 << 20;
@@ -19,7 +19,7 @@ export async function rolloutView(get, id, { attempt, view, artifact }) {
     h("a", { href: linkWith({ view: name, from: null }), "aria-current": name === (view ?? null) && "page" }, text);
   const shown = attempts[transcript.attempt - 1];
   const content = [
-    crumbs(["Jobs", link()], [rollout.job, link("jobs", rollout.job_id)]),
+    crumbs(...jobsCrumbs(rollout.namespace), [rollout.job, link("jobs", rollout.job_id)]),
     h("div.heading", h("h1.text", title), badge(rollout.state), h("code.note", rollout.id)),
     h("div.reading",
       h("div",

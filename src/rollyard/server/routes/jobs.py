@@ -6,9 +6,9 @@ from typing import Annotated
 from fastapi import Query
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
-from rollyard.schemas.jobs import JOB_ID, AddedGroup, Job, JobChange, NewJob, TaskBatch
+from rollyard.schemas.jobs import JOB_ID, AddedGroup, Job, JobChange, JobId, JobNamespace, NewJob, TaskBatch
 from rollyard.schemas.runner import MAX_WAIT_SECONDS
-from rollyard.server.access import ADMIN, READ, NamedJob, Shared, router
+from rollyard.server.access import ADMIN, READ, InNamespace, NamedJob, Shared, router
 from rollyard.store.jobs.add_tasks import add_groups
 
 admin = router("jobs", ADMIN)
@@ -18,16 +18,16 @@ watcher = router("jobs", ADMIN, READ, "tasks")
 
 
 @admin.post("/jobs")
-async def create_job(new: NewJob, shared: Shared) -> Job:
+async def create_job(new: NewJob, shared: Shared, namespace: InNamespace = None) -> Job:
     """Create an empty, open job. Inline rows are not added: send them as tasks."""
-    await shared.store.jobs.create(new)
-    return await shared.store.statuses.of(await shared.store.jobs.find(new.job_id))
+    await shared.store.jobs.create(new, namespace)
+    return await shared.store.statuses.of(await shared.store.jobs.find(new.job_id, None))
 
 
 @reader.get("/jobs")
-async def list_jobs(shared: Shared) -> list[Job]:
-    """Every job, newest first."""
-    jobs = await shared.store.jobs.newest_first()
+async def list_jobs(shared: Shared, namespace: InNamespace = None) -> list[Job]:
+    """Every job, or those of a namespace, newest first."""
+    jobs = await shared.store.jobs.newest_first(namespace)
     listed = []
     for status in await asyncio.gather(*map(shared.store.statuses.of, jobs), return_exceptions=True):
         if isinstance(status, Job):
@@ -41,7 +41,7 @@ async def list_jobs(shared: Shared) -> list[Job]:
 async def get_job(
     found: NamedJob, shared: Shared, wait_seconds: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0
 ) -> Job:
-    """A job by its id, or the newest of a name. Waits up to `wait_seconds` for it to finish."""
+    """A job by its id, or the newest of a name in its namespace. Waits up to `wait_seconds` for it to finish."""
     async for _ in shared.store.wakes.on_change(found.id, "end", wait_seconds):
         status = await shared.store.statuses.of(found)
         if status.finished:
@@ -56,12 +56,19 @@ async def update_job(found: NamedJob, change: JobChange, shared: Shared) -> Job:
 
 
 @admin.delete("/jobs/{job}", status_code=204)
-async def delete_job(job: str, shared: Shared) -> None:
+async def delete_job(job: str, shared: Shared, namespace: InNamespace = None) -> None:
     """Delete a job and its rollouts. It takes the id and no name, so that a repeat cannot reach an older job."""
     if not JOB_ID.fullmatch(job):
         raise RollyardError("delete a job by its job_id, not its name")
     if found := await shared.store.jobs.by_id(job):
+        found.check_namespace(namespace)
         await shared.store.archiver.delete(found)
+
+
+@admin.put("/jobs/{job}/namespace", status_code=204)
+async def set_namespace(job: JobId, given: JobNamespace, shared: Shared) -> None:
+    """Give a namespace to a job that has none, by its id. Nothing happens if the job has been deleted."""
+    await shared.store.jobs.set_namespace(job, given.namespace)
 
 
 @uploader.post("/jobs/{job}/tasks")

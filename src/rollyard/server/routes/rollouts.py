@@ -10,7 +10,7 @@ from rollyard.schemas.queries import Exclusion, LookedUp, Lookup, ResultQuery, R
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
 from rollyard.schemas.summary import Summary
 from rollyard.schemas.transcript import Transcript, TranscriptQuery
-from rollyard.server.access import ADMIN, READ, NamedJob, Shared, router
+from rollyard.server.access import ADMIN, READ, InNamespace, NamedJob, Shared, router
 from rollyard.server.replies import FileReply, json_reply
 from rollyard.server.services import Services
 from rollyard.server.transcripts import read_transcript
@@ -23,14 +23,16 @@ reader = router("rollouts", ADMIN, READ)
 
 
 @reader.get("/jobs/{job}/rollouts", response_model=RolloutPage)
-async def list_rollouts(found: NamedJob, shared: Shared, query: Annotated[RolloutQuery, Query()]) -> Response:
+async def list_rollouts(job: str, shared: Shared, query: Annotated[RolloutQuery, Query()]) -> Response:
     """A page of rollouts, in task then sample order. Large rollouts or a filter can make it short, or empty."""
+    found = await shared.store.jobs.find(job, query.namespace)
     return _page(await shared.store.queries.page(found, query))
 
 
 @reader.get("/jobs/{job}/results", response_model=RolloutPage)
-async def list_results(found: NamedJob, shared: Shared, query: Annotated[ResultQuery, Query()]) -> Response:
+async def list_results(job: str, shared: Shared, query: Annotated[ResultQuery, Query()]) -> Response:
     """A page of finished rollouts, in the order in which they finished. Waits up to `wait_seconds` for the first."""
+    found = await shared.store.jobs.find(job, query.namespace)
     return _page(await shared.store.queries.results(found, query))
 
 
@@ -64,40 +66,43 @@ async def cancel_rollouts(found: NamedJob, asked: RolloutIds, shared: Shared) ->
 
 
 @reader.get("/rollouts/{rollout_id}", response_model=Rollout)
-async def get_rollout(rollout_id: str, shared: Shared) -> Response:
-    job, number = await _find(rollout_id, shared)
+async def get_rollout(rollout_id: str, shared: Shared, namespace: InNamespace = None) -> Response:
+    job, number = await _find(rollout_id, namespace, shared)
     [record] = await shared.store.reader.as_json(job, await shared.store.reader.exactly(job, [number]), steps=True)
     return json_reply(record)
 
 
 @admin.put("/rollouts/{rollout_id}/exclusion", status_code=204)
-async def exclude_rollout(rollout_id: str, exclusion: Exclusion, shared: Shared) -> None:
+async def exclude_rollout(rollout_id: str, exclusion: Exclusion, shared: Shared, namespace: InNamespace = None) -> None:
     """Keep a rollout from consumers and from the formats for training. The first reason stands."""
-    job, number = await _find(rollout_id, shared)
+    job, number = await _find(rollout_id, namespace, shared)
     await shared.store.reader.exactly(job, [number])
     await shared.store.jobs.exclude_rollout(job, number, exclusion.reason)
 
 
 @reader.get("/rollouts/{rollout_id}/attempts", response_model=list[AttemptRecord])
-async def list_attempts(rollout_id: str, shared: Shared) -> Response:
+async def list_attempts(rollout_id: str, shared: Shared, namespace: InNamespace = None) -> Response:
     """Every attempt at the rollout's stages, oldest first."""
-    return json_reply(await shared.store.reader.attempts(*await _find(rollout_id, shared)))
+    job, number = await _find(rollout_id, namespace, shared)
+    return json_reply(await shared.store.reader.attempts(job, number))
 
 
 @reader.get("/rollouts/{rollout_id}/transcript", response_model=Transcript)
 async def get_transcript(rollout_id: str, shared: Shared, query: Annotated[TranscriptQuery, Query()]) -> Response:
     """One attempt as conversations, with each message once. It is what the dashboard shows."""
-    return json_reply(await read_transcript(shared.store.reader, *await _find(rollout_id, shared), query))
+    job, number = await _find(rollout_id, query.namespace, shared)
+    return json_reply(await read_transcript(shared.store.reader, job, number, query))
 
 
 @reader.get("/rollouts/{rollout_id}/artifacts/{name:path}", response_class=FileReply)
-async def get_artifact(rollout_id: str, name: str, shared: Shared) -> FileReply:
-    return FileReply(await shared.store.reader.artifact(*await _find(rollout_id, shared), name, "agent", "verifier"))
+async def get_artifact(rollout_id: str, name: str, shared: Shared, namespace: InNamespace = None) -> FileReply:
+    job, number = await _find(rollout_id, namespace, shared)
+    return FileReply(await shared.store.reader.artifact(job, number, name, "agent", "verifier"))
 
 
-async def _find(rollout_id: str, shared: Services) -> tuple[StoredJob, int]:
+async def _find(rollout_id: str, namespace: str | None, shared: Services) -> tuple[StoredJob, int]:
     job_id, number = parse_rollout_id(rollout_id)
-    return await shared.store.jobs.find(job_id), number
+    return await shared.store.jobs.find(job_id, namespace), number
 
 
 def _numbers(job: StoredJob, asked: RolloutIds) -> list[int]:

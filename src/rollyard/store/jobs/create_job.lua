@@ -1,7 +1,7 @@
--- Creates a job from field and value pairs, unless it exists. Returns its digest and its time of creation.
+-- Creates a job from field and value pairs, unless it exists. Returns its digest, namespace and time of creation.
 -- keys: job
 if redis.call('EXISTS', K.job) == 0 then
-  local time = redis.call('TIME')
-  redis.call('HSET', K.job, 'created_us', time[1] .. string.format('%06d', time[2]), unpack(ARGV))
+  local seconds, microseconds = unpack(redis.call('TIME'))
+  redis.call('HSET', K.job, 'created_us', string.format('%d%06d', seconds, microseconds), unpack(ARGV))
 end
-return redis.call('HMGET', K.job, 'digest', 'created_us')
+return redis.call('HMGET', K.job, 'digest', 'namespace', 'created_us')

@@ -16,6 +16,7 @@ from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts import metrics
 
 _CREATE = Script("jobs/create_job", when_full=False)
+_SET_NAMESPACE = Script("jobs/set_namespace")
 _CHANGE = Script("jobs/change_job")
 _STOP = Script("jobs/stop_job")
 _SWEEP = Script("jobs/sweep")
@@ -26,29 +27,48 @@ _PROBE_ROOM = Script("jobs/probe_room", when_full=False)
 _SWEEP_SIZE = 50
 _CACHE_SECONDS = 2
 _CACHE_SIZE = 1024
+_CANDIDATES_SHOWN = 10
 
 
 @dataclass(frozen=True)
 class StoredJob:
-    """What never changes about a job."""
+    """What never changes about a job, except that one with no namespace can be given one."""
 
     id: str
     name: str
+    namespace: str | None
     spec: JobSpec
     secret: bytes
     """Signs the job's keys and tokens, which therefore end with it."""
+
+    def check_namespace(self, namespace: str | None) -> None:
+        """For a job that was asked for by id. An id cannot be mistaken, so a job with no namespace always passes."""
+        if namespace and self.namespace and namespace != self.namespace:
+            message = f"job {self.id} is in namespace {self.namespace}, not {namespace}"
+            raise RollyardError(message, ErrorCode.NOT_FOUND)
 
 
 def missing_job(job: str) -> RollyardError:
     return RollyardError(f"there is no job {job!r}; `rollyard list` shows those there are", ErrorCode.NOT_FOUND)
 
 
+def _candidates(jobs: list[StoredJob]) -> str:
+    listed = []
+    for job in jobs[:_CANDIDATES_SHOWN]:
+        where = f"in namespace {job.namespace}" if job.namespace else "with no namespace"
+        listed.append(f"{job.id} {where}")
+    if len(jobs) > _CANDIDATES_SHOWN:
+        listed.append(f"and {len(jobs) - _CANDIDATES_SHOWN} more")
+    return ", ".join(listed)
+
+
 class Jobs:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, default_namespace: str | None) -> None:
         self._link = link
+        self._default_namespace = default_namespace
         self._cache: dict[str, tuple[float, StoredJob]] = {}
 
-    async def create(self, new: NewJob) -> None:
+    async def create(self, new: NewJob, namespace: str | None) -> None:
         spec = new.spec.model_copy(deep=True)
         if spec.tasks.inline is not None:
             spec.tasks.inline = []
@@ -66,38 +86,72 @@ class Jobs:
             "budget_verifier": spec.verifier.max_attempts if spec.verifier else 0,
             "budget_lost": spec.config.max_lost_attempts,
         }
+        if namespace:
+            fields["namespace"] = namespace
         pairs = [part for pair in fields.items() for part in pair]
-        stored_digest, created_us = await self._link.run(_CREATE, new.job_id, *pairs)
+        stored_digest, stored_namespace, created_us = await self._link.run(_CREATE, new.job_id, *pairs)
+        if namespace and stored_namespace and stored_namespace.decode() != namespace:
+            raise RollyardError(f"job {new.job_id} exists in another namespace", ErrorCode.CONFLICT)
         if stored_digest != digest:
             raise RollyardError(f"job {new.job_id} exists with another name or spec", ErrorCode.CONFLICT)
         await self._link.call("SADD", keys.ACTIVE_JOBS, new.job_id)
         await self._link.call("ZADD", keys.JOB_INDEX, 0, f"{new.name} {created_us.decode()} {new.job_id}")
 
+    async def set_namespace(self, job_id: str, namespace: str) -> None:
+        stored = await self._link.run(_SET_NAMESPACE, job_id, namespace)
+        self._cache.pop(job_id, None)
+        if stored and stored.decode() != namespace:
+            raise RollyardError(f"job {job_id} is in namespace {stored.decode()}, and cannot move", ErrorCode.CONFLICT)
+
     async def by_id(self, job_id: str) -> StoredJob | None:
         expires, job = self._cache.get(job_id, (0.0, None))
         if time.monotonic() < expires:
             return job
-        found = await self._link.fields(job_id, "job", ["name", "spec", "secret"])
+        found = await self._link.fields(job_id, "job", ["name", "namespace", "spec", "secret"])
         if not found:
             return None
-        job = StoredJob(job_id, found["name"].decode(), JobSpec.model_validate_json(found["spec"]), found["secret"])
+        job = StoredJob(
+            id=job_id,
+            name=found["name"].decode(),
+            namespace=found["namespace"].decode() if "namespace" in found else self._default_namespace,
+            spec=JobSpec.model_validate_json(found["spec"]),
+            secret=found["secret"],
+        )
         if len(self._cache) >= _CACHE_SIZE:
             self._cache.clear()
         self._cache[job_id] = (time.monotonic() + _CACHE_SECONDS, job)
         return job
 
-    async def find(self, name_or_id: str) -> StoredJob:
+    async def find(self, name_or_id: str, namespace: str | None) -> StoredJob:
+        """A name means the newest job of that name in the namespace. With no namespace, only one may have the name."""
         if JOB_ID.fullmatch(name_or_id) and (job := await self.by_id(name_or_id)):
+            job.check_namespace(namespace)
             return job
-        for entry in reversed(await self._named(name_or_id)):
-            if job := await self.indexed(entry):
-                return job
-        raise missing_job(name_or_id)
+        newest: dict[str | None, StoredJob] = {}
+        for job in await self._load_newest_first(await self._named(name_or_id)):
+            newest.setdefault(job.namespace, job)
+        candidates = list(newest.values())
+        if not candidates:
+            raise missing_job(name_or_id)
+        if namespace is None:
+            if len(candidates) == 1:
+                return candidates[0]
+            message = f"several namespaces have a job {name_or_id!r}; give a namespace, or an id"
+            raise RollyardError(f"{message}: {_candidates(candidates)}", ErrorCode.CONFLICT)
+        if namespace not in newest:
+            message = f"there is no job {name_or_id!r} in namespace {namespace}; jobs of that name elsewhere"
+            raise RollyardError(f"{message}: {_candidates(candidates)}", ErrorCode.NOT_FOUND)
+        return newest[namespace]
 
-    async def newest_first(self) -> list[StoredJob]:
-        entries = await self._link.call("ZRANGE", keys.JOB_INDEX, 0, -1)
-        entries.sort(key=lambda entry: entry.split()[1], reverse=True)
-        return [job for job in await asyncio.gather(*map(self.indexed, entries)) if job]
+    async def newest_first(self, namespace: str | None) -> list[StoredJob]:
+        """The jobs of one namespace, or else all."""
+        jobs = await self._load_newest_first(await self._link.call("ZRANGE", keys.JOB_INDEX, 0, -1))
+        return [job for job in jobs if namespace is None or job.namespace == namespace]
+
+    async def _load_newest_first(self, entries: list[bytes]) -> list[StoredJob]:
+        # An entry of the index is a job's name, its time of creation and its id.
+        ordered = sorted(entries, key=lambda entry: entry.split()[1], reverse=True)
+        return [job for job in await asyncio.gather(*map(self.indexed, ordered)) if job]
 
     async def counters(self, job_id: str, *names: str) -> list[int]:
         exists, *values = await self._link.call("HMGET", keys.key(job_id, "job"), "name", *names)

@@ -25,6 +25,7 @@ def record(
         "id": keys.rollout_id(job.id, rollout.number),
         "job": job.name,
         "job_id": job.id,
+        "namespace": job.namespace,
         "task_id": rollout.labels["task_id"],
         "group_id": rollout.labels["group_id"],
         "sample": rollout.sample,

@@ -7,7 +7,6 @@ from decimal import Decimal
 from rollyard.schemas.base import Stage
 from rollyard.schemas.jobs import Counts, Job, Phase, StageLoad, Usage
 from rollyard.schemas.records import Failure
-from rollyard.schemas.spec import JobSpec
 from rollyard.store.attempts.alarms import raised_alarm
 from rollyard.store.consumers.ledger import Ledger
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob, missing_job
@@ -31,7 +30,7 @@ class Statuses:
         if not pairs:
             raise missing_job(job.id)
         fields = {name.decode(): value.decode() for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
-        status = _from_fields(job.id, job.spec, fields, sizes)
+        status = _from_fields(job, fields, sizes)
         for name, ledger in sorted(zip(consumers[::2], map(Ledger.parse, consumers[1::2]), strict=True)):
             split = keys.split_key(ledger.split)
             counts = (int(fields.get(f"{counter}.{split}", 0)) for counter in ("started", "complete"))
@@ -61,7 +60,7 @@ def _stage_loads(sizes: list[int]) -> dict[Stage, StageLoad]:
     }
 
 
-def _from_fields(job_id: str, spec: JobSpec, fields: dict[str, str], sizes: list[int]) -> Job:
+def _from_fields(job: StoredJob, fields: dict[str, str], sizes: list[int]) -> Job:
     def count(name: str) -> int:
         return int(fields.get(name, 0))
 
@@ -75,9 +74,10 @@ def _from_fields(job_id: str, spec: JobSpec, fields: dict[str, str], sizes: list
     mean = float(Decimal(fields["reward_sum"]) / count("rewarded")) if count("rewarded") else math.nan
     phase = _phase(fields, counts)
     return Job(
-        job_id=job_id,
-        name=fields["name"],
-        spec=spec.model_copy(update={"parallelism": count("parallelism"), "suspend": bool(count("suspend"))}),
+        job_id=job.id,
+        name=job.name,
+        namespace=job.namespace,
+        spec=job.spec.model_copy(update={"parallelism": count("parallelism"), "suspend": bool(count("suspend"))}),
         phase=phase,
         message=fields.get("stop_message") or (_why_none_succeeded(fields) if phase == "Failed" else None),
         closed=bool(count("closed")),
