@@ -16,7 +16,8 @@ from rollyard.schemas.records import EnvStep, ModelCall
 from rollyard.store.summaries.totals import pass_at_k
 from tests.support.conversations import rollout_of
 from tests.support.jobs import Driver, http
-from tests.support.servers import free_port
+from tests.support.servers import ADMIN_KEY, free_port
+from tests.support.upstream import HELLO, ScriptedModel
 
 SCRIPT = """
 case "$ROLLYARD_INPUT" in *bad*) test -e mended || { echo "out of cheese"; exit 3; };; esac
@@ -38,6 +39,27 @@ def test_a_failure_is_found_and_its_task_is_retried(shell):
     shell.run(*shlex.split(out.splitlines()[-1])[1:], "--out", "again.jsonl")
     assert [(r["task_id"], r["reward"]) for r in shell.records("again.jsonl")] == [("1", 0), ("1", 1)]
     assert "nothing to retry" in shell.run("retry", "j", code=2)[1]
+
+
+async def test_a_retried_task_keeps_its_namespace_and_its_own_settings(shell, admin):
+    async with ScriptedModel().serving() as model:
+        await model.register(admin)
+        old = await Driver.start(admin, [{"is": "plain"}], close=False, model={"name": model.name})
+        await old.runner.set_namespace("team-a")
+        await admin.add_tasks(old.id, [{"is": "own"}], samples=3, sampling={"top_p": 0.5}, priority=7, split="test")
+        await old.runner.fail_job("no such image")
+
+        shell.write_job(samplesPerTask=2, model={"name": model.name})
+        shell.env |= {"ROLLYARD_URL": old.runner.url, "ROLLYARD_ADMIN_KEY": ADMIN_KEY}
+        new = Driver(admin, await admin.get_job(shell.json("retry", old.name, "job.yaml")["job_id"]))
+        rollouts = [(each.input["is"], each.split, each.namespace) for each in await new.rollouts()]
+        assert rollouts == [("plain", "train", "team-a")] * 2 + [("own", "test", "team-a")] * 3
+
+        first = await new.next()
+        assert first.rollout_id == f"{new.id}.2"
+        await http("POST", f"{new.runner.url}/v1/chat/completions", first.model_key, {"messages": HELLO})
+        assert (await admin.get_rollout(first.rollout_id)).steps[0].sampling == {"top_p": 0.5}
+        await admin.delete_job(new.id)
 
 
 def test_a_shell_completes_commands(shell):

@@ -61,6 +61,7 @@ class Scene:
             "fail": {"message": "no image"},
             "keys": {"scope": "runner"},
             "lookups": {"ids": [f"{self.job.id}.0"]},
+            "task-settings": {"ids": [f"{self.job.id}.0"]},
             "cancellations": {"ids": [f"{self.job.id}.4"]},
             "exclusion": {"reason": "leaked"},
             "batches": {"groups": 1, "split": "train", "max_staleness": 1, "max_unconsumed": 9, "straggler_seconds": 9},

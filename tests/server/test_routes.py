@@ -22,6 +22,7 @@ WHO_MAY = {
         "GET /v1/jobs/{job}/snapshot",
         "GET /v1/jobs/{job}/summary",
         "POST /v1/jobs/{job}/lookups",
+        "POST /v1/jobs/{job}/task-settings",
         "GET /v1/rollouts/{rollout_id}",
         "GET /v1/rollouts/{rollout_id}/attempts",
         "GET /v1/rollouts/{rollout_id}/transcript",

@@ -1,28 +1,38 @@
 """`rollyard retry`."""
 
+import asyncio
 import secrets
-from collections import defaultdict
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from rollyard.cli.output import note, report
 from rollyard.cli.server import Server
 from rollyard.cli.submit import create, without_source
 from rollyard.cli.summary import job_text
+from rollyard.client.asynchronous import AsyncRolloutStore
 from rollyard.client.blocking import RolloutStore
+from rollyard.client.runner import RunnerClient
 from rollyard.schemas.errors import RollyardError
-from rollyard.schemas.jobs import Job, Task
+from rollyard.schemas.jobs import Job, Task, TaskSettings
 from rollyard.schemas.spec import Metadata, RolloutJob
 from rollyard.tasks.jobfile import read_job_file
+
+
+class _FailedTask(NamedTuple):
+    task: Task
+    settings: TaskSettings
 
 
 def retry_job(server: Server, name: str, job_file: Path | None, as_json: bool) -> None:
     given = read_job_file(job_file) if job_file else None
     if given and server.is_cluster:
         server = server.for_manifest(given)
-    with server.store() as store:
+    with server.locate() as (url, key), RolloutStore(server.client(url, key)) as store:
         old = store.get_job(name)
         server = _beside(server, old, given)
-        if not (splits := _failed_tasks(store, old)):
+        failed = asyncio.run(_failed_tasks(server.client(url, key), old))
+        if not failed:
             raise RollyardError(f"no rollout of job {old.name} has failed, so there is nothing to retry")
         if not old.finished:
             note(f"warning: job {old.name} has not finished; only the tasks that have failed so far are retried")
@@ -31,12 +41,10 @@ def retry_job(server: Server, name: str, job_file: Path | None, as_json: bool) -
             # The old RolloutJob may still have the name. Elsewhere it is kept, for `run --resume` to find.
             manifest.metadata.name = f"{manifest.metadata.name[:52].rstrip('-.')}-retry-{secrets.token_hex(2)}"
         job_id = create(server, store, manifest)
-        for split, tasks in splits.items():
-            store.add_tasks(job_id, tasks.values(), split=split)
+        _add_again(store, job_id, old, failed)
         job = store.close_job(job_id)
     words = ("watch", job.name) if server.is_cluster else ("run", job_file or "JOB.yaml", "--resume")
-    count = sum(map(len, splits.values()))
-    text = f"Job {job_text(job)} has the failed tasks, {count:,} in all. Next:\n  {server.command(*words)}"
+    text = f"Job {job_text(job)} has the failed tasks, {len(failed):,} in all. Next:\n  {server.command(*words)}"
     report(as_json, job.model_dump(mode="json"), text)
 
 
@@ -49,13 +57,30 @@ def _beside(server: Server, old: Job, given: RolloutJob | None) -> Server:
     return server.in_namespace(old.namespace or server.namespace)
 
 
-def _failed_tasks(store: RolloutStore, job: Job) -> dict[str, dict[str, Task]]:
-    """By split, then by the group that each failed in."""
-    splits: defaultdict[str, dict[str, Task]] = defaultdict(dict)
-    for rollout in store.iter_rollouts(job.job_id, state="failed", steps=False):
-        task = Task(input=rollout.input, task_id=rollout.task_id, group_id=rollout.group_id)
-        splits[rollout.split][rollout.group_id] = task
-    return splits
+async def _failed_tasks(store: AsyncRolloutStore, job: Job) -> list[_FailedTask]:
+    """One for each group that had a failed rollout."""
+    async with store:
+        by_group = {each.group_id: each async for each in store.iter_rollouts(job.job_id, state="failed", steps=False)}
+        rollouts = list(by_group.values())
+        settings = await RunnerClient(store, job.job_id).task_settings([rollout.id for rollout in rollouts])
+    return [
+        _FailedTask(Task(input=rollout.input, task_id=rollout.task_id, group_id=rollout.group_id), own)
+        for rollout, own in zip(rollouts, settings, strict=True)
+    ]
+
+
+def _add_again(store: RolloutStore, job_id: str, old: Job, failed: list[_FailedTask]) -> None:
+    for settings, alike in groupby(failed, key=lambda each: each.settings):
+        # A task with no number of its own follows the new job's, which a changed job file may set.
+        samples = None if settings.samples == old.spec.samples_per_task else settings.samples
+        store.add_tasks(
+            job_id,
+            [each.task for each in alike],
+            samples=samples,
+            sampling=settings.sampling,
+            split=settings.split,
+            priority=settings.priority,
+        )
 
 
 def _manifest_of(job: Job) -> RolloutJob:

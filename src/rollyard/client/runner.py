@@ -1,9 +1,11 @@
-"""The calls that the operator and `rollyard run` make on a job's behalf. Not public API."""
+"""The calls that the operator and the commands make on a job's behalf. Not public API."""
 
 from typing import Protocol
 
+from rollyard.client.lookups import by_job
 from rollyard.client.transport import Transport, path
-from rollyard.schemas.jobs import Job, JobNamespace
+from rollyard.schemas.jobs import Job, JobNamespace, TaskSettings
+from rollyard.schemas.queries import RolloutIds
 from rollyard.schemas.runner import (
     MAX_BATCH,
     Heartbeat,
@@ -56,6 +58,15 @@ class RunnerClient:
     async def fail_job(self, message: str) -> Job:
         """End a job that cannot run. Its unfinished rollouts fail as `infrastructure`, with this message."""
         return await self._transport.fetch(Job, "POST", self._path("fail"), JobFailure(message=message))
+
+    async def task_settings(self, rollout_ids: list[str]) -> list[TaskSettings]:
+        """What each of these rollouts' tasks was added with."""
+        found: list[TaskSettings] = []
+        for _, ids in by_job(rollout_ids):
+            found += await self._transport.fetch(
+                list[TaskSettings], "POST", self._path("task-settings"), RolloutIds(ids=ids)
+            )
+        return found
 
     async def set_namespace(self, namespace: str) -> None:
         """Give the job a namespace, if it has none."""

@@ -127,6 +127,15 @@ class TaskBatch(Request):
     """Higher runs first."""
 
 
+class TaskSettings(Reply):
+    """What a task was added with, as in `TaskBatch`."""
+
+    samples: int
+    sampling: JsonObject
+    split: str
+    priority: int
+
+
 class AddedGroup(Reply):
     """The ids that `add_tasks` gave a task and its samples."""
 

@@ -6,6 +6,7 @@ from fastapi import Query, Response
 
 from rollyard.common import jsontext
 from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.jobs import TaskSettings
 from rollyard.schemas.queries import Exclusion, LookedUp, Lookup, ResultQuery, RolloutIds, RolloutQuery, Snapshot
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
 from rollyard.schemas.summary import Summary
@@ -17,6 +18,7 @@ from rollyard.server.transcripts import read_transcript
 from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.reading.queries import Page
 from rollyard.store.redis.keys import parse_rollout_id
+from rollyard.store.rollouts.stored import StoredRollout
 
 admin = router("rollouts", ADMIN)
 reader = router("rollouts", ADMIN, READ)
@@ -56,6 +58,22 @@ async def look_up_rollouts(found: NamedJob, asked: Lookup, shared: Shared) -> Re
     }
     records = [] if unfinished else await shared.store.reader.as_json(found, rollouts, steps=asked.steps)
     return json_reply(b'{"rollouts":[%b],"unfinished":%b}' % (b",".join(records), jsontext.dumps(unfinished)))
+
+
+@reader.post("/jobs/{job}/task-settings")
+async def look_up_task_settings(found: NamedJob, asked: RolloutIds, shared: Shared) -> list[TaskSettings]:
+    """What each of the given rollouts' tasks was added with, in the order asked."""
+    rollouts = await shared.store.reader.exactly(found, _numbers(found, asked))
+    await shared.store.reader.fill(found.id, rollouts, StoredRollout.label_fields)
+    return [
+        TaskSettings(
+            samples=rollout.state["size"],
+            sampling=rollout.labels.get("sampling", {}),
+            split=rollout.labels["split"],
+            priority=rollout.state["priority"],
+        )
+        for rollout in rollouts
+    ]
 
 
 @admin.post("/jobs/{job}/cancellations", status_code=204)
