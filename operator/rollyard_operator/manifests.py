@@ -119,6 +119,8 @@ def attempt_pod(owner: Owner, spec: JobSpec, lease: Lease, settings: Settings) -
         _add_setup(pod, lease, lease.setup, settings)
     if artifacts:
         _add_artifacts(pod_spec, lease, settings)
+    # The kubelet pulls and starts containers in order, and the agent must not run ahead of its sidecars.
+    pod_spec["containers"].sort(key=lambda container: container["name"] in (AGENT, COLLECTOR))
     return pod
 
 
@@ -185,6 +187,12 @@ def warm_pod(owner: Owner, spec: JobSpec, stage: Stage, identity: str, key: str,
         "ROLLYARD_WORKER_DRAIN_SECONDS": str(max(0, grace - _RELEASE_SECONDS) if isinstance(grace, int) else 0),
         "ROLLYARD_SCRATCH": _SCRATCH,
     }
+    # As native sidecars they start before the worker, and are not stopped until it has drained.
+    for sidecar in pod_spec["containers"]:
+        _append(pod_spec, "initContainers", sidecar | {"restartPolicy": "Always"})
+    sidecars = [init for init in pod_spec.get("initContainers", []) if init.get("restartPolicy") == "Always"]
+    if sidecars and pod_spec["shareProcessNamespace"]:
+        values["ROLLYARD_WORKER_SIDECARS"] = str(len(sidecars))
     if limit := spec.pool_of(stage).replace_after_attempts:
         values["ROLLYARD_WORKER_MAX_ATTEMPTS"] = str(limit)
     _append(agent, "volumeMounts", _volume(pod_spec, _SCRATCH, emptyDir={}))
@@ -201,9 +209,6 @@ def warm_pod(owner: Owner, spec: JobSpec, stage: Stage, identity: str, key: str,
         "command": _literal(command),
         "env": [variable for variable in agent.get("env", []) if variable["name"] not in values] + _variables(values),
     }
-    # As native sidecars they are restarted when they crash, and are not stopped until the worker has drained.
-    for sidecar in pod_spec["containers"]:
-        _append(pod_spec, "initContainers", sidecar | {"restartPolicy": "Always"})
     pod_spec["containers"] = [agent]
     return pod
 

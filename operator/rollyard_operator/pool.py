@@ -1,7 +1,6 @@
 """Process and Session isolation: one stage's warm pods. They lease for themselves; this only keeps them alive."""
 
 import asyncio
-import math
 import time
 import uuid
 
@@ -67,7 +66,7 @@ class Pool(Runner):
         return self._pods.of_stages(self._stage)
 
     def _ended(self) -> dict[str, Ending]:
-        endings = {name: verdicts.own_ending(pod, math.inf, time.time()) for name, pod in self._own().items()}
+        endings = {name: _ending(pod) for name, pod in self._own().items()}
         return {name: ending for name, ending in endings.items() if ending}
 
     async def _read_endings(self, ended: dict[str, Ending]) -> None:
@@ -165,3 +164,11 @@ def _progress(pod: JsonObject) -> tuple[bool, bool, float]:
     """The pods that are furthest along are the last to go."""
     age = -verdicts.timestamp(pod["metadata"]["creationTimestamp"])
     return verdicts.has_started(pod), "nodeName" in pod["spec"], age
+
+
+def _ending(pod: JsonObject) -> Ending | None:
+    """A pod is replaced when a sidecar dies, since attempts may depend on what that one held."""
+    own = verdicts.own_ending(pod, math.inf, time.time())
+    if own and own.exit_code == 0:
+        return own
+    return verdicts.sidecar_failure(pod) or own

@@ -1,5 +1,6 @@
 """Pure readings of a pod's status: is it over, how did it end, and what keeps it from starting."""
 
+import math
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
@@ -14,6 +15,8 @@ NOT_STARTED = "the command could not start"
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 # Kubernetes rounds a container's times down to the second.
 _ROUNDING_SECONDS = 1
+# How a program ends that is asked to stop, and does, or is then killed.
+_STOPPED_EXIT_CODES = (0, 137, 143)
 _MESSAGE_BYTES, _POD_MESSAGE_BYTES = 4 << 10, 12 << 10
 
 
@@ -49,12 +52,54 @@ def is_over(pod: JsonObject) -> bool:
 
 
 def ending_of(pod: JsonObject, *, allowed_seconds: float, now: float) -> Ending | None:
-    """None while the `agent` container has yet to start or finish. Sidecars have no say."""
+    """None while the `agent` container has yet to start or finish."""
     # Even with exit code 0: a program that obeyed SIGTERM did not finish its work.
     if cause := disruption(pod):
         return Ending("lost", cause)
     end = own_ending(pod, allowed_seconds, now)
-    return end and (_setup_failure(pod, end) or end)
+    if end and end.ending == "lost":
+        return end
+    return sidecar_failure(pod) or (end and (_setup_failure(pod, end) or end))
+
+
+def sidecar_failure(pod: JsonObject) -> Ending | None:
+    """A sidecar that was not there for all of the `agent` container's run."""
+    agent = _states(pod).get(AGENT, {})
+    run = agent.get("running") or agent.get("terminated") or {}
+    if not run.get("startedAt"):
+        return None
+    ordinary = _plain_init_containers(pod)
+    native = [init for init in pod["status"].get("initContainerStatuses", []) if init["name"] not in ordinary]
+    plain = [status for status in pod["status"]["containerStatuses"] if status["name"] not in (AGENT, COLLECTOR)]
+    for sidecar in native + plain:
+        name, state = sidecar["name"], sidecar.get("state", {})
+        last_state = sidecar.get("lastState", {})
+        lives = [each["terminated"] for each in (state, last_state) if "terminated" in each]
+        for ended in lives:
+            is_back = "waiting" not in state and ended is not state.get("terminated")
+            if _died_during(run, ended, native=sidecar in native, is_back=is_back):
+                code = ended["exitCode"]
+                how = "ran out of memory" if ended.get("reason") == "OOMKilled" else f"exited with code {code}"
+                return Ending("lost", f"sidecar {name} {how}", exit_code=code, container=name)
+        waiting = state.get("waiting", {})
+        if not lives and (reason := waiting.get("reason")) and reason not in _ORDINARY_WAITS:
+            return Ending("lost", f"sidecar {name} could not start: {waiting.get('message', reason)}")
+    return None
+
+
+def _died_during(run: JsonObject, ended: JsonObject, *, native: bool, is_back: bool) -> bool:
+    """Whether a sidecar that has `ended` was missed by the agent's `run`."""
+    finished = timestamp(run["finishedAt"]) if run.get("finishedAt") else math.inf
+    if not ended.get("finishedAt") or (died := timestamp(ended["finishedAt"])) > finished:
+        return False
+    if not native:
+        # It may have had one thing to do.
+        return bool(ended["exitCode"])
+    if is_back and died < timestamp(run["startedAt"]):
+        return False
+    # Kubernetes stops a native sidecar once the agent has ended, which may be in the same second.
+    was_stopped = died == finished and ended["exitCode"] in _STOPPED_EXIT_CODES and ended.get("reason") != "OOMKilled"
+    return not was_stopped
 
 
 def has_collector(pod: JsonObject) -> bool:

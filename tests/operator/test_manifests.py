@@ -43,7 +43,7 @@ def pod(job=None, **lease):
 def test_a_template_passes_through_except_for_what_an_attempt_needs():
     job = spec(podTemplate=copy.deepcopy(TEMPLATE))
     made = pod(job)
-    agent, sidecar = made["spec"]["containers"]
+    sidecar, agent = made["spec"]["containers"]
     assert job.pod_template == TEMPLATE
     assert (made["spec"]["futureField"], made["spec"]["restartPolicy"], sidecar["image"]) == (1, "Never", "side")
     assert made["metadata"]["labels"].items() >= {"team": "rl", "rollyard.dev/job-id": "uid"}.items()
@@ -109,5 +109,6 @@ def test_a_warm_pod_has_time_to_drain_and_keeps_its_sidecars_until_then():
     (agent,), (sidecar,) = made["containers"], made["initContainers"]
     env = {each["name"]: each.get("value") for each in agent["env"]}
     assert (agent["command"], env["PRICE"], sidecar["restartPolicy"]) == (["x"], "$$5", "Always")
+    assert env["ROLLYARD_WORKER_SIDECARS"] == "1"
     assert made["terminationGracePeriodSeconds"] > int(env["ROLLYARD_WORKER_DRAIN_SECONDS"]) == 600
     assert "the-admin-key" not in str(made)

@@ -70,7 +70,7 @@ def test_endings(seen, ending, cause):
 
 def test_the_timeout_counts_from_the_containers_start():
     assert judged(pod(WAITING), second=999) is None
-    assert judged(pod(RUNNING, sidecar=ended(1)), second=10.9) is None
+    assert judged(pod(RUNNING, sidecar=ended(0)), second=10.9) is None
     assert judged(pod(RUNNING), second=11.1).ending == "timeout"
 
 
@@ -134,3 +134,34 @@ def test_an_ending_waits_for_the_collector():
     assert after(RUNNING) is None
     assert after(ended(0)) == judged(pod(ended(0)))
     assert (after(ended(0, message="too big")).message, after(ended(1)).ending) == ("too big", "lost")
+
+
+NO_IMAGE = {"waiting": {"reason": "ErrImagePull", "message": "manifest unknown"}}
+BEFORE = {"terminated": {"exitCode": 1, "finishedAt": "2029-12-31T23:59:59Z"}}
+
+
+@pytest.mark.parametrize(
+    ("native", "agent", "state", "last_state", "cause"),
+    [
+        (False, RUNNING, NO_IMAGE, {}, "sidecar side could not start: manifest unknown"),
+        (False, ended(0), NO_IMAGE, {}, "sidecar side could not start: manifest unknown"),
+        (False, RUNNING, BEFORE, {}, "sidecar side exited with code 1"),
+        (False, ended(0), ended(2), {}, "sidecar side exited with code 2"),
+        (False, ended(1), ended(137, 3, reason="OOMKilled"), {}, "sidecar side ran out of memory"),
+        (False, ended(0), ended(0, 1), {}, None),
+        (False, ended(0), ended(1, 6), {}, None),
+        (True, ended(0), RUNNING, ended(0, 3), "sidecar side exited with code 0"),
+        (True, RUNNING, {"waiting": {"reason": "CrashLoopBackOff"}}, BEFORE, "sidecar side exited with code 1"),
+        (True, ended(0), ended(1), {}, "sidecar side exited with code 1"),
+        (True, ended(0), ended(143, 8), ended(1, 2), "sidecar side exited with code 1"),
+        (True, ended(0), ended(143, 8), BEFORE, None),
+        (True, ended(0), RUNNING, BEFORE, None),
+        (True, ended(0), ended(143), {}, None),
+        (True, ended(0), ended(1, 6), {}, None),
+    ],
+)
+def test_an_attempt_is_lost_if_a_sidecar_was_missing_for_any_of_its_run(native, agent, state, last_state, cause):
+    seen = pod(agent)
+    statuses = seen["status"].setdefault("initContainerStatuses" if native else "containerStatuses", [])
+    statuses.append({"name": "side", "state": state, "lastState": last_state})
+    assert (judged(seen).ending, judged(seen).message) == ("lost" if cause else "exited", cause)

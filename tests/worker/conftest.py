@@ -111,7 +111,12 @@ def settings():
 
 
 @pytest.fixture
-def worker(scripted, python, settings, tmp_path):
+def launcher():
+    return []
+
+
+@pytest.fixture
+def worker(scripted, python, settings, launcher, tmp_path):
     (tmp_path / "worker.pyz").write_bytes(build_zipapp())
     (tmp_path / "scratch").mkdir()
     env = {
@@ -124,7 +129,7 @@ def worker(scripted, python, settings, tmp_path):
         "ROLLYARD_SCRATCH": str(tmp_path / "scratch"),
     } | {f"ROLLYARD_WORKER_{name}": value for name, value in settings.items()}
     # -S: without site-packages, as in an image that has nothing of ours.
-    command = [python, "-S", "worker.pyz"]
+    command = [*launcher, python, "-S", "worker.pyz"]
     with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True) as process:
         yield process
         scripted.outage = None

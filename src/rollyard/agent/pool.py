@@ -32,7 +32,7 @@ _HARMFUL_STALL_SECONDS = 0.5
 
 def run_pool(agent: Agent) -> None:
     worker = Worker()
-    executor = SessionExecutor(agent, Site(worker.url, Groups()), worker.retire)
+    executor = SessionExecutor(agent, Site(worker.url, Groups(), worker.surroundings), worker.retire)
     worker.run(executor)
     if executor.retiring_because:
         # An orderly exit could wait for ever on what is stuck.

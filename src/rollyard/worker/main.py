@@ -4,6 +4,7 @@ ROLLYARD_URL, ROLLYARD_JOB_ID, ROLLYARD_WORKER_KEY   the server, the job and a k
 ROLLYARD_WORKER_SLOTS           optional: attempts at once
 ROLLYARD_WORKER_MAX_ATTEMPTS    optional: exit with 0 after this many
 ROLLYARD_WORKER_DRAIN_SECONDS   optional: after SIGTERM, let attempts run for this long, and exit with 0
+ROLLYARD_WORKER_SIDECARS        optional: how many containers of its pod must stay running
 ROLLYARD_SCRATCH      optional: where attempts' folders go
 ROLLYARD_JOURNAL_FD   optional: an open file, which gets an empty line, and then each attempt's id before it starts
 """
@@ -23,6 +24,8 @@ from .api import JobApi, RefusedError
 from .family import Families
 from .loop import Executor, Lease, LeaseLoop, Report
 from .processes import ProcessExecutor
+from .sidecars import Sidecars
+from .surroundings import Surroundings
 from .workspace import Site
 
 _REQUIRED = ("ROLLYARD_URL", "ROLLYARD_JOB_ID", "ROLLYARD_WORKER_KEY")
@@ -32,7 +35,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     worker, families = Worker(), Families()
-    worker.run(ProcessExecutor(Site(worker.url, families)), reap=families.reap)
+    worker.run(ProcessExecutor(Site(worker.url, families, worker.surroundings)), reap=families.reap)
 
 
 class Worker:
@@ -52,11 +55,13 @@ class Worker:
         self._drain_seconds = _setting("ROLLYARD_WORKER_DRAIN_SECONDS", 0)
         self._journal = _setting("ROLLYARD_JOURNAL_FD", 0)
         self._interrupted = False
+        self.surroundings = Surroundings(Sidecars(_setting("ROLLYARD_WORKER_SIDECARS", 0) or 0), self.retire)
 
     def run(self, executor: Executor, reap: Callable[[], None] | None = None) -> None:
-        if self._journal is not None:
-            executor = _Journaled(executor, self._journal)
-        self._loop = LeaseLoop(self._api, executor, slots=self._slots, limit=self._limit)
+        self._exit_if_a_sidecar_failed()
+        outermost = self.surroundings if self._journal is None else _Journaled(self.surroundings, self._journal)
+        self._loop = LeaseLoop(self._api, outermost, slots=self._slots, limit=self._limit)
+        self.surroundings.watch(executor)
         handlers: dict[int, Callable[[], None]] = dict.fromkeys(_STOP_SIGNALS, self._interrupt)
         if self._drain_seconds is not None:
             handlers[signal.SIGTERM] = lambda: self._loop.stop(self._drain_seconds or 0)
@@ -69,10 +74,15 @@ class Worker:
             sys.exit(str(error))
         if self._interrupted:
             sys.exit("a signal stopped the worker before the job had finished")
+        self._exit_if_a_sidecar_failed()
 
     def retire(self) -> None:
         """Lease no more, so that `run` returns once the attempts have ended."""
         self._loop.stop(math.inf)
+
+    def _exit_if_a_sidecar_failed(self) -> None:
+        if self.surroundings.sidecar_failure:
+            sys.exit(f"the worker has stopped, because {self.surroundings.sidecar_failure}")
 
     def _interrupt(self) -> None:
         self._interrupted = True

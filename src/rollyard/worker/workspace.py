@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import shutil
-import tempfile
 import time
 from pathlib import Path
 
@@ -14,15 +13,16 @@ from .contract import attempt_environment
 from .family import Groups
 from .loop import Lease, Report
 from .programs import Switch, run_program
+from .surroundings import Surroundings
 
 
 class Site:
     """What attempts share. Programs get this process's working directory, and its environment less our variables."""
 
-    def __init__(self, url: str, groups: Groups) -> None:
+    def __init__(self, url: str, groups: Groups, surroundings: Surroundings) -> None:
         self.url = url
         self.groups = groups
-        self.scratch = os.environ.get("ROLLYARD_SCRATCH")
+        self.surroundings = surroundings
         self.inherited = {name: value for name, value in os.environb.items() if not name.startswith(b"ROLLYARD_")}
 
 
@@ -97,10 +97,11 @@ class Workspace:
 
     def remove(self) -> None:
         if self._made:
+            self._site.surroundings.look()
             shutil.rmtree(self._made, ignore_errors=True)
 
     def _folder(self) -> Path:
         if not self._made:
-            self._made = Path(tempfile.mkdtemp(prefix="attempt-", dir=self._site.scratch))
+            self._made = self._site.surroundings.disk.make_folder(self._lease["id"])
             (self._made / "artifacts").mkdir()
         return self._made
