@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from rollyard import AsyncRolloutStore, Model
-from tests.support.jobs import VERIFIER, Driver
+from tests.support.jobs import VERIFIER, Driver, http
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess, chosen_redis
 
 LEASE_SECONDS = 3
@@ -79,6 +79,21 @@ async def test_a_full_redis_lets_work_finish_and_starts_no_agent(own, store):
     finally:
         own[0].client.config_set("maxmemory", 0)
     assert (await job.next()).sample == 1
+
+
+async def test_a_job_says_when_redis_has_no_room_for_its_tasks(own, store):
+    job = await Driver.start(store, close=False)
+    url, tasks = f"{job.runner.url}/v1/jobs/{job.id}/tasks", {"tasks": [{"input": {"q": "x" * 4_000_000}}]}
+    # Redis is not full, but would be with these tasks.
+    own[0].client.config_set("maxmemory", own[0].client.info("memory")["used_memory"] + 2_000_000)
+    try:
+        status, refusal = await http("POST", url, ADMIN_KEY, tasks)
+        assert (status, refusal["error"]["message"]) == (503, (await job.status()).message)
+        assert "no room for more of this job's tasks" in refusal["error"]["message"]
+    finally:
+        own[0].client.config_set("maxmemory", 0)
+    assert (await http("POST", url, ADMIN_KEY, tasks))[0] == 200
+    assert (await job.status()).message is None
 
 
 def test_data_of_a_newer_format_is_refused(tmp_path):

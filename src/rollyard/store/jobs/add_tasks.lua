@@ -52,5 +52,6 @@ for i = 5, #ARGV, 4 do
   end
   table.insert(placed, entry)
 end
+redis.call('HDEL', K.job, 'tasks_refused')
 wake('work')
 return placed

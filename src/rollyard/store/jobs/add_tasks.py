@@ -12,13 +12,20 @@ from rollyard.schemas.jobs import AddedGroup, Task, TaskBatch
 from rollyard.schemas.rows import row_fields
 from rollyard.store.jobs.lifecycle import StoredJob, missing_job
 from rollyard.store.redis import keys
-from rollyard.store.redis.link import Link
+from rollyard.store.redis.link import Link, RedisFullError
 from rollyard.store.redis.scripts import Script
 
 _ADD = Script("jobs/add_tasks", when_full=False)
+_MARK = Script("upkeep/mark_job")
 _MAX_SPLITS = 1000
 _CHUNK_ROLLOUTS = 250
 _CHUNK_BYTES = 1 << 20
+
+NO_ROOM_FOR_TASKS = (
+    "Redis is full: it has no room for more of this job's tasks, which it must hold until they have run. "
+    "Raise its maxmemory (in the chart, redis.resources.limits.memory), delete finished jobs, "
+    "or delete this job and split its tasks among smaller ones"
+)
 
 
 class _Prepared(NamedTuple):
@@ -35,7 +42,12 @@ async def add_groups(link: Link, job: StoredJob, batch: TaskBatch) -> list[Added
     for chunk in _chunks([_prepare(job, batch, task, samples) for task in batch.tasks], samples):
         arguments = [part for task in chunk for part in (task.group_id, task.digest, task.labels, task.row)]
         options = samples, batch.priority, keys.split_key(batch.split), _MAX_SPLITS
-        verdict, *entries = await link.run(_ADD, job.id, *options, *arguments)
+        try:
+            verdict, *entries = await link.run(_ADD, job.id, *options, *arguments)
+        except RedisFullError:
+            # For the job's message. Redis counts the request itself as memory, so it may not look full afterwards.
+            await link.run(_MARK, job.id, "tasks_refused", 1)
+            raise RollyardError(NO_ROOM_FOR_TASKS, ErrorCode.UNAVAILABLE) from None
         if verdict == b"splits":
             raise RollyardError(f"job {job.name} has reached the limit of {_MAX_SPLITS:,} splits", ErrorCode.TOO_LARGE)
         if verdict == b"missing":

@@ -36,7 +36,7 @@ _PASSING = (
 
 class RedisFullError(RollyardError):
     def __init__(self) -> None:
-        advice = "new work waits until you delete finished jobs or raise its maxmemory"
+        advice = "new work waits until you raise its maxmemory or delete jobs, whose queued tasks take room too"
         super().__init__(f"Redis is full: {advice}", ErrorCode.UNAVAILABLE)
 
 

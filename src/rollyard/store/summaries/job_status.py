@@ -9,6 +9,7 @@ from rollyard.schemas.jobs import Counts, Job, Phase, StageLoad, Usage
 from rollyard.schemas.records import Failure
 from rollyard.store.attempts.alarms import raised_alarm
 from rollyard.store.consumers.ledger import Ledger
+from rollyard.store.jobs.add_tasks import NO_ROOM_FOR_TASKS
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob, missing_job
 from rollyard.store.models.registry import Registry
 from rollyard.store.reading.records import moment
@@ -36,7 +37,8 @@ class Statuses:
             counts = (int(fields.get(f"{counter}.{split}", 0)) for counter in ("started", "complete"))
             status.consumers[name.decode()] = ledger.status(*counts)
         if not status.finished:
-            status.message = status.message or await self._obstacle(job) or raised_alarm(fields)
+            tasks_refused = "tasks_refused" in fields and not status.closed
+            status.message = status.message or await self._obstacle(job, tasks_refused) or raised_alarm(fields)
         if "archive_error" in fields:
             problem = f"rollouts cannot be archived: {fields['archive_error']}"
             status.message = f"{status.message}; {problem}" if status.message else problem
@@ -47,9 +49,11 @@ class Statuses:
         replies = await asyncio.gather(*(self._link.run(_READ, job_id.decode()) for job_id in active))
         return [_stage_loads(sizes) for _, sizes, _ in replies]
 
-    async def _obstacle(self, job: StoredJob) -> str | None:
+    async def _obstacle(self, job: StoredJob, tasks_refused: bool) -> str | None:
         if (use := job.spec.model) and not await self._registry.get(use.name):
             return f"model {use.name!r} is not registered; add it with `rollyard model add` or Helm's `models`"
+        if tasks_refused:
+            return NO_ROOM_FOR_TASKS
         return str(RedisFullError()) if await self._jobs.is_full(job.id) else None
 
 
