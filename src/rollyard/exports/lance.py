@@ -15,6 +15,7 @@ from rollyard.schemas.records import ModelCall, Rollout
 from rollyard.sequences import unfit
 
 _GRADE = {"job", "namespace", "task_id", "sample", "split", "state", "stop_reason", "error", "output", "metrics"}
+_MAX_TOKEN_ID = 2**31 - 1
 
 
 def write_lance(rollouts: Iterable[Rollout], folder: Path) -> Written:
@@ -80,6 +81,8 @@ def _message_row(message: Message, conversation_index: int, tools: list[JsonObje
     if not call.trainable:
         return row | {"exclude_reason": call.untrainable_reason}
     prompt, completion = call.prompt_token_ids or [], call.completion_token_ids or []
+    if any(not 0 <= token_id <= _MAX_TOKEN_ID for token_id in prompt + completion):
+        return row | {"exclude_reason": "a token id is outside the range that lance-context stores"}
     return row | {
         "input_tokens": prompt,
         "num_input_tokens": len(prompt),
