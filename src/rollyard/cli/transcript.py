@@ -40,7 +40,8 @@ def say_rollout(rollout: Rollout, attempts: list[AttemptRecord]) -> None:
         for number, step in enumerate(rollout.steps, 1)
         if not isinstance(step, ModelCall)
     ]
-    if others := others + [("Not shown", "model_call", problem) for problem in problems]:
+    others += [("Not shown", "model_call", problem) for problem in problems]
+    if others:
         say()
         say_table(others)
     if rollout.error:
@@ -60,7 +61,9 @@ def _title(attempt: AttemptRecord) -> str:
 
 
 def _outcome(attempt: AttemptRecord) -> str:
-    return cause(attempt.error) if attempt.error else "ended" if attempt.ended_at else "running"
+    if attempt.error:
+        return cause(attempt.error)
+    return "ended" if attempt.ended_at else "running"
 
 
 def _heading(message: Message) -> str:
@@ -77,10 +80,18 @@ def _lines(message: Message) -> Iterator[str]:
     if reasoning := message.chat.get("reasoning_content"):
         yield f"(reasoning) {reasoning}"
     content = message.chat["content"]
-    for part in content if isinstance(content, list) else [content] * bool(content):
-        yield as_text(part.get("text", f"({part.get('type')})") if isinstance(part, dict) else part)
+    if isinstance(content, list):
+        yield from map(_part_text, content)
+    elif content:
+        yield _part_text(content)
     for call in message.chat.get("tool_calls", ()):
         yield f"(calls) {call['function']['name']} {as_text(call['function']['arguments'])}"
+
+
+def _part_text(part: Any) -> str:
+    if not isinstance(part, dict):
+        return as_text(part)
+    return as_text(part["text"]) if "text" in part else f"({part.get('type')})"
 
 
 def _brief(value: Any) -> str:

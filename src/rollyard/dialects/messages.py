@@ -21,7 +21,8 @@ _ERRORS = {
 
 
 def from_upstream(request: JsonObject, reply: JsonObject) -> JsonObject:
-    choice, usage = reply["choices"][0], Usage.of(reply)
+    choice = reply["choices"][0]
+    usage = Usage.of(reply)
     turn = Turn.sampled(choice)
     reason, sequence = _stop(request, choice, turn)
     return {
@@ -64,7 +65,8 @@ def _blocks(turn: Turn) -> Iterator[JsonObject]:
 
 
 def _input(arguments: str) -> JsonObject:
-    return {RAW_ARGUMENTS: arguments} if (parsed := as_object(arguments)) is None else parsed
+    parsed = as_object(arguments)
+    return {RAW_ARGUMENTS: arguments} if parsed is None else parsed
 
 
 def to_events(request: JsonObject, reply: JsonObject) -> bytes:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollyard.dialects.turns import SAMPLING, ToolCall, Turn, content, function_choice, function_tool
-from rollyard.dialects.wire import expect, objects, only, pick, refusal, text_at
+from rollyard.dialects.wire import expect, objects, only, pick, refusal, text_at, without_nulls
 from rollyard.schemas.base import JsonObject
 
 # A tool's input must be an object here, and a model may write anything. This key carries what it wrote.
@@ -44,7 +44,7 @@ def to_upstream(request: JsonObject) -> JsonObject:
     }
     if messages and messages[-1]["role"] == "assistant":
         upstream |= {"continue_final_message": True, "add_generation_prompt": False}
-    return pick(upstream, upstream)
+    return without_nulls(upstream)
 
 
 def _messages(request: JsonObject) -> Iterator[JsonObject]:
@@ -52,7 +52,8 @@ def _messages(request: JsonObject) -> Iterator[JsonObject]:
         yield {"role": "system", "content": _content(system, "system")}
     for where, message in objects(request.get("messages"), "messages"):
         role = only(message, where, ("role", "content")).get("role")
-        given, at = message.get("content"), f"{where}.content"
+        given = message.get("content")
+        at = f"{where}.content"
         if role == "assistant":
             yield assistant_message(given, at)
         elif role == "user":
@@ -140,7 +141,11 @@ def _tools(request: JsonObject) -> JsonObject:
         raise refusal(f"a `tool_choice` of type `{kind}`", "use auto, any, none or tool")
     if not tools and kind in (None, "auto", "none"):
         return {}  # Engines refuse tool settings that come without tools.
-    choice = function_choice(text_at(given, "name", "tool_choice")) if kind == "tool" else kind and _TOOL_CHOICES[kind]
+    choice: JsonObject | str | None = None
+    if kind == "tool":
+        choice = function_choice(text_at(given, "name", "tool_choice"))
+    elif kind:
+        choice = _TOOL_CHOICES[kind]
     parallel = False if given.get("disable_parallel_tool_use") else None
     return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
 

@@ -13,7 +13,8 @@ _TOOL_DEFAULTS: JsonObject = {"tools": [], "tool_choice": "auto", "parallel_tool
 
 
 def from_upstream(request: JsonObject, reply: JsonObject) -> JsonObject:
-    choice, usage = reply["choices"][0], Usage.of(reply)
+    choice = reply["choices"][0]
+    usage = Usage.of(reply)
     reason = _INCOMPLETE.get(choice.get("finish_reason"))
     status = "incomplete" if reason else "completed"
     return {

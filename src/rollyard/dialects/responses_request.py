@@ -3,7 +3,7 @@
 from typing import Any
 
 from rollyard.dialects.turns import SAMPLING, ToolCall, Turn, content, function_choice, function_tool
-from rollyard.dialects.wire import expect, objects, only, pick, refusal, text_at, without
+from rollyard.dialects.wire import expect, objects, only, pick, refusal, text_at, without, without_nulls
 from rollyard.schemas.base import JsonObject
 
 _TRANSLATED = (
@@ -60,7 +60,7 @@ def to_upstream(request: JsonObject) -> JsonObject:
         **_tools(request),
         **_logprobs(request),
     }
-    return pick(upstream, upstream)
+    return without_nulls(upstream)
 
 
 def chat_messages(items: Any) -> list[JsonObject]:
@@ -77,12 +77,17 @@ def chat_messages(items: Any) -> list[JsonObject]:
             messages.append({"role": _ROLES[role], "content": _content(item.get("content"), f"{where}.content")})
         else:
             turn = messages[-1] if messages else None
-            if not isinstance(turn, Turn) or (
-                kind != "function_call" and (turn.text or turn.refusal) and not turn.calls
-            ):
-                messages.append(turn := Turn())
+            if not isinstance(turn, Turn) or _starts_another(turn, kind):
+                turn = Turn()
+                messages.append(turn)
             _add(turn, kind, item, where)
     return [message.message() if isinstance(message, Turn) else message for message in messages]
+
+
+def _starts_another(turn: Turn, kind: str) -> bool:
+    """A reply that has spoken and called no tool can go on only with a call."""
+    has_spoken = bool(turn.text or turn.refusal)
+    return has_spoken and not turn.calls and kind != "function_call"
 
 
 def _add(turn: Turn, kind: str, item: JsonObject, where: str) -> None:

@@ -64,7 +64,11 @@ def text_at(source: JsonObject, name: str, where: str) -> str:
 
 def objects(value: Any, where: str) -> list[tuple[str, JsonObject]]:
     """Each object of a list, after its place in the request."""
-    return [(f"{where}[{n}]", expect(item, dict, f"{where}[{n}]")) for n, item in enumerate(expect(value, list, where))]
+    found = []
+    for position, item in enumerate(expect(value, list, where)):
+        place = f"{where}[{position}]"
+        found.append((place, expect(item, dict, place)))
+    return found
 
 
 def only(source: Any, where: str, known: Collection[str]) -> JsonObject:
@@ -78,6 +82,10 @@ def only(source: Any, where: str, known: Collection[str]) -> JsonObject:
 
 def pick(source: JsonObject, names: Iterable[str]) -> JsonObject:
     return {name: source[name] for name in names if source.get(name) is not None}
+
+
+def without_nulls(source: JsonObject) -> JsonObject:
+    return {name: value for name, value in source.items() if value is not None}
 
 
 def without(source: JsonObject, *names: str) -> JsonObject:

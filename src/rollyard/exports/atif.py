@@ -19,7 +19,8 @@ _SOURCES = {"assistant": "agent", "system": "system", "developer": "system"}
 
 
 def write_atif(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
-    tally, count = Tally(), 0
+    tally = Tally()
+    count = 0
     for trajectory in _trajectories(rollouts, tally):
         file.write(jsontext.dumps(trajectory) + b"\n")
         count += 1
@@ -27,7 +28,8 @@ def write_atif(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
 
 
 def write_tunix(rollouts: Iterable[Rollout], folder: Path) -> Written:
-    tally, count = Tally(), 0
+    tally = Tally()
+    count = 0
     for trajectory in _trajectories(rollouts, tally):
         home = folder / f"traj_{trajectory['trajectory_id']}"
         home.mkdir()
@@ -61,12 +63,15 @@ def _trajectories(rollouts: Iterable[Rollout], tally: Tally) -> Iterator[JsonObj
 
 
 def _trajectory(rollout: Rollout, index: int, steps: list[JsonObject], tools: list[JsonObject]) -> JsonObject:
+    agent: JsonObject = {"name": rollout.job, "version": rollout.job_id}
+    if tools:
+        agent["tool_definitions"] = tools
     return {
         "schema_version": "ATIF-v1.7",
         "session_id": rollout.id,
         # Tunix finds no folder whose name has any other character.
         "trajectory_id": re.sub(r"[^A-Za-z0-9-]", "_", f"{rollout.id}_{index}"),
-        "agent": {"name": rollout.job, "version": rollout.job_id} | ({"tool_definitions": tools} if tools else {}),
+        "agent": agent,
         "steps": [{"step_id": number} | step for number, step in enumerate(steps, 1)],
         "extra": rollout.model_dump(include=_EXTRA),
     }

@@ -17,6 +17,7 @@ def batches(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
         total += size(item) + _OVERHEAD_BYTES
         if total >= BATCH_BYTES:
             yield batch
-            batch, total = [], 0
+            batch = []
+            total = 0
     if batch:
         yield batch

@@ -26,7 +26,8 @@ def write_lance(rollouts: Iterable[Rollout], folder: Path) -> Written:
             f"the lance format needs the `lance` extra ({error}); run `pip install '.[lance]'` in Rollyard's checkout"
         ) from None
 
-    tally, count = Tally("flagged as not for training"), 0
+    tally = Tally("flagged as not for training")
+    count = 0
     rows = (row for rollout in rollouts for row in _rows(rollout, tally))
     try:
         store = RolloutStore.open(str(folder))
@@ -73,14 +74,17 @@ def _rows(rollout: Rollout, tally: Tally) -> Iterator[JsonObject]:
 def _message_row(message: Message, conversation_index: int, tools: list[JsonObject]) -> JsonObject:
     chat, call = message
     metadata = without(chat, "role", "content") | {"conversation_index": conversation_index}
-    row = {"role": chat["role"], "metadata": metadata | ({"tools": tools} if tools else {})} | _content(chat["content"])
+    if tools:
+        metadata["tools"] = tools
+    row = {"role": chat["role"], "metadata": metadata} | _content(chat["content"])
     if call is None:
         return row
     if call.policy_version is not None:
         row["policy_version"] = str(call.policy_version)
     if not call.trainable:
         return row | {"exclude_reason": call.untrainable_reason}
-    prompt, completion = call.prompt_token_ids or [], call.completion_token_ids or []
+    prompt = call.prompt_token_ids or []
+    completion = call.completion_token_ids or []
     if any(not 0 <= token_id <= _MAX_TOKEN_ID for token_id in prompt + completion):
         return row | {"exclude_reason": "a token id is outside the range that lance-context stores"}
     return row | {

@@ -27,7 +27,8 @@ def write_rllib(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
     )
     table = next(tables, None) or _table("", [], (), ())
     # Whole numbers stay whole, for discrete spaces, unless the first batch has a fraction beside them.
-    schema, rows = table.schema, 0
+    schema = table.schema
+    rows = 0
     with pq.ParquetWriter(file, _as_tensors(table).schema, compression="zstd") as writer:
         while table:
             try:
@@ -68,19 +69,25 @@ def _tables(rollouts: Iterable[Rollout], tally: Tally) -> Iterator["pa.Table"]:
 def _shape(value: Any) -> _Shape | None:
     """None unless it is a number or a regular array of numbers."""
     if not isinstance(value, list):
-        return () if isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53) else None
-    inner = set(map(_shape, value))
-    return (len(value), *shape) if len(inner) == 1 and (shape := inner.pop()) is not None else None
+        fits_a_float = isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53)
+        return () if fits_a_float else None
+    item_shapes = set(map(_shape, value))
+    if len(item_shapes) != 1:
+        return None
+    [item_shape] = item_shapes
+    return None if item_shape is None else (len(value), *item_shape)
 
 
 def _table(rollout_id: str, steps: list[EnvStep], observation: _Shape, action: _Shape) -> "pa.Table":
     import pyarrow as pa
 
     observations = _numbers([s.observation for s in steps] + [s.next_observation for s in steps], observation)
-    episode_ids, ended = [], 0
+    episode_ids = []
+    episode = 0
     for step in steps:
-        episode_ids.append(f"{rollout_id}-{ended}")
-        ended += step.terminated or step.truncated
+        episode_ids.append(f"{rollout_id}-{episode}")
+        if step.terminated or step.truncated:
+            episode += 1
     columns = {
         "eps_id": pa.array(episode_ids, pa.string()),
         "obs": observations[: len(steps)],
@@ -98,7 +105,8 @@ def _numbers(values: list[Any], shape: _Shape) -> "pa.Array":
 
     for _ in shape:
         values = [item for row in values for item in row]
-    array = pa.array([int(value) if isinstance(value, bool) else value for value in values] or pa.nulls(0, pa.int64()))
+    numbers = [int(value) if isinstance(value, bool) else value for value in values]
+    array = pa.array(numbers) if numbers else pa.array([], pa.int64())
     for length in reversed(shape):
         array = pa.FixedSizeListArray.from_arrays(array, length)
     return array
@@ -109,7 +117,8 @@ def _as_tensors(table: "pa.Table") -> "pa.Table":
     import pyarrow as pa
 
     for index, name in enumerate(table.column_names):
-        array, shape = table[name].combine_chunks(), []
+        array = table[name].combine_chunks()
+        shape = []
         while pa.types.is_fixed_size_list(array.type):
             shape.append(array.type.list_size)
             array = array.flatten()

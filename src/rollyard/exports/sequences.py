@@ -10,7 +10,9 @@ from rollyard.sequences import to_sequences
 
 
 def write_sequences(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
-    tally, lines, calls = Tally(), 0, 0
+    tally = Tally()
+    lines = 0
+    calls = 0
     for rollout in tally.fit(rollouts):
         for step in rollout.steps:
             if isinstance(step, ModelCall) and not step.trainable:
@@ -24,11 +26,12 @@ def write_sequences(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
         calls += sum(len(sequence.policy_versions) for sequence in sequences)
 
     # A rollout's first call has nothing to continue, so it cannot break.
-    breaks, chances = lines - tally.rollouts, calls - tally.rollouts
-    rate = breaks / chances if chances else None
+    breaks = lines - tally.rollouts
+    later_calls = calls - tally.rollouts
+    rate = breaks / later_calls if later_calls else None
     written = tally.written(lines)
     written.figures.update(calls=calls, breaks=breaks, break_rate=rate)
     written.remarks.append(f"Model calls: {calls:,}.")
     if rate is not None:
-        written.remarks.append(f"Breaks: {breaks:,} of {chances:,} later calls ({rate:.1%}) began a new sequence.")
+        written.remarks.append(f"Breaks: {breaks:,} of {later_calls:,} later calls ({rate:.1%}) began a new sequence.")
     return written

@@ -13,16 +13,23 @@ from rollyard.schemas.records import Rollout
 
 def write_sft(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
     """Text needs no token ids, so a call that is untrainable for want of them is written."""
-    tally, lines = Tally(), 0
+    tally = Tally()
+    lines = 0
     for rollout in tally.fit(rollouts):
         conversations, problems = to_conversations(rollout)
-        whole = [conversation for conversation in conversations if not conversation.messages[0].call]
-        for problem in problems + ["the call has no prompt as text"] * (len(conversations) - len(whole)):
+        whole = []
+        for conversation in conversations:
+            if conversation.messages[0].call:
+                problems.append("the call has no prompt as text")
+            else:
+                whole.append(conversation)
+        for problem in problems:
             tally.leave_out_call(rollout, problem)
         if not whole:
             tally.leave_out("nothing_trainable")
             continue
-        file.writelines(jsontext.dumps(_line(rollout, *numbered)) + b"\n" for numbered in enumerate(whole))
+        for index, conversation in enumerate(whole):
+            file.write(jsontext.dumps(_line(rollout, index, conversation)) + b"\n")
         tally.keep(rollout)
         lines += len(whole)
     return tally.written(lines)
@@ -31,7 +38,7 @@ def write_sft(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
 def _line(rollout: Rollout, index: int, conversation: Conversation) -> JsonObject:
     return {
         "messages": [
-            chat | {"weight": int(call is not None)} if chat["role"] == "assistant" else chat
+            chat | {"weight": 0 if call is None else 1} if chat["role"] == "assistant" else chat
             for chat, call in conversation.messages
         ],
         "tools": conversation.tools,

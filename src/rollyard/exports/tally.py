@@ -27,7 +27,8 @@ class Tally:
 
     def keep(self, rollout: Rollout) -> None:
         self.rollouts += 1
-        self.unrewarded += rollout.reward is None
+        if rollout.reward is None:
+            self.unrewarded += 1
 
     def leave_out(self, cause: str) -> None:
         self.rollouts_left_out[cause] += 1

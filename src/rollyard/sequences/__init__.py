@@ -71,7 +71,9 @@ def to_sequences(rollout: Rollout) -> list[TokenSequence]:
     for index, step in enumerate(rollout.steps):
         if not isinstance(step, ModelCall) or not step.trainable:
             continue
-        prompt, completion, recorded = step.prompt_token_ids, step.completion_token_ids, step.logprobs or []
+        prompt = step.prompt_token_ids
+        completion = step.completion_token_ids
+        recorded = step.logprobs or []
         logprobs = [logprob for logprob in recorded if logprob is not None]
         if not prompt or completion is None or not len(completion) == len(logprobs) == len(recorded):
             raise RollyardError(
@@ -81,9 +83,12 @@ def to_sequences(rollout: Rollout) -> list[TokenSequence]:
         if not completion:
             continue
         # The longest, since a shorter match stays open to every prompt that this one would have been.
-        chain = max((c for c in chains if c.leads_to(prompt)), key=lambda c: len(c.token_ids), default=None)
-        if chain is None:
-            chains.append(chain := _Chain())
+        matches = [chain for chain in chains if chain.leads_to(prompt)]
+        if matches:
+            chain = max(matches, key=lambda match: len(match.token_ids))
+        else:
+            chain = _Chain()
+            chains.append(chain)
         chain.extend(prompt, completion, logprobs, step.policy_version)
     return [
         TokenSequence(

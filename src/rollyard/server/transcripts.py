@@ -48,15 +48,15 @@ def _readings(rollout: Rollout, tokens: bool) -> JsonObject:
         )
         for conversation in to_conversations(rollout)[0]
     ]
-    spoken = {turn.step for conversation in conversations for turn in conversation.turns}
+    in_a_conversation = {turn.step for conversation in conversations for turn in conversation.turns}
     steps = [
-        _outline(step, index in spoken) if isinstance(step, ModelCall) else step
+        _outline(step, index in in_a_conversation) if isinstance(step, ModelCall) else step
         for index, step in enumerate(rollout.steps)
     ]
     return {"steps": steps, "conversations": conversations, "sequences": _token_runs(rollout) if tokens else []}
 
 
-def _outline(call: ModelCall, spoken: bool) -> CallOutline:
+def _outline(call: ModelCall, in_a_conversation: bool) -> CallOutline:
     return CallOutline(
         status=call.status,
         prompt_tokens=None if call.prompt_token_ids is None else len(call.prompt_token_ids),
@@ -64,8 +64,8 @@ def _outline(call: ModelCall, spoken: bool) -> CallOutline:
         policy_version=call.policy_version,
         untrainable_reason=call.untrainable_reason,
         seconds=call.seconds,
-        request=None if spoken else call.request,
-        response=None if spoken else call.response,
+        request=None if in_a_conversation else call.request,
+        response=None if in_a_conversation else call.response,
     )
 
 
@@ -77,11 +77,13 @@ def _token_runs(rollout: Rollout) -> list[list[TokenRun]]:
             calls[len(step.prompt_token_ids or ()), *(step.completion_token_ids or ())].append((index, step))
     sequences = []
     for sequence in to_sequences(rollout):
-        runs, position = [], 0
+        runs = []
+        position = 0
         for span in sequence.policy_versions:
             if span.start > position:
                 runs.append(TokenRun(token_ids=sequence.token_ids[position : span.start]))
-            ids, logprobs = sequence.token_ids[span.start : span.end], sequence.logprobs[span.start : span.end]
+            ids = sequence.token_ids[span.start : span.end]
+            logprobs = sequence.logprobs[span.start : span.end]
             index, call = calls[span.start, *ids].popleft()
             runs.append(TokenRun(step=index, token_ids=ids, texts=call.completion_token_texts, logprobs=logprobs))
             position = span.end

@@ -83,12 +83,20 @@ const range = ({ low, high }) => (low === high ? figure(low) : `${figure(low)} t
 
 /** Round ticks over the values, at least `finest` apart. With `whole`, the axis runs from a tick to a tick. */
 function axis(values, finest = 0, whole = false) {
-  let [low, high] = [Math.min(...values), Math.max(...values)];
-  if (low === high) [low, high] = [low - Math.max(Math.abs(low) / 8, 0.5), high + Math.max(Math.abs(low) / 8, 0.5)];
+  let low = Math.min(...values);
+  let high = Math.max(...values);
+  if (low === high) {
+    const margin = Math.max(Math.abs(low) / 8, 0.5);
+    low -= margin;
+    high += margin;
+  }
   const rough = Math.max(high / 5 - low / 5, finest, Number.MIN_VALUE * 10);
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * ([1, 2, 5].find((factor) => power * factor >= rough) ?? 10);
-  if (whole) [low, high] = [Math.floor(low / step) * step, Math.ceil(high / step) * step];
+  if (whole) {
+    low = Math.floor(low / step) * step;
+    high = Math.ceil(high / step) * step;
+  }
   const ticks = Array.from({ length: 8 }, (_, index) => (Math.ceil(low / step - 1e-9) + index) * step);
   const percent = (value) => (100 * (value - low)) / (high - low) || 0;
   return {
@@ -101,9 +109,10 @@ function axis(values, finest = 0, whole = false) {
 }
 
 function bar(kind, x, y, left, width, value) {
-  const [from, span] = [x.percent(left), x.percent(left + width) - x.percent(left)];
+  const from = x.percent(left);
+  const span = x.percent(left + width) - from;
   // One rollout among thousands still shows.
-  const height = value && Math.max(y.percent(value), 1);
+  const height = value === 0 ? 0 : Math.max(y.percent(value), 1);
   return h(`rect.${kind}`, { x: `${from + span * 0.08}%`, width: `${span * 0.84}%`, y: `${100 - height}%`, height: `${height}%` });
 }
 

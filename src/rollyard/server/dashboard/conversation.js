@@ -10,8 +10,8 @@ const ROLES = new Set(["system", "user", "assistant", "tool"]);
 export function conversations({ conversations: all, steps }, shared = 0) {
   return all.map(({ tools, turns: said }, index) => h("div.conversation",
     all.length > 1 && h("h3", `Conversation ${index + 1} of ${all.length}`),
-    !shared && toolList(tools),
-    turns(said.slice(index ? 0 : shared), steps)));
+    shared === 0 && toolList(tools),
+    turns(said.slice(index === 0 ? shared : 0), steps)));
 }
 
 export const toolList = (tools) =>

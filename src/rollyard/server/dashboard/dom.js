@@ -34,7 +34,11 @@ export function morph(old, fresh) {
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
   }
-  const [had, wanted] = [[...old.childNodes], [...fresh.childNodes]];
-  wanted.forEach((child, index) => (had[index] ? morph(had[index], child) : old.append(child)));
+  const had = [...old.childNodes];
+  const wanted = [...fresh.childNodes];
+  for (const [index, child] of wanted.entries()) {
+    if (had[index]) morph(had[index], child);
+    else old.append(child);
+  }
   for (const extra of had.slice(wanted.length)) extra.remove();
 }

@@ -37,8 +37,8 @@ export async function jobView(get, given, parameters) {
 function headline(job, summary) {
   const { counts, usage } = job;
   const untrainable = usage.untrainable_calls ? `, ${count(usage.untrainable_calls)} not trainable` : "";
-  const solved = Object.entries(summary.pass_at_k).slice(0, 3).map(([split, chances]) => {
-    const [first, ...rest] = Object.entries(chances).map(([k, chance]) => [`pass@${k}`, chance.toFixed(3)]);
+  const solved = Object.entries(summary.pass_at_k).slice(0, 3).map(([split, passAtK]) => {
+    const [first, ...rest] = Object.entries(passAtK).map(([k, rate]) => [`pass@${k}`, rate.toFixed(3)]);
     const name = summary.splits.length > 1 ? `${first[0]}, ${brief(split, 24)}` : first[0];
     return [name, first[1], rest.at(-1)?.join(" ")];
   });

@@ -20,7 +20,9 @@ export function hideTip() {
 function moveFocus(candidates, by) {
   const stops = [...candidates];
   const at = stops.indexOf(document.activeElement);
-  const next = stops[Math.max(Math.min(at < 0 && Number.isFinite(by) ? 0 : at + by, stops.length - 1), 0)];
+  // With none in focus, a single step goes to the first.
+  const wanted = at < 0 && Number.isFinite(by) ? 0 : at + by;
+  const next = stops[Math.max(Math.min(wanted, stops.length - 1), 0)];
   if (next && !next.matches("a[href], [tabindex]")) next.setAttribute("tabindex", -1);
   next?.focus();
 }

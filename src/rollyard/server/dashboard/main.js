@@ -22,10 +22,12 @@ let shownPage = null;
 
 async function show() {
   visit.abort();
-  const { signal } = (visit = new AbortController());
+  visit = new AbortController();
+  const { signal } = visit;
   takeKeyFromLink();
   main.ariaBusy = true;
-  for (let arrived = false; ; ) {
+  let arrived = false;
+  while (true) {
     const started = performance.now();
     const view = await load(signal);
     if (signal.aborted) return;
@@ -139,7 +141,8 @@ settings.theme = localStorage.getItem("rollyard-theme") ?? "";
 byId("theme").onclick = () => {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   const other = (settings.theme || system) === "dark" ? "light" : "dark";
-  localStorage.setItem("rollyard-theme", (settings.theme = other === system ? "" : other));
+  settings.theme = other === system ? "" : other;
+  localStorage.setItem("rollyard-theme", settings.theme);
 };
 
 show();

@@ -62,7 +62,8 @@ export function written(value) {
   const block = (part) => h(typeof value === "string" ? "div.text" : "div.text.code", part);
   if (text.length <= SHOWN_CHARACTERS * 1.2) return block(text);
   // Not between the halves of one character.
-  const cut = SHOWN_CHARACTERS + (text.codePointAt(SHOWN_CHARACTERS - 1) > 0xffff);
+  const splitsPair = text.codePointAt(SHOWN_CHARACTERS - 1) > 0xffff;
+  const cut = splitsPair ? SHOWN_CHARACTERS + 1 : SHOWN_CHARACTERS;
   return [block(text.slice(0, cut)), folded(plural(text.length - cut, "more character"), block(text.slice(cut)))];
 }
 

@@ -28,12 +28,16 @@ export async function rolloutView(get, id, { attempt, view, artifact }) {
         h("section.panel", { "aria-label": "Steps" },
           h("nav.tabs", { "aria-label": "Ways to read it" },
             tab(null, "Conversation"), tab("tokens", "Tokens"), shown && h("span.note", attemptName(shown))),
-          !shown ? note("It has had no attempt.")
-            : view === "tokens" ? h("article", tokens(transcript)) : h("div", conversations(transcript), otherSteps(transcript))),
+          shown ? stepsOf(transcript, view) : note("It has had no attempt.")),
         attempts.length > 0 && panel("Attempts", attempts.map((each, at) => attemptEntry(each, at + 1, transcript)))),
       h("aside", outcome(rollout), samples(transcript), panel("Input", fields(rollout.input)), artifacts(rollout))),
   ];
   return { title: `${title} · ${rollout.job}`, live: !isOver(rollout), content };
+}
+
+function stepsOf(transcript, view) {
+  if (view === "tokens") return h("article", tokens(transcript));
+  return h("div", conversations(transcript), otherSteps(transcript));
 }
 
 export function failure(error) {
@@ -44,18 +48,23 @@ export function failure(error) {
 
 const attemptName = ({ stage, attempt }) => `${stage} attempt ${attempt}`;
 
+function attemptOutcome({ error, ended_at, result }) {
+  if (error) return firstLine(error);
+  if (!ended_at) return "running";
+  return typeof result?.reward === "number" ? `reward ${figure(result.reward)}` : "ended";
+}
+
 function attemptEntry(attempt, place, transcript) {
-  const { error, ended_at, result } = attempt;
+  const { error, ended_at } = attempt;
   const href = linkWith({ attempt: place, from: null });
-  const scored = typeof result?.reward === "number" ? `reward ${figure(result.reward)}` : "ended";
   return h("div.attempt",
     h("div.speaker",
       h("a", { href, "data-row": "", "aria-current": place === transcript.attempt && "true" }, attemptName(attempt)),
-      h(error ? "span.bad.text" : "span", error ? firstLine(error) : ended_at ? scored : "running"),
+      h(error ? "span.bad.text" : "span", attemptOutcome(attempt)),
       h("span.note", `${elapsed(attempt.started_at, ended_at)} from ${moment(attempt.started_at)}`)),
     attempt.notes.map((text) => h("p.warning.text", text)),
     attempt.log
-      ? h("details", { open: !transcript.rollout.error && "" }, h("summary", "Log"), log(attempt.log))
+      ? h("details", { open: transcript.rollout.error ? null : "" }, h("summary", "Log"), log(attempt.log))
       : note(ended_at ? "It printed nothing." : "Its log comes when it ends."));
 }
 

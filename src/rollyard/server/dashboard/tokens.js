@@ -23,7 +23,8 @@ const legend = () => h("p.legend",
   h("span.token.masked", "Mask 0"));
 
 function sequence(runs, index, steps) {
-  let [length, sampled] = [0, 0];
+  let length = 0;
+  let sampled = 0;
   const blocks = runs.map((run) => {
     const start = length;
     length += run.token_ids.length;

@@ -32,7 +32,8 @@ _SCHEMA = SCHEMA.append(_STORED).with_metadata({keys.FORMAT_KEY: str(keys.FORMAT
 _STEP_FIELD = re.compile(r"\d+\.\d+\.\d+")
 # pyarrow raises a plain OSError for these.
 _DAMAGE = re.compile("page integrity|deserializ|decompression|corrupt", re.IGNORECASE)
-_ROW_GROUP_ROWS, _ROW_GROUP_BYTES = 500, 16 << 20
+_ROW_GROUP_ROWS = 500
+_ROW_GROUP_BYTES = 16 << 20
 _CACHED = 16
 # Readers of a folder of Parquet files skip names that begin so.
 _DRAFTS = "_drafts"
@@ -46,7 +47,9 @@ class Row(NamedTuple):
 
 
 def part_of(field: str) -> Part:
-    return "artifacts" if ".artifact." in field else "steps" if _STEP_FIELD.fullmatch(field) else "summary"
+    if ".artifact." in field:
+        return "artifacts"
+    return "steps" if _STEP_FIELD.fullmatch(field) else "summary"
 
 
 @contextmanager
@@ -69,7 +72,9 @@ class Files:
         self._cached_fields = lru_cache(_CACHED)(self._fields)
 
     def fields(self, name: str, row_group: int, part: Part) -> dict[str, bytes]:
-        return (self._fields if part == "artifacts" else self._cached_fields)(name, row_group, part)
+        if part == "artifacts":  # Too large to cache.
+            return self._fields(name, row_group, part)
+        return self._cached_fields(name, row_group, part)
 
     def delete(self, folder: str) -> None:
         with _explained(folder), suppress(FileNotFoundError):
@@ -112,7 +117,8 @@ class Draft:
     """A segment that is being written. It gets its name only once it is whole and on disk."""
 
     def __init__(self, files: Files, name: str) -> None:
-        self._files, self._name = files, name
+        self._files = files
+        self._name = name
         self._drafts = f"{PurePosixPath(name).parent}/{_DRAFTS}"
         self._path = f"{files.root}/{self._drafts}/{uuid.uuid4().hex}"
         self._local = files.system.type_name == "local"

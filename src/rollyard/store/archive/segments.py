@@ -31,7 +31,8 @@ def describe(name: str, **numberings: Iterable[int]) -> bytes:
 def runs(values: Iterable[int]) -> list[tuple[int, int]]:
     """A few inclusive ranges that cover the values, and leave out the widest gaps."""
     ordered = sorted(set(values))
-    gaps = sorted((pair for pair in pairwise(ordered) if pair[1] > pair[0] + 1), key=lambda pair: pair[0] - pair[1])
+    gaps = [(before, after) for before, after in pairwise(ordered) if after > before + 1]
+    gaps.sort(key=lambda gap: gap[1] - gap[0], reverse=True)
     bounds = sorted([ordered[0], ordered[-1], *(value for gap in gaps[: _MAX_RUNS - 1] for value in gap)])
     return list(zip(bounds[::2], bounds[1::2], strict=True))
 
@@ -66,7 +67,8 @@ class Archive:
     async def complete(self, job_id: str, receipts: Collection[int]) -> dict[int, GroupLabel]:
         found = {}
         async for _, rows in self._holding(job_id, "receipts", receipts):
-            for receipt, text in {row.receipt: row.state for row in rows.values() if row.receipt in receipts}.items():
+            one_state_of_each = {row.receipt: row.state for row in rows.values() if row.receipt in receipts}
+            for receipt, text in one_state_of_each.items():
                 state = orjson.loads(text)
                 found[receipt] = GroupLabel(state["split"], state["group"], state["size"])
         return found
@@ -77,7 +79,10 @@ class Archive:
         def read(name: str, rows: dict[int, "Row"]) -> dict[str, bytes]:
             from rollyard.store.archive.files import part_of
 
-            places = {field: (rows[n].row_group, part_of(field)) for n in wanted if n in rows for field in wanted[n]}
+            places = {}
+            for number in wanted.keys() & rows.keys():
+                for field in wanted[number]:
+                    places[field] = (rows[number].row_group, part_of(field))
             found: dict[str, bytes] = {}
             for place in set(places.values()):
                 held = self.files.fields(name, *place)

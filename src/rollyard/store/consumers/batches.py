@@ -21,6 +21,7 @@ _SWAP = Script("consumers/swap_consumer")
 
 _SCAN_AT_ONCE = 256
 _SCAN_PER_SWAP = 4096
+_RENEWALS_PER_TERM = 6
 
 
 class _Seen(NamedTuple):
@@ -95,10 +96,12 @@ class Consumers:
         weights = await self._updates.current(job.spec.model.name) if job.spec.model else View()
         chosen: list[Entry] = []
         stop = min(seen.last_receipt, ledger.cursor + _SCAN_PER_SWAP)
-        while (wanted := min(asked.groups - len(chosen), _SCAN_AT_ONCE)) and (ledger.ready or ledger.cursor < stop):
+        while len(chosen) < asked.groups and (ledger.ready or ledger.cursor < stop):
+            wanted = min(asked.groups - len(chosen), _SCAN_AT_ONCE)
             if not ledger.ready:
                 await self._scan(job, ledger, wanted, stop)
-            entries, ledger.ready = ledger.ready[:wanted], ledger.ready[wanted:]
+            entries = ledger.ready[:wanted]
+            ledger.ready = ledger.ready[wanted:]
             groups = [range(entry.first, entry.first + entry.size) for entry in entries]
             numbers = [number for group in groups for number in group]
             rollouts = {rollout.number: rollout for rollout in await self._reader.exactly(job, numbers)}
@@ -116,7 +119,8 @@ class Consumers:
 
     async def _scan(self, job: StoredJob, ledger: Ledger, wanted: int, stop: int) -> None:
         split = keys.split_key(ledger.split)
-        if not (labels := await self._reader.complete(job.id, ledger.cursor, min(_SCAN_AT_ONCE, stop - ledger.cursor))):
+        labels = await self._reader.complete(job.id, ledger.cursor, min(_SCAN_AT_ONCE, stop - ledger.cursor))
+        if not labels:
             raise missing_job(job.id)
         for label in labels:
             ledger.cursor += 1
@@ -139,7 +143,8 @@ class Consumers:
         status = ledger.status(seen.started, seen.complete)
         facts = [f"{status.ready} of {asked.groups} groups of the split {asked.split!r} are ready"]
         facts.append(f"{seen.started - seen.complete} have started and are not complete")
-        facts += [f"{status.held} are held and not acknowledged"] * bool(status.held)
+        if status.held:
+            facts.append(f"{status.held} are held and not acknowledged")
         facts += [f"{count} were dropped ({reason})" for reason, count in status.dropped.items()]
         # Readers that each hold a batch would wait for each other for ever.
         awaits_others = ledger.batches and ledger.batches.keys().isdisjoint(asked.holding)
@@ -147,7 +152,7 @@ class Consumers:
             groups=groups,
             exhausted=seen.over and not status.ready and not awaits_others,
             missing=None if groups else "; ".join(facts),
-            renew_seconds=self._term_ms / 6000,
+            renew_seconds=self._term_ms / 1000 / _RENEWALS_PER_TERM,
         )
 
     async def _read(self, job: StoredJob, name: str, split: str = "") -> _Seen:
@@ -167,7 +172,8 @@ class Consumers:
             seen = await self._read(job, name)
             if not seen.text:
                 raise RollyardError(f"job {job.name} has no consumer {name}", ErrorCode.NOT_FOUND)
-            change(ledger := Ledger.parse(seen.text), seen.now_ms)
+            ledger = Ledger.parse(seen.text)
+            change(ledger, seen.now_ms)
             if await self._swap(job, name, seen.text, ledger):
                 return
 

@@ -31,4 +31,6 @@ def cause_of(error: JsonObject) -> Cause:
     if not exceptions or error["kind"] not in ("agent", "verifier"):
         return Cause(text, log.strip().rpartition("\n")[2])
     line, name = exceptions[-1].group("line", "name")
-    return Cause(f"{text} after {name}" if " exited with code " in text else text, line.strip())
+    if " exited with code " in text:
+        text = f"{text} after {name}"
+    return Cause(text, line.strip())

@@ -44,8 +44,13 @@ class Queries:
             matches += await self._matching(job, unread[:_SCAN_AT_ONCE], query, finished)
             unread = unread[_SCAN_AT_ONCE:]
         records = await self._reader.as_json(job, matches[: query.limit], steps=query.steps, exclusions=exclusions)
-        following = matches[len(records)].number if len(records) < len(matches) else next(iter(unread), None)
-        return records, None if following is None else following + query.descending
+        if len(records) < len(matches):
+            following = matches[len(records)].number
+        elif unread:
+            following = unread[0]
+        else:
+            return records, None
+        return records, following + 1 if query.descending else following
 
     async def results(self, job: StoredJob, query: ResultQuery) -> Page:
         after = int(query.cursor)
@@ -55,7 +60,9 @@ class Queries:
                 break
         rollouts = await self._reader.states(job.id, await self._reader.finished(job.id, after, query.limit))
         records = await self._reader.as_json(job, rollouts, steps=query.steps)
-        return records, None if over and after + len(records) >= finished else after + len(records)
+        cursor = after + len(records)
+        is_last_page = over and cursor >= finished
+        return records, None if is_last_page else cursor
 
     async def when_finished(self, job: StoredJob, numbers: list[int], wait_seconds: float) -> list[StoredRollout]:
         """The rollouts, once all have finished or the time is up."""
@@ -63,7 +70,8 @@ class Queries:
         unfinished = numbers
         async for _ in self._wakes.on_change(job.id, "work", wait_seconds):
             found |= {rollout.number: rollout for rollout in await self._reader.exactly(job, unfinished)}
-            if not (unfinished := [number for number in unfinished if "sequence" not in found[number].state]):
+            unfinished = [number for number in unfinished if "sequence" not in found[number].state]
+            if not unfinished:
                 break
         return [found[number] for number in numbers]
 
@@ -96,7 +104,8 @@ def _read_snapshot(job: StoredJob, text: str, now: list[int]) -> tuple[int, int]
 
 
 def _fits(rollout: StoredRollout, query: RolloutQuery, finished: int | None) -> bool:
-    state, versions = rollout.state, (query.min_policy_version, query.max_policy_version)
+    state = rollout.state
+    versions = (query.min_policy_version, query.max_policy_version)
     return (
         (finished is None or state.get("sequence", math.inf) <= finished)
         and query.state in (None, state["state"])

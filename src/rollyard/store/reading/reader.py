@@ -50,8 +50,11 @@ class Reader:
         names = list(dict.fromkeys(name for rollout in rollouts for name in wanted(rollout)))
         data = await self._link.fields(job_id, "data", names)
         if len(data) < len(names):
-            finished = (rollout for rollout in rollouts if "sequence" in rollout.state)
-            lacking = {r.number: missing for r in finished if (missing := [n for n in wanted(r) if n not in data])}
+            lacking = {}
+            for rollout in rollouts:
+                missing = [name for name in wanted(rollout) if name not in data]
+                if missing and "sequence" in rollout.state:
+                    lacking[rollout.number] = missing
             data |= await self._archive.fields(job_id, lacking)
         # An attempt that was cut short has no ending, so finding nothing is no proof.
         if names and not data and not await self._link.call("EXISTS", keys.key(job_id, "job")):
@@ -106,7 +109,8 @@ class Reader:
                 await self.fill(job.id, rollouts[at : at + _READ_AT_ONCE], wanted)
             found = record(job, rollout, stop_message, excluded.get(rollout.number), steps=steps)
             records.append(jsontext.dumps(found))
-            if (size := size + len(records[-1])) > _PAGE_BYTES:
+            size += len(records[-1])
+            if size > _PAGE_BYTES:
                 break
         return records
 
@@ -121,14 +125,16 @@ class Reader:
         [rollout] = await self.exactly(job, [number])
         if name not in (kept := rollout.artifacts(*stages)):
             raise RollyardError(f"there is no artifact {name!r}; this rollout has {list(kept)}", ErrorCode.NOT_FOUND)
-        await self.fill(job.id, [rollout], lambda _: [kept[name][0]])
-        return rollout.data[kept[name][0]]
+        field, _size = kept[name]
+        await self.fill(job.id, [rollout], lambda _: [field])
+        return rollout.data[field]
 
     async def stop_message(self, job_id: str, rollouts: list[StoredRollout]) -> str:
         """Why the job was stopped, if any of these rollouts needs that for its error."""
-        swept = any("swept" in rollout.state for rollout in rollouts)
-        message: bytes = (swept and await self._link.call("HGET", keys.key(job_id, "job"), "stop_message")) or b""
-        return message.decode()
+        if not any("swept" in rollout.state for rollout in rollouts):
+            return ""
+        message: bytes | None = await self._link.call("HGET", keys.key(job_id, "job"), "stop_message")
+        return message.decode() if message else ""
 
     async def _entries(
         self,

@@ -16,7 +16,8 @@ def moment(milliseconds: float) -> datetime:
 def record(
     job: StoredJob, rollout: StoredRollout, stop_message: str, excluded: str | None, *, steps: bool
 ) -> JsonObject:
-    state, agent_tries = rollout.state["state"], rollout.tries_of("agent")
+    state = rollout.state["state"]
+    agent_tries = rollout.tries_of("agent")
     agent = rollout.ending(agent_tries[-1]) if agent_tries else {}
     last = agent if rollout.state["stage"] == "agent" else rollout.ending(len(rollout.tries))
     result = agent.get("result", {})
@@ -57,7 +58,8 @@ def error_of(rollout: StoredRollout, stop_message: str) -> JsonObject | None:
 
 
 def attempt_record(rollout: StoredRollout, index: int, *, steps: bool) -> JsonObject:
-    attempt, ending = rollout.tries[index - 1], rollout.ending(index)
+    attempt = rollout.tries[index - 1]
+    ending = rollout.ending(index)
     return {
         "stage": attempt["stage"],
         "attempt": rollout.tries_of(attempt["stage"]).index(index) + 1,

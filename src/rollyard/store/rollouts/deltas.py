@@ -31,7 +31,8 @@ Path = tuple[str | int, ...]
 def encode(steps: list[JsonObject], known: bytes) -> tuple[bytes, bytes]:
     """The entry for `steps`, given the hashes of earlier entries; and the hashes that it adds to them."""
     stored = {known[at : at + HASH_BYTES] for at in range(0, len(known), HASH_BYTES)}
-    outlines, runs = [], []
+    outlines = []
+    runs = []
     new_pieces: list[bytes] = []
     new_hashes: list[bytes] = []
     for index, step in enumerate(steps):
@@ -40,7 +41,9 @@ def encode(steps: list[JsonObject], known: bytes) -> tuple[bytes, bytes]:
         for path, value in lifted:
             form, pieces = _cut(value)
             hashes = list(_prefix_hashes(b"", pieces))
-            shared = next((n for n in range(len(hashes), 0, -1) if hashes[n - 1] in stored), 0)
+            shared = len(hashes)
+            while shared > 0 and hashes[shared - 1] not in stored:
+                shared -= 1
             base = hashes[shared - 1] if shared else b""
             runs.append((index, path, form, base.hex(), [len(piece) for piece in pieces[shared:]]))
             new_pieces += pieces[shared:]

@@ -1,9 +1,15 @@
 """A histogram of bounded size, for values whose range is not known in advance. Pure."""
 
+from typing import NamedTuple
+
 from rollyard.schemas.summary import Bin, Histogram
 
-_Cell = tuple[float, float, int, float]
-"""Least value, greatest value, count and mean."""
+
+class _Cell(NamedTuple):
+    low: float
+    high: float
+    size: int
+    mean: float
 
 
 class Bins:
@@ -19,12 +25,16 @@ class Bins:
         # In integers, since a large value over a small width is too large for a float.
         numerator, denominator = value.as_integer_ratio()
         index = (numerator << max(-self._exponent, 0)) // (denominator << max(self._exponent, 0))
-        if _merge(self._cells, index, (value, value, 1, measure)):
+        is_new_bin = index not in self._cells
+        _merge(self._cells, index, _Cell(low=value, high=value, size=1, mean=measure))
+        if not is_new_bin:
             return
         while max(self._cells) - min(self._cells) >= self._most:
-            finer, self._cells, self._exponent = self._cells, {}, self._exponent + 1
+            finer = self._cells
+            self._cells = {}
+            self._exponent += 1
             for index, cell in finer.items():
-                _merge(self._cells, index >> 1, cell)
+                _merge(self._cells, index // 2, cell)
 
     def histogram(self) -> Histogram:
         cells = sorted(self._cells.values())
@@ -32,14 +42,13 @@ class Bins:
         return Histogram(width=2.0**self._exponent, bins=bins)
 
 
-def _merge(cells: dict[int, _Cell], index: int, cell: _Cell) -> bool:
-    """Returns whether the bin was there before."""
-    if (old := cells.get(index)) is None:
+def _merge(cells: dict[int, _Cell], index: int, cell: _Cell) -> None:
+    old = cells.get(index)
+    if old is None:
         cells[index] = cell
-        return False
-    count = old[2] + cell[2]
-    share = cell[2] / count
+        return
+    size = old.size + cell.size
+    share = cell.size / size
     # No sum is formed, which could overflow, and equal measures keep their exact mean.
-    mean = old[3] if old[3] == cell[3] else old[3] * (1 - share) + cell[3] * share
-    cells[index] = min(old[0], cell[0]), max(old[1], cell[1]), count, mean
-    return True
+    mean = old.mean if old.mean == cell.mean else old.mean * (1 - share) + cell.mean * share
+    cells[index] = _Cell(min(old.low, cell.low), max(old.high, cell.high), size, mean)

@@ -21,7 +21,7 @@ from rollyard.store.jobs.lifecycle import Jobs, StoredJob
 from rollyard.store.reading.reader import Reader
 from rollyard.store.reading.records import record
 from rollyard.store.redis import keys
-from rollyard.store.redis.link import Link
+from rollyard.store.redis.link import Argument, Link
 from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts.stored import StoredRollout
 
@@ -40,7 +40,8 @@ _SEGMENT_ROLLOUTS = 2000
 _AT_ONCE = 250
 _BATCH_BYTES = 8 << 20
 # Guesses at what stored steps grow to: uncompressed, and each with its whole prompt.
-_COMPRESSION, _ENTRY_BYTES = 8, 64 << 10
+_COMPRESSION = 8
+_ENTRY_BYTES = 64 << 10
 
 log = structlog.get_logger()
 
@@ -72,8 +73,8 @@ class Archiver:
                 entries = await self._link.call("ZRANGE", keys.JOB_INDEX, 0, -1)
                 self._due = {entry: self._due.get(entry, 0) for entry in entries}
                 for entry in entries:
-                    if self._due[entry] <= time.monotonic():
-                        busy |= await self._tend(entry)
+                    if self._due[entry] <= time.monotonic() and await self._tend(entry):
+                        busy = True
             if not busy:
                 await asyncio.sleep(min(_PAUSE_SECONDS, 0.1 + self._keeping.archive_after_seconds / 2))
 
@@ -115,10 +116,12 @@ class Archiver:
     async def _plan(self, job: StoredJob) -> list[bytes]:
         """Also renews this replica's claim on the plan."""
         url, after, retention = self._keeping
-        after_ms = "" if not url else 0 if await self._jobs.is_full(job.id) else after * 1000
-        limits = after_ms, "" if retention is None else retention * 1000, _SEGMENT_ROLLOUTS
+        after_ms: float | str = ""
+        if url:
+            after_ms = 0 if await self._jobs.is_full(job.id) else after * 1000
+        retention_ms = "" if retention is None else retention * 1000
         reply: list[bytes] = await self._link.run(
-            _PLAN, job.id, *limits, self._own_id, self._term_ms, secrets.token_hex(4)
+            _PLAN, job.id, after_ms, retention_ms, _SEGMENT_ROLLOUTS, self._own_id, self._term_ms, secrets.token_hex(4)
         )
         return reply
 
@@ -189,8 +192,10 @@ class Archiver:
         same_job = hashlib.sha1(job.secret, usedforsecurity=False).hexdigest()
         for start in range(0, len(names), 1000):
             await self._link.run(_EVICT_FIELDS, job.id, same_job, *names[start : start + 1000])
-        triples = ((id_, first.number, first.labels["group_id"]) for id_, first in zip(groups, firsts, strict=True))
-        await self._link.run(_EVICT, job.id, same_job, *(part for triple in triples for part in triple))
+        arguments: list[Argument] = []
+        for receipt, first in zip(groups, firsts, strict=True):
+            arguments += [receipt, first.number, first.labels["group_id"]]
+        await self._link.run(_EVICT, job.id, same_job, *arguments)
 
 
 def _batches(rollouts: list[StoredRollout], sizes: list[int]) -> Iterator[list[StoredRollout]]:
@@ -199,8 +204,10 @@ def _batches(rollouts: list[StoredRollout], sizes: list[int]) -> Iterator[list[S
     held = 0
     for rollout, size in zip(rollouts, sizes, strict=True):
         batch.append(rollout)
-        if len(batch) == _AT_ONCE or (held := held + size) >= _BATCH_BYTES:
+        held += size
+        if len(batch) == _AT_ONCE or held >= _BATCH_BYTES:
             yield batch
-            batch, held = [], 0
+            batch = []
+            held = 0
     if batch:
         yield batch

@@ -6,7 +6,8 @@ if redis.sha1hex(redis.call('HGET', K.job, 'secret') or '') ~= ARGV[1] then retu
 redis.call('HDEL', K.job, 'archive_error')
 for i = 2, #ARGV, 3 do
   if redis.call('XDEL', K.complete, ARGV[i]) == 1 then
-    local first, group_id = tonumber(ARGV[i + 1]), ARGV[i + 2]
+    local first = tonumber(ARGV[i + 1])
+    local group_id = ARGV[i + 2]
     for number = first, first + load(first).size - 1 do
       redis.call('XDEL', K.finished, load(number).sequence .. '-0')
       redis.call('HDEL', K.rollouts, number)
