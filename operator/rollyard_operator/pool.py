@@ -1,6 +1,7 @@
 """Process and Session isolation: one stage's warm pods. They lease for themselves; this only keeps them alive."""
 
 import asyncio
+import math
 import time
 import uuid
 

@@ -15,6 +15,7 @@ import rollyard
 
 # The retries of OpenAI's SDK, which takes a second of CPU to import.
 RETRY_PAUSES = (0.5, 1, None)
+IMPATIENT_SECONDS = 1
 JOURNAL = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT) if (path := os.environ.get("CHAOS_JOURNAL")) else 1
 
 
@@ -40,13 +41,13 @@ class Episode:
             raise RuntimeError(steps.problem)
         self.note(sent, step=index)
 
-    def call(self, index):
+    def call(self, index, *, url=None, pauses=RETRY_PAUSES, timeout=600):
         sent, wiring = time.time(), self.attempt._wiring
         message = {"role": "user", "content": json.dumps({"by": self.identity, "index": index})}
         body = json.dumps({"model": wiring.model, "messages": [message], "max_tokens": 4})
-        for retry, pause in enumerate(RETRY_PAUSES):
+        for retry, pause in enumerate(pauses):
             try:
-                reply = post(wiring.model_url, wiring.model_key, body, retry)
+                reply = post(url or wiring.model_url, wiring.model_key, body, retry, timeout)
                 break
             except (OSError, http.client.HTTPException):
                 if pause is None:
@@ -54,15 +55,25 @@ class Episode:
                 time.sleep(pause)
         self.note(sent, call=reply["id"])
 
+    def call_and_swallow(self, index, **patience):
+        """False if the call failed, which the server is not told."""
+        sent = time.time()
+        try:
+            self.call(index, url=os.environ.get("CHAOS_SWALLOWERS_URL"), **patience)
+        except Exception as error:
+            self.note(sent, swallowed=repr(error))
+            return False
+        return True
+
 
 class Step(SimpleNamespace):
     def __iter__(self):
         return iter(vars(self).items())
 
 
-def post(base_url, key, body, retry):
+def post(base_url, key, body, retry, timeout):
     address = urlsplit(base_url)
-    connection = http.client.HTTPConnection(address.netloc, timeout=600)
+    connection = http.client.HTTPConnection(address.netloc, timeout=timeout)
     try:
         headers = {"authorization": f"Bearer {key}", "x-stainless-retry-count": retry}
         connection.request("POST", f"{address.path}/chat/completions", body, headers)
@@ -77,11 +88,18 @@ def post(base_url, key, body, retry):
 
 def act(attempt):
     task, episode = attempt.input, Episode(attempt, "agent")
+    given_up = False
     for index in range(task["steps"]):
         episode.step(index)
         if index == 0:
             time.sleep(task["seconds"])
-        if index < task["calls"]:
+        if index >= task["calls"] or given_up:
+            continue
+        if task["swallows"] == "and stops":
+            given_up = not episode.call_and_swallow(index, pauses=[None], timeout=IMPATIENT_SECONDS)
+        elif task["swallows"] == "and goes on":
+            episode.call_and_swallow(index)
+        else:
             episode.call(index)
     if task["crash"]:
         raise RuntimeError("this task crashes its agent")

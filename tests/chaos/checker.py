@@ -18,18 +18,21 @@ from typing import NamedTuple
 _READERS = 8
 
 
-def tasks(count, seed, *, seconds=0.0, calling=0.0, crashing=0.02):
+def tasks(count, seed, *, seconds=0.0, calling=0.0, crashing=0.02, swallowing=0.0):
     """Rows for `agent.py`. It records `steps` events, sleeps after the first, and calls the model `calls` times.
 
     Each sleeps for up to `seconds`. `calling` and `crashing` are the shares that call the job's model, and that crash.
+    Of those that call, `swallowing` hide every error: half of them wait a second and stop, and half retry and go on.
     """
     dice = random.Random(seed)
     rows = []
     for n in range(count):
-        calls = 2 * (dice.random() < calling)
+        calls = 2 if dice.random() < calling else 0
         steps = max(calls, dice.choices((1, 2, 3), (18, 1, 1))[0])
-        crash = dice.random() < crashing
-        rows.append({"n": n, "steps": steps, "calls": calls, "seconds": dice.uniform(0, seconds), "crash": crash})
+        row = {"n": n, "steps": steps, "calls": calls, "crash": dice.random() < crashing}
+        row["seconds"] = dice.uniform(0, seconds)
+        row["swallows"] = dice.choice(["and stops", "and goes on"]) if calls and dice.random() < swallowing else None
+        rows.append(row)
     return rows
 
 
@@ -73,7 +76,7 @@ async def gather(store, job, journal=None, *, groups=None, consumer=None, acknow
 
 def check(evidence):
     """Every `Violation`."""
-    rules = (_counts, _outcomes, _budgets, _steps, _parallelism, _consumption)
+    rules = (_counts, _outcomes, _fairness, _budgets, _steps, _parallelism, _consumption)
     return [Violation(rule.__name__[1:], detail) for rule in rules for detail in rule(evidence)]
 
 
@@ -112,12 +115,24 @@ def _outcomes(evidence):
                 yield f"the steps, output and reward of {rollout.id} are not of one attempt"
 
 
+def _fairness(evidence):
+    """No score without a fair run."""
+    for note in evidence.notes:
+        who = note["chaos"]
+        for attempt in evidence.attempts[who["rollout"]] if "swallowed" in note else []:
+            is_its = (attempt.stage, attempt.attempt) == (who["stage"], who["attempt"])
+            if is_its and attempt.result:
+                yield f"{who} swallowed {note['swallowed']}, and was judged as if it had had a fair run"
+
+
 def _budgets(evidence):
     """Only a task's own crash is charged to it, and only once."""
     for rollout in evidence.rollouts:
         errors = [attempt.error for attempt in evidence.attempts[rollout.id] if attempt.error]
         charged = [error.message for error in errors if error.kind not in ("infrastructure", "model")]
-        if len(charged) != rollout.input["crash"] or not all("crashes its agent" in text for text in charged):
+        if len(charged) != (1 if rollout.input["crash"] else 0) or not all(
+            "crashes its agent" in text for text in charged
+        ):
             yield f"{rollout.id} was charged with {charged}"
 
 

@@ -31,6 +31,15 @@ async def stall_a_server_past_a_lease(rig, dice):
         process.send_signal(signal.SIGCONT)
 
 
+async def stall_redis(rig, dice):
+    process = rig.redis.process
+    process.send_signal(signal.SIGSTOP)
+    try:
+        await asyncio.sleep(dice.uniform(1.5, 3))
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
 async def kill_redis(rig, dice):
     rig.redis.kill()
     await asyncio.sleep(dice.uniform(0, 1.5))
@@ -71,6 +80,7 @@ PART_BROKEN_BY = {
     kill_a_server: "servers",
     kill_every_server_past_a_lease: "servers",
     stall_a_server_past_a_lease: "servers",
+    stall_redis: "redis",
     kill_redis: "redis",
     kill_workers: "workers",
     stall_workers_past_a_lease: "workers",

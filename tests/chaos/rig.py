@@ -77,6 +77,8 @@ class Rig:
                 stack.callback(server.kill)
             await asyncio.gather(*(asyncio.to_thread(server.start) for server in rig.servers))
             rig.front = await stack.enter_async_context(Proxy([server.port for server in rig.servers], seed))
+            # A reply that is lost on the way, and that the agent hides, cannot be known of. So theirs drops none.
+            rig.reliable_front = await stack.enter_async_context(Proxy(rig.front.ports, seed))
             rig.url = f"http://127.0.0.1:{rig.front.port}"
             rig.store = await stack.enter_async_context(AsyncRolloutStore.connect(rig.url, key=ADMIN_KEY))
             rig.model = await stack.enter_async_context(ScriptedModel().serving())
@@ -87,6 +89,7 @@ class Rig:
     async def start_job(self, isolation, parallelism, samples):
         # The folder, so that `leftovers` can tell this run's processes.
         command, env = [sys.executable, str(_AGENT), str(self.folder)], {"CHAOS_JOURNAL": str(self.journal)}
+        env["CHAOS_SWALLOWERS_URL"] = f"http://127.0.0.1:{self.reliable_front.port}/v1"
         program = {"command": command, "env": env, "maxAttempts": 1}
         spec = {
             "config": program | {"maxLostAttempts": 100},

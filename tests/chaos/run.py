@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import re
 import time
 from collections import Counter, defaultdict
 
@@ -14,6 +15,7 @@ from tests.support.servers import ADMIN_KEY
 _CONSUMER = "trainer"
 _FAULTS_AT_ONCE = 2
 _STUCK_SECONDS = 120
+_NUMBER = re.compile("[0-9.]+")
 
 
 class Workload:
@@ -56,9 +58,9 @@ async def run(folder, rollouts, fault_count, seed, say=print):
     """`rollouts` under Session isolation, and two for each fault under Process. Returns a tally and the violations."""
     async with Rig.running(folder, seed) as rig:
         started, portions = time.monotonic(), 2 * fault_count
-        rows = checker.tasks(math.ceil(rollouts / 4), seed, seconds=0.5, calling=0.05)
+        rows = checker.tasks(math.ceil(rollouts / 4), seed, seconds=0.5, calling=0.2, swallowing=0.75)
         sessions = Workload(rig.store, await rig.start_job("Session", 160, samples=4), rows, portions)
-        rows = checker.tasks(fault_count, seed, seconds=2, calling=0.5)
+        rows = checker.tasks(fault_count, seed, seconds=2, calling=0.5, swallowing=0.5)
         processes = Workload(rig.store, await rig.start_job("Process", 2, samples=2), rows, fault_count)
         async with asyncio.TaskGroup() as group:
             consumers = [group.create_task(sessions.consume(16)), group.create_task(processes.consume(1))]
@@ -99,7 +101,7 @@ async def _break_things(rig, sessions, processes, plan, rollouts, say):
             await asyncio.gather(sessions.feed(), processes.feed())
             counts = await sessions.reach(lambda counts: counts.running or not counts.queued)
             say(f"{number}: {fault.__name__}, with {counts.running} running and {counts.finished} finished")
-            tally.update({"faults": 1, fault.__name__: 1, "faults that met running attempts": bool(counts.running)})
+            tally.update({"faults": 1, fault.__name__: 1, "faults that met running attempts": min(1, counts.running)})
             group.create_task(suffer(fault, dice, part))
             await asyncio.sleep(dice.uniform(0, 1))
     return tally
@@ -108,14 +110,15 @@ async def _break_things(rig, sessions, processes, plan, rollouts, say):
 def _tally(evidence):
     attempts = [attempt for tries in evidence.attempts.values() for attempt in tries]
     errors = [attempt.error for attempt in attempts if attempt.error and attempt.error.kind != "agent"]
-    return Counter(f"lost: {error.message.splitlines()[0]}" for error in errors) + Counter(
+    return Counter(f"lost: {_NUMBER.sub('#', error.message.splitlines()[0])}" for error in errors) + Counter(
         {
             "rollouts": len(evidence.rollouts),
-            "rollouts that were to crash": sum(rollout.input["crash"] for rollout in evidence.rollouts),
+            "rollouts that were to crash": len([rollout for rollout in evidence.rollouts if rollout.input["crash"]]),
             "attempts": len(attempts),
             "attempts lost": len(errors),
-            "steps acknowledged": len(evidence.notes),
-            "model calls acknowledged": sum("call" in note for note in evidence.notes),
+            "steps acknowledged": len([note for note in evidence.notes if "swallowed" not in note]),
+            "errors swallowed": len([note for note in evidence.notes if "swallowed" in note]),
+            "model calls acknowledged": len([note for note in evidence.notes if "call" in note]),
             "groups acknowledged": len(evidence.acknowledged),
         }
     )

@@ -82,6 +82,7 @@ def unseen_reply(evidence):
         (lambda e: agent(e).steps.append(agent(e).steps[1]), "stored 2 times"),
         (lambda e: agent(e).steps.append(agent(e, 1).steps[1]), "written to by"),
         (unseen_reply, "never saw it"),
+        (lambda e: [note.update(swallowed="an error") for note in e.notes], "as if it had had a fair run"),
         (lambda e: e.notes.clear(), "noted nothing"),
         (lambda e: change(e.job.spec, parallelism=1), "by the server"),
         (lambda e: [note.update(started=0) for note in e.notes], "by the agents"),

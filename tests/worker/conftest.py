@@ -116,7 +116,13 @@ def launcher():
 
 
 @pytest.fixture
-def worker(scripted, python, settings, launcher, tmp_path):
+def arguments():
+    """Python's. With -S it has no site-packages, as in an image that has nothing of ours."""
+    return ["-S", "worker.pyz"]
+
+
+@pytest.fixture
+def worker(scripted, python, settings, launcher, arguments, tmp_path):
     (tmp_path / "worker.pyz").write_bytes(build_zipapp())
     (tmp_path / "scratch").mkdir()
     env = {
@@ -128,8 +134,7 @@ def worker(scripted, python, settings, launcher, tmp_path):
         "ROLLYARD_WORKER_KEY": "worker-key",
         "ROLLYARD_SCRATCH": str(tmp_path / "scratch"),
     } | {f"ROLLYARD_WORKER_{name}": value for name, value in settings.items()}
-    # -S: without site-packages, as in an image that has nothing of ours.
-    command = [*launcher, python, "-S", "worker.pyz"]
+    command = [*launcher, python, *arguments]
     with subprocess.Popen(command, cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True) as process:
         yield process
         scripted.outage = None

@@ -80,12 +80,13 @@ class _Waits:
         return self._waited(call) <= min(usual, timeout_seconds * 1000 / 2)
 
     def outlasted(self, outage: Outage) -> bool:
-        """Whether the agent is known to have kept trying, or to have gone on when most calls were getting through."""
-        unanswered = {call.digest for call in self._facts.calls if not self.got_reply(call)}
-        later = [call for call in self._replied if call.started >= outage.start]
-        if any(call.retry or call.digest in unanswered for call in later):
-            return True
-        return not outage.total and any(self._ended(call) >= outage.end for call in later)
+        """Whether the agent is known not to have stopped for want of a server."""
+        after = [call for call in self._replied if self._ended(call) >= outage.end]
+        if not outage.total:
+            return bool(after) or any(call.retry and call.started >= outage.start for call in self._replied)
+        # Only one that kept repeating the same call throughout cannot have given up on another.
+        cut_off = {call.digest for call in self._facts.calls if call.started < outage.end and not self.got_reply(call)}
+        return any(call.digest in cut_off for call in after)
 
     def describe(self, call: Call) -> Failure:
         waited = f"{self._waited(call) / 1000:.1f} s"

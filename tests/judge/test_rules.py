@@ -1,0 +1,106 @@
+"""The judge's finer rules, on made-up facts. The attempt runs from 10 s to 40 s, or times out at 30."""
+
+import pytest
+
+from rollyard.schemas.runner import Report
+from rollyard.schemas.spec import JobSpec
+from rollyard.store.attempts.facts import Facts
+from rollyard.store.attempts.judge import judge
+from rollyard.store.servers.lifespans import Lifespan
+from rollyard.store.steps.call import Call
+
+SPEC = {
+    "config": {"command": ["agent"], "timeoutSeconds": 20, "onFailure": "Verify"},
+    "verifier": {"command": ["verify"]},
+    "tasks": {"keepOpen": True},
+    "model": {"name": "policy"},
+}
+SERVING = Lifespan("a", 0, 40_000, "serving")
+
+
+def answered(start, end, digest="x", **fields):
+    fields = {"caller": "c", "entry": 1} | fields
+    return Call(digest, "c", round(start * 1000), end and round(end * 1000), **fields)
+
+
+def given_up(start, end, digest="x"):
+    return answered(start, end, digest, caller=None, entry=None, owner="a")
+
+
+def faulted(start, end, digest="x"):
+    return answered(start, end, digest, failed=True, faulted=True, problem="status 500")
+
+
+def verdict(calls=(), servers=(SERVING,), report=None, stage="agent", spec=SPEC, **facts):
+    report = Report(**{"id": "", "exit_code": 0, "run_seconds": 1} | (report or {}))
+    facts = Facts(stage, report, started=10_000, reported=40_000, calls=calls, servers=servers, **facts)
+    return judge(facts, JobSpec.model_validate(spec))
+
+
+CRASH, TIMEOUT = {"exit_code": 1}, {"ending": "timeout"}
+FIRST = answered(10, 11, "first")
+RESTARTED = [Lifespan("b", 0, 15_000, "died"), Lifespan("a", 20_000, 40_000, "serving")]
+ONE_DIED = [SERVING, Lifespan("b", 0, 15_000, "died")]
+STRANDED = answered(14, None, entry=None, owner="b")
+
+LOST = {
+    "a twin that began with it is no retry": {"calls": [faulted(12, 13), answered(12.001, 14)]},
+    "nor is the twin of one that it gave up on": {"calls": [given_up(12, 13), answered(12.001, 14)]},
+    "the retry failed too": {"calls": [faulted(12, 13), faulted(13, 14)]},
+    "an earlier answer to the same request": {"calls": [answered(11, 12), given_up(12, 13)]},
+    "a reply at the end of its patience": {"calls": [answered(12, 12.95, timeout=1)]},
+    "a reply that a neighbour kept it from": {
+        "calls": [answered(12, 12.1, timeout=2)],
+        "report": {"blocked_seconds": 3},
+    },
+    "a call that is not in Redis yet": {"calls": [FIRST], "has_unrecorded_call": True},
+    "a timeout in a call slower than its others": {"calls": [FIRST, given_up(25, 30.1)], "report": TIMEOUT},
+    "a timeout after it had given up": {"calls": [FIRST, given_up(12, 12.5)], "report": TIMEOUT},
+    "no server was up, and it made no call": {"servers": RESTARTED},
+    "no server was up, and it went on": {"calls": [FIRST, answered(21, 22)], "servers": RESTARTED},
+    "no server was up, and it retried some call": {"calls": [answered(20, 21, retry=True)], "servers": RESTARTED},
+    "a replica died with its call": {"calls": [FIRST, STRANDED, answered(25, 26, "next")], "servers": ONE_DIED},
+    "a replica died, and it called no more": {"calls": [FIRST], "servers": ONE_DIED},
+    "a verifier gave up on a call": {"calls": [given_up(12, 13)], "stage": "verifier"},
+}
+ITS_OWN = {
+    "an unmarked retry": {"calls": [faulted(12, 13), answered(13, 14)]},
+    "one that overtook the news of its leaving": {"calls": [given_up(12, 13), answered(12.99, 14)]},
+    "a marked retry": {"calls": [faulted(12, 13), answered(12.5, 14, retry=True)]},
+    "a reply in good time": {"calls": [answered(12, 12.8, timeout=1)], "report": {"blocked_seconds": 0}},
+    "a timeout in a call like its others": {"calls": [FIRST, given_up(29.5, 30.1)], "report": TIMEOUT},
+    "it retried past a dead replica": {"calls": [FIRST, answered(16, 17, retry=True)], "servers": ONE_DIED},
+    "it repeated a stranded call": {"calls": [STRANDED, answered(21, 22)], "servers": RESTARTED},
+    "a replica died, and it went on": {"calls": [FIRST, answered(21, 22)], "servers": ONE_DIED},
+    "a replica died long before": {"calls": [FIRST], "servers": [SERVING, Lifespan("b", 0, 4000, "died")]},
+    "it crashed, and a replica had joined": {
+        "calls": [FIRST],
+        "report": CRASH,
+        "servers": [SERVING, Lifespan("b", 20_000, 40_000, "serving")],
+    },
+    "it crashed during a rolling upgrade": {
+        "calls": [FIRST],
+        "report": CRASH,
+        "servers": [Lifespan("b", 0, 25_000, "stopped"), Lifespan("a", 20_000, 40_000, "serving")],
+    },
+    "it crashed, and its job has no model": {"report": CRASH, "spec": SPEC | {"model": None}},
+}
+
+
+@pytest.mark.parametrize("case", LOST)
+def test_lost(case):
+    assert verdict(**LOST[case]).outcome == "lost"
+
+
+@pytest.mark.parametrize("case", ITS_OWN)
+def test_its_own(case):
+    assert verdict(**ITS_OWN[case]).outcome == "passed"
+
+
+def test_exit_code_137_is_explained():
+    assert "too much memory" in verdict([FIRST], report={"exit_code": 137}).ending["error"]["message"]
+
+
+def test_a_note_of_the_first_release_is_read():
+    call = Call.parse('x|c|{"owner":"a","started":12000,"held":5}')
+    assert verdict([call]).outcome == "lost"

@@ -1,0 +1,117 @@
+"""What the server must find out for the judge, and what it then says of the job."""
+
+import asyncio
+import json
+import signal
+import socket
+
+import openai
+import pytest
+from aiohttp import web
+
+from rollyard import AsyncRolloutStore
+from tests.support.jobs import Driver, http
+from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
+from tests.support.upstream import HELLO, ScriptedModel, sdk, start
+
+ASK = {"model": "any", "messages": HELLO}
+
+
+@pytest.fixture
+async def model():
+    async with ScriptedModel().serving() as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stalls")
+    with RedisProcess(folder) as redis, ServerProcess(redis.url, folder / "log") as server:
+        yield {"redis": redis, "server": server, "replica": ServerProcess(redis.url, folder / "replica")}
+
+
+def call_and_give_up(server, lease):
+    body = json.dumps(ASK)
+    head = (
+        f"POST /v1/chat/completions HTTP/1.1\r\nauthorization: Bearer {lease.model_key}\r\ncontent-length: {len(body)}"
+    )
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+
+
+async def rewards_after_a_stall(own, model, stalled, called):
+    """The reports are sent during the stall, on a connection that is open already, so they overtake the calls."""
+    async with AsyncRolloutStore.connect(own["server"].url, key=ADMIN_KEY) as store:
+        await model.register(store)
+        job = await Driver.start(store, model={"name": model.name}, samplesPerTask=20, parallelism=20)
+        bystander, *leases = await job.lease()
+        own[stalled].process.send_signal(signal.SIGSTOP)
+        try:
+            for lease in leases:
+                call_and_give_up(own[called], lease)
+            reports = asyncio.gather(*(job.finish(lease, {"reward": 0}) for lease in reversed(leases)))
+            await asyncio.sleep(0.3)
+        finally:
+            own[stalled].process.send_signal(signal.SIGCONT)
+        await reports
+        await job.finish(bystander, {"reward": 1})
+        return [rollout.reward for rollout in await job.rollouts() if rollout.state != "queued"]
+
+
+@pytest.mark.parametrize("stalled", ["server", "redis"])
+async def test_a_call_given_up_on_in_a_stall_is_not_scored(own, model, stalled):
+    assert await rewards_after_a_stall(own, model, stalled, called="server") == [1]
+
+
+async def test_a_replica_that_joins_changes_no_verdict_and_is_asked_what_it_holds(own, model):
+    async with AsyncRolloutStore.connect(own["server"].url, key=ADMIN_KEY) as store:
+        job, lease, chat = await start(store, model)
+        await chat.create(**ASK)
+        with own["replica"] as replica:
+            async with AsyncRolloutStore.connect(replica.url, key=ADMIN_KEY) as other:
+                await Driver(other, await job.status()).finish(lease, exit_code=1)
+            assert (await store.list_attempts(lease.rollout_id))[0].error.kind == "agent"
+            assert await rewards_after_a_stall(own, model, "replica", called="replica") == [1]
+
+
+async def test_an_attempt_that_ran_while_no_server_did_is_not_scored(own, model):
+    async with AsyncRolloutStore.connect(own["server"].url, key=ADMIN_KEY) as store:
+        job, lease, _ = await start(store, model)
+        await asyncio.to_thread(own["server"].stop)
+        await asyncio.to_thread(own["server"].start)
+        await job.finish(lease, {"reward": 0})
+        assert (await store.list_attempts(lease.rollout_id))[0].error.kind == "infrastructure"
+
+
+async def test_a_call_that_the_gateway_refuses_is_a_step(admin, model):
+    job, lease, _ = await start(admin, model)
+    for body in (b"nonsense", {"input": 5, "background": True}):
+        assert (await http("POST", f"{job.runner.url}/v1/responses", lease.model_key, body))[0] == 400
+    steps = (await job.rollouts())[0].steps
+    assert [(step.request, step.status, step.trainable) for step in steps] == [({}, 400, False), (body, 400, False)]
+    assert model.requests == []
+
+
+async def test_a_job_says_why_its_first_attempts_fail_until_one_has_a_fair_run(admin, model):
+    answer = model.answer
+
+    async def refuse(_):
+        message = f'"auto" tool choice requires --enable-auto-tool-choice to be set (request {len(model.requests)})'
+        return web.json_response({"object": "error", "message": message}, status=400)
+
+    model.answer = refuse
+    await model.register(admin)
+    job = await Driver.start(admin, model={"name": model.name}, samplesPerTask=4, config={"maxAttempts": 1})
+    *refused, last = await job.lease()
+    for lease in refused:
+        assert (await job.status()).message is None
+        with pytest.raises(openai.BadRequestError):
+            await sdk(job.runner.url, lease).chat.completions.create(**ASK)
+        await job.finish(lease, {"reward": 0})
+    message = (await job.status()).message
+    assert '"auto" tool choice requires' in message
+    assert "--tool-call-parser NAME" in message
+    model.answer = answer
+    await sdk(job.runner.url, last).chat.completions.create(**ASK)
+    await job.finish(last, {"reward": 1})
+    assert (await job.status()).message is None
