@@ -70,7 +70,8 @@ class JobController:
 
     def observe(self, body: JsonObject, *, gone: bool) -> None:
         self._resource.body = body
-        self._resource.gone |= gone
+        if gone:
+            self._resource.gone = True
         # Our own status writes come back as events too, and must not wake us.
         if self._resource.deleted or body["metadata"]["generation"] != self._generation:
             self._wakeup.set()
@@ -127,14 +128,18 @@ class JobController:
         return self._parsed
 
     async def _follow(self, spec: JobSpec) -> JobStatus:
-        job = await (self._get_job() if self._resource.status.job_id else self._create_job(spec))
+        if self._resource.status.job_id:
+            job = await self._get_job()
+        else:
+            job = await self._create_job(spec)
         problem = None
         if not job.finished:
             if (job.spec.parallelism, job.spec.suspend) != (spec.parallelism, spec.suspend):
                 job = await self._store.update_job(job.job_id, parallelism=spec.parallelism, suspend=spec.suspend)
             try:
                 if not self._loaded and (job.closed or await self._loader.advance(spec)):
-                    self._loaded, self._loader.problem = True, None
+                    self._loaded = True
+                    self._loader.problem = None
                     job = await self._get_job()
                 if self._loaded:
                     await self._loader.clean_up()
@@ -176,7 +181,8 @@ class JobController:
             context = Context(self._owner, spec, self._settings, self._store, self.pods, self._wakeup.set)
             in_pods: list[Stage] = [stage for stage in spec.stages if spec.isolation_of(stage) == "Pod"]
             # Verifiers first, so that agents do not take all the room that the cluster has.
-            runners: list[Runner] = [Pool(context, job, stage) for stage in spec.stages[::-1] if stage not in in_pods]
+            in_pools = [stage for stage in reversed(spec.stages) if stage not in in_pods]
+            runners: list[Runner] = [Pool(context, job, stage) for stage in in_pools]
             if in_pods:
                 runners.append(PodRunner(context, job, in_pods))
             self._runners = {runner: asyncio.create_task(runner.run()) for runner in runners}
@@ -188,7 +194,8 @@ class JobController:
         return next((runner.problem for runner in self._runners if runner.problem), None)
 
     async def _stop_runners(self) -> None:
-        tasks, self._runners = self._runners.values(), {}
+        tasks = list(self._runners.values())
+        self._runners = {}
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -204,7 +211,8 @@ class JobController:
         """Let go of a job that has ended. Returns how long it can be left alone."""
         await self._let_go()
         await self._resource.refresh()
-        body, ended = self._resource.body, self._resource.status.completion_time
+        body = self._resource.body
+        ended = self._resource.status.completion_time
         self._generation = body["metadata"]["generation"]
         await self._write(self._resource.status)
         ttl = body["spec"].get("ttlSecondsAfterFinished")

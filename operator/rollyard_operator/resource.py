@@ -51,8 +51,10 @@ class Resource:
         """While held, a deletion waits for the operator, which is how one made in its absence still cancels the job."""
         while held != self._held and not self.gone:
             metadata = self.body["metadata"]
-            others = [other for other in metadata.get("finalizers", []) if other != _FINALIZER]
-            change = {"finalizers": others + [_FINALIZER] * held, "resourceVersion": metadata["resourceVersion"]}
+            finalizers = [other for other in metadata.get("finalizers", []) if other != _FINALIZER]
+            if held:
+                finalizers.append(_FINALIZER)
+            change = {"finalizers": finalizers, "resourceVersion": metadata["resourceVersion"]}
             try:
                 await self._cluster.patch(self._path, {"metadata": change})
                 self._held = held
@@ -66,13 +68,15 @@ class Resource:
             return
         patch = {"metadata": {"uid": self.owner.uid}, "status": status.model_dump(mode="json")}
         await self._cluster.patch(f"{self._path}/status", patch)
-        old, self.status = self.status, status
+        old = self.status
+        self.status = status
         for event in events(old, status):
             if event.type == "Normal" or status.completion_time or self._warnings[event.reason].due():
                 await self.post(event)
 
     async def post(self, event: Event) -> None:
-        owner, now = self.owner, datetime.now(UTC).isoformat(timespec="seconds")
+        owner = self.owner
+        now = datetime.now(UTC).isoformat(timespec="seconds")
         say = owner.log.info if event.type == "Normal" else owner.log.warning
         say("job_event", reason=event.reason, message=event.message)
         body = event._asdict() | {

@@ -85,7 +85,9 @@ class TaskLoader:
             message = f"waiting for ConfigMap {source.name}, which is not in namespace {self._owner.namespace}"
             self.problem = Problem("ConfigMapNotFound", message)
             return False
-        key = source.key or (next(iter(files)) if len(files) == 1 else None)
+        key = source.key
+        if not key and len(files) == 1:
+            [key] = files
         if key is None or key not in files:
             need = f"the key {key}" if key else "exactly one key, since tasks.configMap.key is not set"
             message = f"waiting for ConfigMap {source.name} to have {need}; it has {', '.join(files) or 'none'}"
@@ -102,15 +104,18 @@ class TaskLoader:
             self.problem = await self._pods.create(manifest)
             self._pod_name = None if self.problem else manifest["metadata"]["name"]
             return False
-        name, pod = self._pod_name, self._pods.get(self._pod_name)
+        name = self._pod_name
+        pod = self._pods.get(name)
         if pod is None:
             end: verdicts.Ending | None = verdicts.Ending("lost", f"pod {name} was deleted")
         else:
             end = verdicts.ending_of(pod, allowed_seconds=math.inf, now=time.time())
         if end is None:
-            self.problem, hopeless = (await self._pods.obstacles([name])).get(name, (None, False))
-            if self.problem and hopeless:
-                raise CannotRun(*self.problem)
+            obstacles = await self._pods.obstacles([name])
+            if name in obstacles:
+                self.problem, permanent = obstacles[name]
+                if permanent:
+                    raise CannotRun(*self.problem)
             return False
         log = (await self._pods.log_tail(name, end.container)).strip()
         if end.exit_code == 0:
@@ -123,11 +128,13 @@ class TaskLoader:
             raise CannotRun("InvalidTasks", message)
         if end.ending == "exited" and end.exit_code == BAD_TASKS_EXIT_CODE:
             raise CannotRun("InvalidTasks", log)
-        cause = "\n".join(filter(None, (f"uploading {spec.tasks.file} failed:", end.message, log)))
+        lines = [f"uploading {spec.tasks.file} failed:", end.message, log]
+        cause = "\n".join(line for line in lines if line)
         if self._lost_pods + 1 >= spec.config.max_lost_attempts:
             raise CannotRun("UploadFailed", cause)
         await self.clean_up()
-        self.problem, self._pod_name = Problem("UploadFailed", cause), None
+        self.problem = Problem("UploadFailed", cause)
+        self._pod_name = None
         self._lost_pods += 1
         return False
 

@@ -16,12 +16,13 @@ class Event(NamedTuple):
 
 def job_status(old: JobStatus, job: Job, problem: Problem | None, *, loaded: bool, now: datetime) -> JobStatus:
     counts = job.counts
+    error = job.last_error
     if job.phase == "Cancelled":
         problem = Problem("Cancelled", job.message or "the job was cancelled on the server")
     elif job.phase == "Failed":
         # A job that could not run keeps the reason that the operator gave.
-        ours = problem and problem.message == job.message
-        problem = problem if ours else Problem("JobFailed", job.message or "no rollout succeeded")
+        if problem is None or problem.message != job.message:
+            problem = Problem("JobFailed", job.message or "no rollout succeeded")
     elif job.phase in ("Complete", "Suspended"):
         problem = None
     elif problem is None and job.message:
@@ -31,8 +32,8 @@ def job_status(old: JobStatus, job: Job, problem: Problem | None, *, loaded: boo
         "progress": f"{counts.finished}/{counts.total}",
         "counts": RolloutCounts(**counts.model_dump()),
         "mean_reward": None if job.mean_reward is None else float(f"{job.mean_reward:.4g}"),
-        "last_error": job.last_error and displayable(f"{job.last_error.kind}: {job.last_error.message}"),
-        "completion_time": job.finished_at and job.finished_at.replace(microsecond=0),
+        "last_error": displayable(f"{error.kind}: {error.message}") if error else None,
+        "completion_time": job.finished_at.replace(microsecond=0) if job.finished_at else None,
     }
     return with_phase(old.model_copy(update=observed), job.phase, problem, loaded=loaded, now=now)
 
@@ -42,20 +43,26 @@ def with_phase(old: JobStatus, phase: Phase, problem: Problem | None, *, loaded:
     now = now.replace(microsecond=0)
     failed = phase in ("Failed", "Cancelled")
     over = failed or phase == "Complete"
-    problem = problem and Problem(problem.reason, displayable(problem.message))
+    if problem:
+        problem = Problem(problem.reason, displayable(problem.message))
     since = {(condition.type, condition.status): condition.last_transition_time for condition in old.conditions or []}
 
     def condition(kind: ConditionType, holds: bool, cause: Problem | None = None) -> Condition:
         status: Literal["True", "False"] = "True" if holds else "False"
-        reason, message = (cause or (kind, "")) if holds else (f"Not{kind}", "")
+        if holds and cause:
+            reason = cause.reason
+            message = cause.message
+        else:
+            reason = kind if holds else f"Not{kind}"
+            message = ""
         changed = since.get((kind, status), now)
         return Condition(type=kind, status=status, reason=reason, message=message, last_transition_time=changed)
 
     return old.model_copy(
         update={
             "phase": phase,
-            "reason": problem and problem.reason,
-            "message": problem and problem.message,
+            "reason": problem.reason if problem else None,
+            "message": problem.message if problem else None,
             "completion_time": old.completion_time or (now if over else None),
             "conditions": [
                 condition("Complete", phase == "Complete"),

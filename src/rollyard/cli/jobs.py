@@ -81,15 +81,17 @@ def logs(server: Server, name: str, limit: int, as_json: bool) -> None:
         ids = [name]
         if not is_rollout_id(name):
             job = store.get_job(name)
-            ids = [
-                rollout.id for rollout in islice(store.iter_rollouts(job.job_id, state="failed", steps=False), limit)
-            ]
+            failed = store.iter_rollouts(job.job_id, state="failed", steps=False)
+            ids = [rollout.id for rollout in islice(failed, limit)]
             shown = f"Showing {len(ids)} of the {job.counts.failed:,} failed rollouts of job {job.name}."
             note(shown if ids else f"No rollout of job {job.name} has failed. Name one, such as {job.job_id}.0")
         found = {rollout_id: store.list_attempts(rollout_id) for rollout_id in ids}
     if as_json:
         fields = {"stage", "attempt", "exit_code", "error", "log"}
-        say_json([{"rollout_id": id_} | each.model_dump(include=fields) for id_ in found for each in found[id_]])
+        listed = []
+        for rollout_id, attempts in found.items():
+            listed += [{"rollout_id": rollout_id} | attempt.model_dump(include=fields) for attempt in attempts]
+        say_json(listed)
     else:
         for rollout_id, attempts in found.items():
             say_logs(rollout_id, attempts)

@@ -39,9 +39,12 @@ def list_models(server: Server, as_json: bool) -> None:
     with server.store() as store:
         models = store.list_models()
     if as_json:
-        return say_json([_shown(model) for model in models])
-    rows = [(model.name, model.engine, model.served_name or "-", " ".join(model.endpoints)) for model in models]
-    return say_table([("NAME", "ENGINE", "SERVED NAME", "ENDPOINTS"), *rows]) if rows else note("No models.")
+        say_json([_shown(model) for model in models])
+    elif models:
+        rows = [(model.name, model.engine, model.served_name or "-", " ".join(model.endpoints)) for model in models]
+        say_table([("NAME", "ENGINE", "SERVED NAME", "ENDPOINTS"), *rows])
+    else:
+        note("No models.")
 
 
 def _shown(model: Model) -> dict[str, Any]:

@@ -38,6 +38,6 @@ def say_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def _write(text: str, stream: IO[str], end: str = "\n") -> None:
-    text = _CONTROL.sub(lambda found: ascii(found.group())[1:-1], text)
+    text = _CONTROL.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
     encoding = getattr(stream, "encoding", None) or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, file=stream, flush=True)

@@ -32,7 +32,8 @@ class Pace:
         if finished <= before or now <= then:
             return ""
         rate = (finished - before) / (now - then)
-        return f", {rate:,.{1 if rate >= 1 else 2}f}/s, {duration_text((total - finished) / rate)} left"
+        decimals = 1 if rate >= 1 else 2
+        return f", {rate:,.{decimals}f}/s, {duration_text((total - finished) / rate)} left"
 
 
 @contextmanager

@@ -22,13 +22,14 @@ def find_job(
 
     `flag` is the value of --namespace.
     """
-    name, spec = manifest.metadata.name, manifest.spec
+    spec = manifest.spec
     job = _newest(store, manifest.metadata, flag)
     source = job.spec.tasks
     submitted = source.keep_open and source.file is None and source.inline is None and source.config_map is None
     ignored = _SOURCE if submitted else {"inline"}
     if changed := list(_differences(_fixed(job.spec, ignored), _fixed(spec, ignored), "spec")):
-        raise RollyardError(f"{job_file} has changed in {', '.join(changed)} since job {name} started; {_START_AGAIN}")
+        fields = ", ".join(changed)
+        raise RollyardError(f"{job_file} has changed in {fields} since job {job.name} started; {_START_AGAIN}")
     return job, None if submitted else _unsent(store, job, job_tasks(job_file, spec))
 
 
@@ -37,7 +38,8 @@ def _newest(store: RolloutStore, metadata: Metadata, flag: str | None) -> Job:
     namespace = flag or metadata.namespace
     named = [job for job in store.list_jobs() if job.name == name]
     # An older `rollyard run` gave a job no namespace, whatever its file said.
-    for wanted in [flag] if flag else [namespace, None]:
+    acceptable = [flag] if flag else [namespace, None]
+    for wanted in acceptable:
         for job in named:
             if job.namespace == wanted:
                 return job

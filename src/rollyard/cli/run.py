@@ -64,7 +64,9 @@ def run_job(server: Server, job_file: Path, model: ModelFlags, out: Path | None,
             where = {"records": str(out) if out else None, "export": None if out else export}
             say_job(store, job, as_json, **where, dashboard=server.command("ui", job.job_id))
     except (KeyboardInterrupt, asyncio.CancelledError):
-        again = shlex.join(["rollyard", *sys.argv[1:], *["--resume"] * (not resume)])
+        again = shlex.join(["rollyard", *sys.argv[1:]])
+        if not resume:
+            again += " --resume"
         note(f"Interrupted. Finished rollouts are kept. Continue with:\n  {again}" if job else "Interrupted.")
         return 128 + signal.SIGINT
     return exit_code(job)
@@ -73,7 +75,9 @@ def run_job(server: Server, job_file: Path, model: ModelFlags, out: Path | None,
 def _check_out(out: Path, job_file: Path, spec: JobSpec) -> None:
     if out == exports.STDOUT:
         raise RollyardError("--out needs a file, since the summary goes to standard output; `rollyard export` can pipe")
-    inputs = [job_file, *([job_file.parent / spec.tasks.file] if spec.tasks.file else [])]
+    inputs = [job_file]
+    if spec.tasks.file:
+        inputs.append(job_file.parent / spec.tasks.file)
     if out.resolve() in [path.resolve() for path in inputs]:
         raise RollyardError(f"--out {out} would replace one of the job's own files; name another")
     exports.check_writable(out)
@@ -109,14 +113,17 @@ async def _work(store: AsyncRolloutStore, job: Job, workdir: Path) -> Job:
 @contextmanager
 def _cancelled_by_signals() -> Iterator[None]:
     """Cancels the current task once, so that a second Ctrl-C does not cut short the stopping of its attempts."""
-    work, loop = asyncio.current_task(), asyncio.get_running_loop()
+    work = asyncio.current_task()
+    loop = asyncio.get_running_loop()
 
     def cancel() -> None:
         if work and not work.cancelling():
             work.cancel()
 
     stops = [stop for stop in _STOP_SIGNALS if signal.getsignal(stop) != signal.SIG_IGN]
-    before = {stop: signal.signal(stop, lambda *_: loop.call_soon_threadsafe(cancel)) for stop in stops}
+    before = {stop: signal.getsignal(stop) for stop in stops}
+    for stop in stops:
+        signal.signal(stop, lambda *_: loop.call_soon_threadsafe(cancel))
     try:
         yield
     finally:

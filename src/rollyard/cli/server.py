@@ -72,8 +72,11 @@ class Server:
     def command(self, *words: object) -> str:
         """A `rollyard` command line for this server, ready to paste."""
         flags = {"--url": self.url, "--data-dir": self.data_dir, "--context": self.context, "-n": self.namespace}
-        chosen = [word for flag, value in flags.items() if value is not None for word in (flag, value)]
-        return shlex.join(map(str, ["rollyard", *words, *chosen]))
+        line = ["rollyard", *words]
+        for flag, value in flags.items():
+            if value is not None:
+                line += [flag, value]
+        return shlex.join(map(str, line))
 
     def locate(self, *, create: bool = False) -> AbstractContextManager[tuple[str, str | None]]:
         """The server's URL and key. Only with `create` is a new data directory made."""

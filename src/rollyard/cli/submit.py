@@ -18,7 +18,8 @@ from rollyard.tasks.manifests import read_documents
 
 def submit_job(server: Server, job_file: Path, task_file: Path | None, as_json: bool) -> None:
     manifest = read_job_file(job_file)
-    name, spec = manifest.metadata.name, manifest.spec
+    name = manifest.metadata.name
+    spec = manifest.spec
     tasks = checked_now(read_tasks(task_file, spec) if task_file else job_tasks(job_file, spec))
     server = server.for_manifest(manifest)
     if server.is_cluster:
@@ -38,14 +39,20 @@ def submit_job(server: Server, job_file: Path, task_file: Path | None, as_json: 
 
 
 def _warn_of_other_documents(job_file: Path, manifest: RolloutJob) -> None:
-    if len(read_documents(job_file)) > 1 + (manifest.spec.tasks.config_map is not None):
+    # The RolloutJob, and the ConfigMap that its tasks were read from.
+    used = 2 if manifest.spec.tasks.config_map else 1
+    if len(read_documents(job_file)) > used:
         note(f"warning: only the RolloutJob is created; apply the other documents in {job_file} with kubectl")
 
 
 def without_source(manifest: RolloutJob) -> RolloutJob:
     sent = manifest.model_copy(deep=True)
-    sent.spec.tasks.file = sent.spec.tasks.inline = sent.spec.tasks.config_map = sent.spec.tasks.limit = None
-    sent.spec.tasks.keep_open = True
+    tasks = sent.spec.tasks
+    tasks.file = None
+    tasks.inline = None
+    tasks.config_map = None
+    tasks.limit = None
+    tasks.keep_open = True
     return sent
 
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from rollyard.cli.output import say_json, say_table
 from rollyard.client.blocking import RolloutStore
-from rollyard.schemas.jobs import Job
+from rollyard.schemas.jobs import Consumer, Job, Usage
 from rollyard.schemas.records import Failure
 from rollyard.schemas.summary import Summary
 
@@ -38,11 +38,12 @@ def say_job(store: RolloutStore, job: Job, as_json: bool, **more: str | None) ->
     """`more` adds rows to the summary, and keys to its JSON."""
     summary = store.get_summary(job.job_id)
     if as_json:
-        say_json(
-            job.model_dump(mode="json") | summary.model_dump(mode="json", include={"failures", "pass_at_k"}) | more
-        )
+        figures = summary.model_dump(mode="json", include={"failures", "pass_at_k"})
+        say_json(job.model_dump(mode="json") | figures | more)
     else:
-        say_table([*_job_rows(job, summary), *((key.capitalize(), value) for key, value in more.items() if value)])
+        rows = list(_job_rows(job, summary))
+        rows += [(key.capitalize(), value) for key, value in more.items() if value]
+        say_table(rows)
 
 
 def exit_code(job: Job) -> int:
@@ -50,35 +51,55 @@ def exit_code(job: Job) -> int:
 
 
 def _job_rows(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
-    counts, usage, failures = job.counts, job.usage, summary.failures
+    counts = job.counts
     yield "Job", job_text(job)
-    yield "Phase", job.phase + ", open for tasks" * (not job.closed and not job.finished)
+    yield "Phase", job.phase if job.closed or job.finished else f"{job.phase}, open for tasks"
     if job.message:
         yield "Message", job.message
     states = ", ".join(f"{count:,} {state}" for state in _STATES if (count := getattr(counts, state)))
     yield "Rollouts", f"{counts.total:,}: {states}" if states else "none"
     yield "Mean reward", f"{reward_text(job.mean_reward)} over {job.rewarded:,} rollouts" if job.rewarded else "none"
-    for position, (split, chances) in enumerate(summary.pass_at_k.items()):
-        figures = ", ".join(f"pass@{k} {chance:.3f}" for k, chance in chances.items())
-        yield "Solved" * (not position), figures + f" ({split})" * (list(summary.pass_at_k) != ["train"])
-    if usage.model_calls:
-        untrainable = f" ({usage.untrainable_calls:,} not trainable)" * bool(usage.untrainable_calls)
-        tokens = f"{usage.prompt_tokens:,} prompt, {usage.completion_tokens:,} completion"
-        yield "Tokens", f"{tokens}, in {usage.model_calls:,} model calls{untrainable}"
+    yield from _pass_rows(summary)
+    if job.usage.model_calls:
+        yield "Tokens", _usage_text(job.usage)
     yield "Time", duration_text(((job.finished_at or datetime.now(UTC)) - job.created_at).total_seconds())
     for name, consumer in job.consumers.items():
-        groups = f"{consumer.acknowledged:,} groups acknowledged, {consumer.held:,} held, {consumer.ready:,} ready"
-        parts = [groups, *(f"{count:,} dropped ({reason})" for reason, count in consumer.dropped.items())]
-        parts += (f"{count:,} rollouts left out ({reason})" for reason, count in consumer.left_out.items())
-        yield f"Consumer {name}", ", ".join(parts) + "; its cap holds collection back" * consumer.at_cap
-    for position, failure in enumerate(failures[:_CAUSES_SHOWN]):
-        yield "Failures" * (not position), f"{failure.count:,} x {failure.kind}: {cut(failure.cause)}"
-        log = f": {cut(failure.log_line)}" * bool(failure.log_line)
-        yield "", f"  such as {failure.example}{log}"
-    if rest := failures[_CAUSES_SHOWN:]:
-        yield "", f"{sum(failure.count for failure in rest):,} with other causes"
-    if job.last_error and not failures:
+        yield f"Consumer {name}", _consumer_text(consumer)
+    yield from _failure_rows(summary)
+    if job.last_error and not summary.failures:
         yield "Last error", f"{job.last_error.kind}: {cut(cause(job.last_error))}"
+
+
+def _pass_rows(summary: Summary) -> Iterator[tuple[str, str]]:
+    only_train = list(summary.pass_at_k) == ["train"]
+    for position, (split, rates) in enumerate(summary.pass_at_k.items()):
+        title = "Solved" if position == 0 else ""
+        figures = ", ".join(f"pass@{k} {rate:.3f}" for k, rate in rates.items())
+        yield title, figures if only_train else f"{figures} ({split})"
+
+
+def _usage_text(usage: Usage) -> str:
+    tokens = f"{usage.prompt_tokens:,} prompt, {usage.completion_tokens:,} completion"
+    untrainable = f" ({usage.untrainable_calls:,} not trainable)" if usage.untrainable_calls else ""
+    return f"{tokens}, in {usage.model_calls:,} model calls{untrainable}"
+
+
+def _consumer_text(consumer: Consumer) -> str:
+    parts = [f"{consumer.acknowledged:,} groups acknowledged, {consumer.held:,} held, {consumer.ready:,} ready"]
+    parts += [f"{count:,} dropped ({reason})" for reason, count in consumer.dropped.items()]
+    parts += [f"{count:,} rollouts left out ({reason})" for reason, count in consumer.left_out.items()]
+    text = ", ".join(parts)
+    return f"{text}; its cap holds collection back" if consumer.at_cap else text
+
+
+def _failure_rows(summary: Summary) -> Iterator[tuple[str, str]]:
+    for position, failure in enumerate(summary.failures[:_CAUSES_SHOWN]):
+        title = "Failures" if position == 0 else ""
+        yield title, f"{failure.count:,} x {failure.kind}: {cut(failure.cause)}"
+        log = f": {cut(failure.log_line)}" if failure.log_line else ""
+        yield "", f"  such as {failure.example}{log}"
+    if rest := summary.failures[_CAUSES_SHOWN:]:
+        yield "", f"{sum(failure.count for failure in rest):,} with other causes"
 
 
 def cut(text: str) -> str:

@@ -29,7 +29,9 @@ def by_job(rollout_ids: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
 async def finished(
     transport: Transport, rollout_ids: Iterable[str], timeout: float | None, steps: bool
 ) -> list[Rollout]:
-    wanted, deadline = rollout_ids if isinstance(rollout_ids, str) else list(rollout_ids), Deadline(timeout)
+    # A string is left whole, for `by_job` to refuse.
+    wanted = rollout_ids if isinstance(rollout_ids, str) else list(rollout_ids)
+    deadline = Deadline(timeout)
     found: dict[str, Rollout] = {}
     unfinished: dict[str, State] = {}
     for job_id, ids in by_job(wanted):
@@ -42,7 +44,10 @@ async def finished(
                 break
     if unfinished:
         named = [f"{rollout_id} is {state}" for rollout_id, state in unfinished.items()]
-        listing = ", ".join(named[:_NAMED]) + ", ..." * (len(named) > _NAMED)
-        job = await transport.fetch(Job, "GET", path("jobs", named[0].partition(".")[0]))
+        listing = ", ".join(named[:_NAMED])
+        if len(named) > _NAMED:
+            listing += ", ..."
+        first_job_id = next(iter(unfinished)).partition(".")[0]
+        job = await transport.fetch(Job, "GET", path("jobs", first_job_id))
         raise deadline.error(f"{len(named)} of {len(wanted)} rollouts have not finished: {listing}; {backlog(job)}")
     return [found[rollout_id] for rollout_id in wanted]

@@ -14,9 +14,11 @@ from rollyard.client.loop import LoopThread
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError
 
-GROUP, VERSION, PLURAL = "rollyard.dev", "v1alpha1", "rolloutjobs"
+GROUP = "rollyard.dev"
+VERSION = "v1alpha1"
+PLURAL = "rolloutjobs"
 _TIMEOUT_SECONDS = 20
-_CODES = {status: code for code, status in HTTP_STATUS.items()} | dict.fromkeys((400, 422), ErrorCode.INVALID)
+_CODES = {status: code for code, status in HTTP_STATUS.items()} | {400: ErrorCode.INVALID, 422: ErrorCode.INVALID}
 
 
 class KubeError(RollyardError):
@@ -104,7 +106,9 @@ class Cluster:
 
     async def _address(self, path: str, query: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
         _, url, headers, *_ = await self._client.param_serialize("GET", path, auth_settings=["BearerToken"])
-        return url + "?" * bool(query) + urlencode(query), headers
+        if query:
+            url += "?" + urlencode(query)
+        return url, headers
 
 
 def _parsed(content: bytes) -> JsonObject:
@@ -131,7 +135,8 @@ async def from_kubeconfig(context: str | None, namespace: str | None) -> Cluster
 
 @contextmanager
 def blocking_cluster(context: str | None, namespace: str | None) -> Iterator[tuple[Cluster, LoopThread]]:
-    loop, cluster = LoopThread(), None
+    loop = LoopThread()
+    cluster = None
     try:
         cluster = loop.wait(from_kubeconfig(context, namespace))
         yield cluster, loop

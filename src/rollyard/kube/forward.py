@@ -41,11 +41,20 @@ async def _backend(cluster: Cluster, service: JsonObject) -> tuple[str, int]:
     for pod in await cluster.items(route("pods", namespace), labelSelector=selector):
         ready = any(c["type"] == "Ready" and c["status"] == "True" for c in pod["status"].get("conditions", []))
         if ready and "deletionTimestamp" not in pod["metadata"]:
-            ports = (port for container in pod["spec"]["containers"] for port in container.get("ports", []))
-            number = next((port["containerPort"] for port in ports if port.get("name") == target), target)
-            return route("pods", namespace, pod["metadata"]["name"], "portforward"), number
+            return route("pods", namespace, pod["metadata"]["name"], "portforward"), _port_number(pod, target)
     message = f"the Rollyard server has no ready pod: see `kubectl get pods -n {namespace}`"
     raise RollyardError(message, ErrorCode.UNAVAILABLE)
+
+
+def _port_number(pod: JsonObject, target: int | str) -> int:
+    """A Service's `targetPort` is a number, or the name of one of the pod's ports."""
+    if isinstance(target, int):
+        return target
+    for container in pod["spec"]["containers"]:
+        for port in container.get("ports", []):
+            if port.get("name") == target:
+                return int(port["containerPort"])
+    raise RollyardError(f"pod {pod['metadata']['name']} has no port named {target}", ErrorCode.UNAVAILABLE)
 
 
 async def _relay(

@@ -92,7 +92,8 @@ def main() -> None:
     disable_created_metrics()  # type: ignore[no-untyped-call]
     # Each model call in flight holds two sockets.
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     try:
         with suppress(KeyboardInterrupt):
             uvloop.run(_serve(Settings()))

@@ -86,15 +86,19 @@ def create_app(services: Services) -> FastAPI:
 async def _problem(request: Request, error: Exception) -> Response:
     status = None
     if isinstance(error, RollyardError):
-        code, message = error.code, str(error)
+        code = error.code
+        message = str(error)
     elif isinstance(error, RequestValidationError):
         problems = [{**problem, "loc": problem["loc"][1:] or problem["loc"]} for problem in error.errors()]
-        code, message = ErrorCode.INVALID, explain(problems)
+        code = ErrorCode.INVALID
+        message = explain(problems)
     elif isinstance(error, HTTPException):
-        status, message = error.status_code, f"{error.detail}: {request.method} {request.url.path}"
+        status = error.status_code
+        message = f"{error.detail}: {request.method} {request.url.path}"
         code = ErrorCode.NOT_FOUND if status == 404 else ErrorCode.INVALID
     else:
-        code, message = ErrorCode.INTERNAL, "the server failed; its log has the cause"
+        code = ErrorCode.INTERNAL
+        message = "the server failed; its log has the cause"
     reply = json_reply({"error": {"code": code, "message": message}}, status or HTTP_STATUS[code])
     if isinstance(error, HTTPException):
         reply.headers.update(error.headers or {})

@@ -26,7 +26,8 @@ def identity(job: StoredJob, rollout: StoredRollout) -> JsonObject:
 def attempt_input(job: StoredJob, rollout: StoredRollout) -> bytes:
     if rollout.state["stage"] == "verifier":
         agent = rollout.ending(rollout.tries_of("agent")[-1])
-        output, stop_reason = jsontext.dumps(agent.get("result", {}).get("output")), agent["stop_reason"].encode()
+        output = jsontext.dumps(agent.get("result", {}).get("output"))
+        stop_reason = agent["stop_reason"].encode()
         return b'{"task":%b,"output":%b,"stop_reason":"%b"}' % (rollout.row, output, stop_reason)
     if not job.spec.tasks.hidden_fields:
         return rollout.row
@@ -37,12 +38,15 @@ def attempt_input(job: StoredJob, rollout: StoredRollout) -> bytes:
 
 def lease(job: StoredJob, rollout: StoredRollout) -> JsonObject:
     """A `schemas.runner.Lease` for the rollout's live attempt."""
-    spec, stage = job.spec, rollout.state["stage"]
+    spec = job.spec
+    stage = rollout.state["stage"]
     attempt = AttemptId(job.id, rollout.number, rollout.tries[-1]["fence"])
     program = spec.program(stage)
-    image, command = rollout.labels.get("image", spec.image), rollout.labels.get("command", spec.config.command)
+    image = rollout.labels.get("image", spec.image)
+    command = rollout.labels.get("command", spec.config.command)
     if stage == "verifier" and spec.verifier:
-        image, command = spec.verifier.image or image, spec.verifier.command
+        image = spec.verifier.image or image
+        command = spec.verifier.command
     return identity(job, rollout) | {
         "id": str(attempt),
         "image": image,

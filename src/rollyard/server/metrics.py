@@ -18,7 +18,7 @@ from rollyard.store.store import Store
 # A scrape needs no key, so a flood of them must not reach Redis.
 _FRESH_SECONDS = 1
 # Well inside a scrape's timeout: in an outage of Redis the counters matter most.
-_PATIENCE_SECONDS = 2
+_TIMEOUT_SECONDS = 2
 
 
 class Metrics(Collector):
@@ -41,9 +41,10 @@ class Metrics(Collector):
     async def _read(self) -> list[GaugeMetricFamily]:
         gauges: list[GaugeMetricFamily] = []
         with suppress(RollyardError, TimeoutError):
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 gauges = [*await self._loads(), *await self._memory()]
-        return [*gauges, GaugeMetricFamily("rollyard_redis_up", "Whether all of Redis answers.", bool(gauges))]
+        up = GaugeMetricFamily("rollyard_redis_up", "Whether all of Redis answers.", 1 if gauges else 0)
+        return [*gauges, up]
 
     async def _loads(self) -> list[GaugeMetricFamily]:
         jobs = await self._store.statuses.active_loads()

@@ -79,7 +79,8 @@ async def look_up_task_settings(found: NamedJob, asked: RolloutIds, shared: Shar
 @admin.post("/jobs/{job}/cancellations", status_code=204)
 async def cancel_rollouts(found: NamedJob, asked: RolloutIds, shared: Shared) -> None:
     """Cancel those of the given rollouts that have not finished."""
-    await shared.store.reader.exactly(found, numbers := _numbers(found, asked))
+    numbers = _numbers(found, asked)
+    await shared.store.reader.exactly(found, numbers)
     await shared.store.jobs.cancel_rollouts(found, numbers)
 
 

@@ -41,7 +41,8 @@ async def take_leases(
     stages = [stage for stage in _stages(caller) if asked.stage in (None, stage)]
     if not stages or (caller and not asked.expires):
         raise RollyardError("this key cannot take such leases", ErrorCode.FORBIDDEN)
-    store, model = shared.store, found.spec.model
+    store = shared.store
+    model = found.spec.model
     leased: list[StoredRollout] = []
     over = False
     async for _ in store.wakes.on_change(found.id, "work", asked.wait_seconds):

@@ -2,28 +2,47 @@
 -- Each task is its group id, digest, labels and row. Returns the first rollout number and position of each group.
 -- keys: job group_ids archived_ids rollouts data waiting
 -- include: rollouts/_state rollouts/_transitions jobs/_archived_groups
-local samples, priority, split, max_splits = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3], tonumber(ARGV[4])
+local samples = tonumber(ARGV[1])
+local priority = tonumber(ARGV[2])
+local split = ARGV[3]
+local max_splits = tonumber(ARGV[4])
+local tasks = {}
+for i = 5, #ARGV, 4 do
+  table.insert(tasks, {group_id = ARGV[i], digest = ARGV[i + 1], labels = ARGV[i + 2], row = ARGV[i + 3]})
+end
+
 if redis.call('EXISTS', K.job) == 0 then return {'missing'} end
 
 local any_archived = redis.call('EXISTS', K.archived_ids) == 1
+
+local function find_archived(group_id)
+  local bucket, short_hash = fingerprint(group_id)
+  local packed = redis.call('HGET', K.archived_ids, bucket) or ''
+  local at = string.find(packed, short_hash, 1, true)
+  -- A match that is not at the start of a group's bytes is a coincidence.
+  while at and at % ARCHIVED_GROUP_BYTES ~= 1 do at = string.find(packed, short_hash, at + 1, true) end
+  if not at then return nil end
+  local first, position, digest_start = struct.unpack(ARCHIVED_GROUP, packed, at + #short_hash)
+  return string.format('%d %d %08x', first, position, digest_start)
+end
+
+-- A known group's entry: its first rollout number, its position and its digest, or the start of that.
 local function find(group_id)
   local entry = redis.call('HGET', K.group_ids, group_id)
   if entry or not any_archived then return entry end
-  local bucket, print = fingerprint(group_id)
-  local packed, at = redis.call('HGET', K.archived_ids, bucket) or '', 0
-  repeat at = string.find(packed, print, at + 1, true) until not at or at % ARCHIVED_GROUP_BYTES == 1
-  return at and string.format('%d %d %08x', struct.unpack(ARCHIVED_GROUP, packed, at + #print))
+  return find_archived(group_id)
 end
 
-local digests, entries = {}, {}
-for i = 5, #ARGV, 4 do
-  local group_id, digest = ARGV[i], ARGV[i + 1]
-  local known = find(group_id)
-  entries[group_id] = known
-  local earlier = known and string.match(known, '%S+$') or digests[group_id]
-  if earlier and earlier ~= string.sub(digest, 1, #earlier) then return {'conflict', group_id} end
+local digests = {}
+local entries = {}
+for _, task in ipairs(tasks) do
+  local entry = find(task.group_id)
+  entries[task.group_id] = entry
+  local earlier = digests[task.group_id]
+  if entry then earlier = string.match(entry, '%S+$') end
+  if earlier and earlier ~= string.sub(task.digest, 1, #earlier) then return {'conflict', task.group_id} end
   if not earlier and setting('closed') == 1 then return {'closed'} end
-  digests[group_id] = digest
+  digests[task.group_id] = task.digest
 end
 
 if redis.call('HEXISTS', K.job, 'started.' .. split) == 0 then
@@ -33,15 +52,15 @@ if redis.call('HEXISTS', K.job, 'started.' .. split) == 0 then
 end
 
 local placed = {'ok'}
-for i = 5, #ARGV, 4 do
-  local entry = entries[ARGV[i]]
+for _, task in ipairs(tasks) do
+  local entry = entries[task.group_id]
   if not entry then
     local first = redis.call('HINCRBY', K.job, 'total', samples) - samples
     local position = redis.call('HINCRBY', K.job, 'groups', 1) - 1
-    entry = first .. ' ' .. position .. ' ' .. ARGV[i + 1]
-    entries[ARGV[i]] = entry
-    redis.call('HSET', K.group_ids, ARGV[i], entry)
-    redis.call('HSET', K.data, 'labels.' .. first, ARGV[i + 2], 'row.' .. first, ARGV[i + 3])
+    entry = first .. ' ' .. position .. ' ' .. task.digest
+    entries[task.group_id] = entry
+    redis.call('HSET', K.group_ids, task.group_id, entry)
+    redis.call('HSET', K.data, 'labels.' .. first, task.labels, 'row.' .. first, task.row)
     local rollout = {
       state = 'queued', stage = 'agent', group = first, position = position, priority = priority, added = now_ms(),
       split = split, size = samples,

@@ -70,7 +70,8 @@ def _prepare(job: StoredJob, batch: TaskBatch, task: Task, samples: int) -> _Pre
         own = row_fields(task.input, job.spec)
     except ValueError as error:
         raise RollyardError(f"task {task.task_id or repr(task.input)[:80]}: {error}") from None
-    task_id, group_id = task.task_id or own.task_id, task.group_id or uuid.uuid4().hex
+    task_id = task.task_id or own.task_id
+    group_id = task.group_id or uuid.uuid4().hex
     labels = {
         "task_id": task_id,
         "group_id": group_id,
@@ -91,9 +92,12 @@ def _chunks(tasks: list[_Prepared], samples: int) -> Iterator[list[_Prepared]]:
     chunk: list[_Prepared] = []
     size = 0
     for task in tasks:
-        if chunk and (size + len(task.row) > _CHUNK_BYTES or (len(chunk) + 1) * samples > _CHUNK_ROLLOUTS):
+        too_large = size + len(task.row) > _CHUNK_BYTES
+        too_many = (len(chunk) + 1) * samples > _CHUNK_ROLLOUTS
+        if chunk and (too_large or too_many):
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
         chunk.append(task)
         size += len(task.row)
     if chunk:

@@ -172,9 +172,12 @@ class Jobs:
         return bool(exists and not deleting)
 
     async def change(self, job: StoredJob, change: JobChange) -> None:
-        if pairs := [
-            part for name, value in change.model_dump(exclude_none=True).items() for part in (name, int(value))
-        ]:
+        pairs: list[str | int] = []
+        if change.parallelism is not None:
+            pairs += ["parallelism", change.parallelism]
+        if change.suspend is not None:
+            pairs += ["suspend", int(change.suspend)]
+        if pairs:
             await self._link.run(_CHANGE, job.id, *pairs)
 
     async def close(self, job: StoredJob) -> None:

@@ -1,7 +1,8 @@
 -- Finalizes up to `limit` rollouts of a stopped job. Returns how many, and their state.
 -- keys: all
 -- include: rollouts/_state rollouts/_transitions
-local limit, swept = tonumber(ARGV[1]), 0
+local limit = tonumber(ARGV[1])
+local swept = 0
 local state = redis.call('HGET', K.job, 'stopped')
 if not state then return {0, 'cancelled'} end
 for _, group in ipairs(redis.call('ZRANGE', K.waiting, 0, limit)) do
