@@ -76,6 +76,7 @@ def post(base_url, key, body, retry, timeout):
     connection = http.client.HTTPConnection(address.netloc, timeout=timeout)
     try:
         headers = {"authorization": f"Bearer {key}", "x-stainless-retry-count": retry}
+        headers["x-stainless-read-timeout"] = timeout
         connection.request("POST", f"{address.path}/chat/completions", body, headers)
         response = connection.getresponse()
         content = response.read()

@@ -63,6 +63,16 @@ async def test_a_call_given_up_on_in_a_stall_is_not_scored(own, model, stalled):
     assert await rewards_after_a_stall(own, model, stalled, called="server") == [1]
 
 
+async def test_a_reply_that_a_stall_held_until_its_caller_was_about_to_leave_is_not_scored(own, model):
+    async with AsyncRolloutStore.connect(own["server"].url, key=ADMIN_KEY) as store:
+        job, lease, chat = await start(store, model)
+        own["server"].process.send_signal(signal.SIGSTOP)
+        asyncio.get_running_loop().call_later(0.6, own["server"].process.send_signal, signal.SIGCONT)
+        await chat.create(**ASK, extra_headers={"x-stainless-read-timeout": "0.5"})
+        await job.finish(lease, {"reward": 0})
+        assert (await store.list_attempts(lease.rollout_id))[0].error.kind == "model"
+
+
 async def test_a_replica_that_joins_changes_no_verdict_and_is_asked_what_it_holds(own, model):
     async with AsyncRolloutStore.connect(own["server"].url, key=ADMIN_KEY) as store:
         job, lease, chat = await start(store, model)

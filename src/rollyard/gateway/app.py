@@ -61,14 +61,15 @@ class Gateway:
         return Reply(200, jsontext.dumps(model_list(use.name) if path == _MODELS else model_card(use.name)))
 
     async def _call(self, dialect: Dialect, headers: dict[bytes, bytes], receive: Receive, send: Send) -> None:
-        key = _key(headers)
+        key, arrivals = _key(headers), self._store.replicas.arrivals
+        caller = caller_of(headers, arrivals.earliest_arrival())
         with ExitStack() as arrival:
-            arrival.enter_context(self._store.replicas.arrivals.recording(credentials.claimed_subject(key)))
+            arrival.enter_context(arrivals.recording(credentials.claimed_subject(key)))
             # Before any wait for Redis: the body of a caller that has left by then can no longer be read.
             first = await receive()
             attempt, use = await self._identify(key)
             ask, digest = await _read_ask(use, dialect, first, receive)
-            visit = Visit(self._store, self._pipeline, attempt, ask, digest, caller_of(headers))
+            visit = Visit(self._store, self._pipeline, attempt, ask, digest, caller)
             await visit.serve(receive, send, on_recorded=arrival.close)
 
 

@@ -15,6 +15,7 @@ from rollyard.gateway.http import Reply, send_reply, wait_until_caller_leaves
 from rollyard.gateway.pipeline import Ask, Outcome, Pipeline
 from rollyard.schemas.errors import RollyardError
 from rollyard.store.redis.keys import AttemptId
+from rollyard.store.steps.call import is_too_late
 from rollyard.store.steps.model_calls import Caller
 from rollyard.store.store import Store
 
@@ -22,14 +23,14 @@ _ORPHAN_CHECK_SECONDS = 1
 _FROZEN_SECONDS = 0.5
 
 
-def caller_of(headers: dict[bytes, bytes]) -> Caller:
+def caller_of(headers: dict[bytes, bytes], waiting_since: float) -> Caller:
     """OpenAI's and Anthropic's SDKs say whether a request is a retry, and how long they will wait."""
     is_retry = headers.get(b"x-stainless-retry-count", b"0") != b"0"
     try:
         timeout = float(headers.get(b"x-stainless-read-timeout") or headers[b"x-stainless-timeout"])
     except (KeyError, ValueError):
         timeout = math.nan
-    return Caller(os.urandom(6).hex(), is_retry, timeout if 0 < timeout < math.inf else None)
+    return Caller(os.urandom(6).hex(), is_retry, timeout if 0 < timeout < math.inf else None, waiting_since)
 
 
 class Visit:
@@ -40,7 +41,7 @@ class Visit:
         self._ask = ask
         self._digest = digest
         self._caller = caller
-        self._started_at = self._answered_at = time.monotonic()
+        self._answered_at = math.inf
         self._call_name: str | None = None
         """The call in the ledger whose reply this caller is waiting for."""
 
@@ -57,7 +58,7 @@ class Visit:
         finally:
             work.cancel()
             left.cancel()
-        if self._froze_while_replying():
+        if self._may_have_left_unnoticed():
             with self._store.replicas.arrivals.recording(str(self._attempt)), suppress(RollyardError):
                 await self._leave()
 
@@ -85,10 +86,12 @@ class Visit:
             return Reply(200, self._ask.dialect.to_events(request, outcome.response), b"text/event-stream")
         return Reply(outcome.status, jsontext.dumps(outcome.response), retry_after=outcome.retry_after)
 
-    def _froze_while_replying(self) -> bool:
-        """A caller that left in such a freeze would never be noticed, so it is taken to have, unless it had time."""
-        now = time.monotonic()
-        return now - self._answered_at > _FROZEN_SECONDS and now - self._started_at > 0.9 * (self._caller.timeout or 0)
+    def _may_have_left_unnoticed(self) -> bool:
+        """Once a reply has been sent, a closed connection no longer shows whether it was taken."""
+        now, caller = time.monotonic(), self._caller
+        if caller.timeout is None:
+            return now - self._answered_at > _FROZEN_SECONDS
+        return is_too_late(now - caller.waiting_since, caller.timeout)
 
     async def _carry_on_alone(self, work: asyncio.Task[Outcome]) -> None:
         """The caller has gone. Its call runs on for as long as its attempt does, since a retry may come for it."""

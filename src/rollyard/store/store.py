@@ -62,5 +62,9 @@ class Store:
 
     async def maintain(self) -> None:
         await asyncio.gather(
-            self.wakes.listen(), self.replicas.sync_forever(), self._reaper.run_forever(), self.archiver.run_forever()
+            self.wakes.listen(),
+            self.replicas.sync_forever(),
+            self.replicas.arrivals.watch_for_stalls(),
+            self._reaper.run_forever(),
+            self.archiver.run_forever(),
         )

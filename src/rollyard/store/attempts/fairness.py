@@ -6,7 +6,7 @@ from collections import defaultdict
 from rollyard.schemas.records import Failure
 from rollyard.store.attempts.facts import Facts
 from rollyard.store.servers.lifespans import Outage, outages
-from rollyard.store.steps.call import Call
+from rollyard.store.steps.call import Call, is_too_late
 
 # A caller's leaving and its next request come over two connections, so either may be recorded first.
 _REORDERING_MS = 250
@@ -105,11 +105,8 @@ class _Waits:
         return _models(f"it ended while a model call had had no reply for {waited}")
 
     def _came_late(self, call: Call) -> bool:
-        """A caller that gives up just as its reply is sent looks like one that took it."""
-        if call.timeout is None:
-            return False
         waited_seconds = self._waited(call) / 1000 + self._facts.report.blocked_seconds
-        return waited_seconds > max(call.timeout - 1, 0.9 * call.timeout)
+        return call.timeout is not None and is_too_late(waited_seconds, call.timeout)
 
     def _is_stranded(self, call: Call) -> bool:
         return call.ended is None and call.owner in self._deaths

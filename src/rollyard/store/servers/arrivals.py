@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _ACCEPT_SECONDS = 1
+_TICK_SECONDS = 0.1
+_STALL_SECONDS = 0.2
 # From a connection's being accepted to the first step of its request, with as many again to spare.
 _LOOP_TURNS = 8
 
@@ -19,6 +21,17 @@ class Arrivals:
     def __init__(self) -> None:
         self.listener: socket.socket | None = None
         self._unrecorded: Counter[str] = Counter()
+        self._ticked_at = self._stall_started_at = self._stall_ended_at = time.monotonic()
+
+    async def watch_for_stalls(self) -> None:
+        while True:
+            self._tick()
+            await asyncio.sleep(_TICK_SECONDS)
+
+    def earliest_arrival(self) -> float:
+        """Since when a request that is read now may have been waiting, by `time.monotonic`."""
+        now = self._tick()
+        return self._stall_started_at if now < self._stall_ended_at + _ACCEPT_SECONDS else now
 
     @contextmanager
     def recording(self, attempt_id: str) -> Iterator[None]:
@@ -38,6 +51,13 @@ class Arrivals:
         for _ in range(_LOOP_TURNS):
             await asyncio.sleep(0)
         return set(self._unrecorded)
+
+    def _tick(self) -> float:
+        now = time.monotonic()
+        if now - self._ticked_at > _STALL_SECONDS:
+            self._stall_started_at, self._stall_ended_at = self._ticked_at, now
+        self._ticked_at = now
+        return now
 
     def _connections_are_waiting(self) -> bool:
         if self.listener is None or self.listener.fileno() < 0:

@@ -55,3 +55,8 @@ class Call:
 
 
 _NAMES = {field.name for field in fields(Call)}
+
+
+def is_too_late(waited_seconds: float, timeout: float) -> bool:
+    """A caller that gives up just as its reply is sent looks like one that took it, so a reply needs a margin."""
+    return waited_seconds > max(timeout - 1, 0.9 * timeout)

@@ -34,6 +34,8 @@ class Caller(NamedTuple):
     id: str
     retry: bool
     timeout: float | None
+    waiting_since: float
+    """At the earliest, by `time.monotonic`."""
 
 
 class Problem(NamedTuple):
