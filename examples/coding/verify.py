@@ -48,7 +48,8 @@ def grade(patch: Path, source: str) -> dict[str, object]:
         raise ValueError("the task's `tests` holds no unittest test method, so it cannot be graded")
     applied = apply(patch)
     passed = passing_tests(source) & wanted if applied else set()
-    return {"reward": float(passed == wanted), "metrics": {"patch_applied": int(applied), "tests_passed": len(passed)}}
+    metrics = {"patch_applied": 1 if applied else 0, "tests_passed": len(passed)}
+    return {"reward": 1.0 if passed == wanted else 0.0, "metrics": metrics}
 
 
 def end_descendants() -> None:

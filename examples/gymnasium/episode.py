@@ -20,8 +20,8 @@ def play(attempt: rollyard.Attempt, name: str, policy: Policy) -> dict[str, Any]
     with gymnasium.make(name, max_episode_steps=attempt.input.get("max_steps")) as environment:
         observation, _ = environment.reset(seed=seed)
         while not (terminated or truncated):
-            chances = policy(observation)
-            action = int(random.choice(len(chances), p=chances))
+            probabilities = policy(observation)
+            action = int(random.choice(len(probabilities), p=probabilities))
             next_observation, reward, terminated, truncated, _ = environment.step(action)
             step = rollyard.EnvStep(
                 observation=observation.tolist(),
@@ -30,7 +30,7 @@ def play(attempt: rollyard.Attempt, name: str, policy: Policy) -> dict[str, Any]
                 next_observation=next_observation.tolist(),
                 terminated=bool(terminated),
                 truncated=bool(truncated),
-                info={"logprob": float(np.log(chances[action]))},
+                info={"logprob": float(np.log(probabilities[action]))},
             )
             attempt.record(step)
             observation, total, steps = next_observation, total + float(reward), steps + 1

@@ -17,9 +17,9 @@ def climb(attempt: rollyard.Attempt) -> dict[str, Any]:
 
     def policy(observation: np.ndarray) -> np.ndarray:
         _position, velocity = observation
-        chances = np.full(3, epsilon / 3)
-        chances[RIGHT if velocity > 0 else LEFT] += 1 - epsilon
-        return chances
+        probabilities = np.full(3, epsilon / 3)
+        probabilities[RIGHT if velocity > 0 else LEFT] += 1 - epsilon
+        return probabilities
 
     return play(attempt, "MountainCar-v0", policy)
 

@@ -21,7 +21,7 @@ def grade(reply: str, answer: str) -> float:
     expected = final_number(answer)
     if expected is None:
         raise ValueError(f"the task's answer holds no number, so it cannot be graded: {answer[-80:]!r}")
-    return float(final_number(reply) == expected)
+    return 1.0 if final_number(reply) == expected else 0.0
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ class _Census(Collector):
         seen = list(self._observed())
         jobs = GaugeMetricFamily("rollyard_operator_jobs", "RolloutJobs.", labels=["phase"])
         for phase in get_args(Phase):
-            jobs.add_metric([phase], sum(theirs == phase for theirs, _ in seen))
+            jobs.add_metric([phase], [theirs for theirs, _ in seen].count(phase))
         yield jobs
 
         counts = collections.Counter(

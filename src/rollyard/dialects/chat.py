@@ -25,6 +25,8 @@ def from_upstream(request: JsonObject, reply: JsonObject) -> JsonObject:
     for choice in reply["choices"]:
         if not isinstance(choice.get("message"), dict):
             raise ValueError("a choice has no message")
+        if not all(isinstance(call, dict) for call in choice["message"].get("tool_calls") or ()):
+            raise ValueError("a tool call is not an object")
     choices = [choice | {"message": without_half_pairs(choice["message"])} for choice in reply["choices"]]
     return reply | {"choices": choices}
 

@@ -133,4 +133,6 @@ def _strip_unasked(request: JsonObject, response: JsonObject) -> None:
 
 
 def _ids(value: Any) -> list[int] | None:
-    return value if type(value) is list and set(map(type, value)) <= {int} else None
+    if type(value) is not list or not set(map(type, value)) <= {int}:
+        return None
+    return value if min(value, default=0) >= 0 else None

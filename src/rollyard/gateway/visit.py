@@ -54,7 +54,12 @@ class Visit:
             if left.done():
                 await self._carry_on_alone(work)
                 return
-            await send_reply(send, self._reply(work.result()))
+            outcome = work.result()
+            try:
+                await send_reply(send, self._reply(outcome))
+            except Exception:
+                await self._leave()
+                raise
         finally:
             work.cancel()
             left.cancel()

@@ -63,6 +63,9 @@ def explain(errors: Iterable[Mapping[str, Any]]) -> str:
     for error in errors:
         where = ".".join(str(part) for part in error["loc"])
         what = {"extra_forbidden": "unknown field", "missing": "is required"}.get(error["type"], error["msg"])
-        problems.append(f"{where}: " * bool(where) + what.removeprefix("Value error, "))
-    more = len(problems) - _PROBLEMS_SHOWN
-    return "; ".join(problems[:_PROBLEMS_SHOWN]) + f"; and {more} more" * (more > 0)
+        what = what.removeprefix("Value error, ")
+        problems.append(f"{where}: {what}" if where else what)
+    shown = problems[:_PROBLEMS_SHOWN]
+    if len(problems) > len(shown):
+        shown.append(f"and {len(problems) - len(shown)} more")
+    return "; ".join(shown)

@@ -2,7 +2,8 @@
 -- After that come the job's name, and the number and the state of each of those rollouts.
 -- keys: all
 -- include: rollouts/_state rollouts/_transitions
-local term, limit, ending, failure = tonumber(ARGV[1]), ARGV[2], ARGV[3], ARGV[4]
+local term = tonumber(ARGV[1])
+local limit, ending, failure = unpack(ARGV, 2)
 if redis.call('EXISTS', K.job) == 0 or setting('finished_at') > 0 then return {'nothing'} end
 if redis.call('HEXISTS', K.job, 'stopped') == 1 then return {'sweep'} end
 if running() == 0 then return {'ticks'} end
