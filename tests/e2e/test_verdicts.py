@@ -10,7 +10,7 @@ from tests.support.cluster import PLAIN_IMAGE, eventually, manifest
 
 pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600)]
 
-IMAGE = "rollyard/math:dev"
+IMAGE = "rollyard/platform:dev"
 ISOLATIONS = pytest.mark.parametrize("isolation", ["Pod", "Process", "Session"])
 # It tells its sidecar to die, goes on regardless, and reports a reward.
 UNAWARE = """

@@ -48,13 +48,14 @@ LOST = {
     "nor is the twin of one that it gave up on": {"calls": [given_up(12, 13), answered(12.001, 14)]},
     "the retry failed too": {"calls": [faulted(12, 13), faulted(13, 14)]},
     "an earlier answer to the same request": {"calls": [answered(11, 12), given_up(12, 13)]},
-    "a reply at the end of its patience": {"calls": [answered(12, 12.95, timeout=1)]},
+    "a block that may have kept it from calling": {"report": {"blocked_seconds": 1.1}},
     "a reply that a neighbour kept it from": {
         "calls": [answered(12, 12.1, timeout=2)],
         "report": {"blocked_seconds": 3},
     },
     "a call that is not in Redis yet": {"calls": [FIRST], "has_unrecorded_call": True},
     "a timeout in a call slower than its others": {"calls": [FIRST, given_up(25, 30.1)], "report": TIMEOUT},
+    "a timeout with a call long unrecorded": {"calls": [FIRST], "report": TIMEOUT, "has_unrecorded_call": True},
     "a timeout after it had given up": {"calls": [FIRST, given_up(12, 12.5)], "report": TIMEOUT},
     "no server was up, and it made no call": {"servers": RESTARTED},
     "no server was up, and it went on": {"calls": [FIRST, answered(21, 22)], "servers": RESTARTED},
@@ -67,7 +68,8 @@ ITS_OWN = {
     "an unmarked retry": {"calls": [faulted(12, 13), answered(13, 14)]},
     "one that overtook the news of its leaving": {"calls": [given_up(12, 13), answered(12.99, 14)]},
     "a marked retry": {"calls": [faulted(12, 13), answered(12.5, 14, retry=True)]},
-    "a reply in good time": {"calls": [answered(12, 12.8, timeout=1)], "report": {"blocked_seconds": 0}},
+    "a block well within its patience": {"calls": [answered(12, 13, timeout=60)], "report": {"blocked_seconds": 3}},
+    "a timeout just as it made a call": {"calls": [answered(29, 30)], "report": TIMEOUT, "has_unrecorded_call": True},
     "a timeout in a call like its others": {"calls": [FIRST, given_up(29.5, 30.1)], "report": TIMEOUT},
     "it retried past a dead replica": {"calls": [FIRST, answered(16, 17, retry=True)], "servers": ONE_DIED},
     "it repeated a stranded call": {"calls": [STRANDED, answered(21, 22)], "servers": RESTARTED},
@@ -95,6 +97,11 @@ def test_lost(case):
 @pytest.mark.parametrize("case", ITS_OWN)
 def test_its_own(case):
     assert verdict(**ITS_OWN[case]).outcome == "passed"
+
+
+def test_an_engine_without_tool_calls_fails_an_agent_that_it_has_answered():
+    refused = answered(12, 13, failed=True, problem='"auto" tool choice requires --enable-auto-tool-choice')
+    assert verdict([FIRST, refused]).outcome == "failed"
 
 
 def test_exit_code_137_is_explained():

@@ -73,6 +73,16 @@ async def test_a_reply_that_a_stall_held_until_its_caller_was_about_to_leave_is_
         assert (await store.list_attempts(lease.rollout_id))[0].error.kind == "model"
 
 
+async def test_a_stall_far_shorter_than_a_lease_is_added_to_the_timeout(own):
+    async with AsyncRolloutStore.connect(own["server"].url, key=ADMIN_KEY) as store:
+        job = await Driver.start(store)
+        lease = await job.next()
+        own["redis"].process.send_signal(signal.SIGSTOP)
+        await asyncio.sleep(2.1)
+        own["redis"].process.send_signal(signal.SIGCONT)
+        assert (await job.runner.heartbeat([lease.id]))[lease.id] > 2
+
+
 async def test_a_replica_that_joins_changes_no_verdict_and_is_asked_what_it_holds(own, model):
     async with AsyncRolloutStore.connect(own["server"].url, key=ADMIN_KEY) as store:
         job, lease, chat = await start(store, model)
@@ -97,8 +107,10 @@ async def test_a_call_that_the_gateway_refuses_is_a_step(admin, model):
     job, lease, _ = await start(admin, model)
     for body in (b"nonsense", {"input": 5, "background": True}):
         assert (await http("POST", f"{job.runner.url}/v1/responses", lease.model_key, body))[0] == 400
+    assert (await http("POST", f"{job.runner.url}/v1/responses/compact", lease.model_key, {}))[0] == 404
     steps = (await job.rollouts())[0].steps
-    assert [(step.request, step.status, step.trainable) for step in steps] == [({}, 400, False), (body, 400, False)]
+    assert [(step.request, step.status) for step in steps] == [({}, 400), (body, 400), ({}, 404)]
+    assert not any(step.trainable for step in steps)
     assert model.requests == []
 
 

@@ -168,7 +168,7 @@ class SessionExecutor:
             owner, seconds = self._stalls.tick()
             if culprit := self._runs.get(owner or ""):
                 culprit.stalls_not_owed += seconds
-            if (stall := max(seconds, self._stalls.current_seconds)) >= _HARMFUL_STALL_SECONDS:
+            if (stall := self._stalls.recent_seconds) >= _HARMFUL_STALL_SECONDS:
                 for run in self._runs.copy().values():
                     run.longest_stall = max(run.longest_stall, stall)
             self._give_up_on_overdue()

@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from collections import deque
 from typing import Any
 from weakref import WeakKeyDictionary
 
 TICK_SECONDS = 0.05
+_WINDOW_SECONDS = 5
 
 
 class Stalls:
@@ -16,6 +18,7 @@ class Stalls:
         """Each task's attempt. A task inherits that of the one which made it."""
         self.current_seconds = 0.0
         self._past_seconds = 0.0
+        self._recent: deque[float] = deque(maxlen=round(_WINDOW_SECONDS / TICK_SECONDS))
         self._loop = loop
         self._ticked_at = time.monotonic()
         self._answered = True
@@ -24,6 +27,11 @@ class Stalls:
     @property
     def total_seconds(self) -> float:
         return self._past_seconds + self._overslept(time.monotonic())
+
+    @property
+    def recent_seconds(self) -> float:
+        """A timer runs out over several short stalls as well as over one long one."""
+        return max(self.current_seconds, sum(self._recent))
 
     def tick(self) -> tuple[str | None, float]:
         """For how long the loop has been blocked since the last tick, and by which attempt, if that is known."""
@@ -36,6 +44,7 @@ class Stalls:
             seconds = now - self._ticked_at
             self.current_seconds += seconds
         self._past_seconds += seconds
+        self._recent.append(seconds)
         self._ticked_at = now
         return self._owner(), seconds
 

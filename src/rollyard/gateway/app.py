@@ -39,8 +39,8 @@ class Gateway:
         path, headers = scope["path"], dict(scope["headers"])
         dialect = _DIALECT_AT.get(path) or DIALECTS["messages" if b"anthropic-version" in headers else "chat"]
         try:
-            if scope["method"] == "POST" and path in _DIALECT_AT:
-                await self._call(dialect, headers, receive, send)
+            if scope["method"] == "POST":
+                await self._call(path, dialect, headers, receive, send)
             else:
                 await send_reply(send, await self._look_up(scope["method"], path, _key(headers)))
         except RollyardError as error:
@@ -56,11 +56,13 @@ class Gateway:
     async def _look_up(self, method: str, path: str, key: str) -> Reply:
         attempt, use = await self._identify(key)
         if method != "GET" or not path.startswith(_MODELS):
-            raise RollyardError(f"{method} {path} is not supported by the gateway", ErrorCode.NOT_FOUND)
+            raise _unsupported(method, path)
         await with_retries(self._store.reader.live, attempt)
         return Reply(200, jsontext.dumps(model_list(use.name) if path == _MODELS else model_card(use.name)))
 
-    async def _call(self, dialect: Dialect, headers: dict[bytes, bytes], receive: Receive, send: Send) -> None:
+    async def _call(
+        self, path: str, dialect: Dialect, headers: dict[bytes, bytes], receive: Receive, send: Send
+    ) -> None:
         key, arrivals = _key(headers), self._store.replicas.arrivals
         caller = caller_of(headers, arrivals.earliest_arrival())
         with ExitStack() as arrival:
@@ -68,9 +70,13 @@ class Gateway:
             # Before any wait for Redis: the body of a caller that has left by then can no longer be read.
             first = await receive()
             attempt, use = await self._identify(key)
-            ask, digest = await _read_ask(use, dialect, first, receive)
+            ask, digest = await _read_ask(use, path, dialect, first, receive)
             visit = Visit(self._store, self._pipeline, attempt, ask, digest, caller)
             await visit.serve(receive, send, on_recorded=arrival.close)
+
+
+def _unsupported(method: str, path: str) -> RollyardError:
+    return RollyardError(f"{method} {path} is not supported by the gateway", ErrorCode.NOT_FOUND)
 
 
 def _key(headers: dict[bytes, bytes]) -> str:
@@ -78,11 +84,13 @@ def _key(headers: dict[bytes, bytes]) -> str:
     return key.decode("latin-1")
 
 
-async def _read_ask(use: ModelUse, dialect: Dialect, first: Message, receive: Receive) -> tuple[Ask, str]:
+async def _read_ask(use: ModelUse, path: str, dialect: Dialect, first: Message, receive: Receive) -> tuple[Ask, str]:
     """What the request asks for, or why it is refused; and its digest."""
     body = b""
     request: JsonObject = {}
     try:
+        if path != dialect.path:
+            raise _unsupported("POST", path)
         body = await read_body(receive, first=first)
         if not isinstance(parsed := parse_body(body), dict):
             raise RollyardError("the body must be a JSON object")

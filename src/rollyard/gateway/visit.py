@@ -15,7 +15,7 @@ from rollyard.gateway.http import Reply, send_reply, wait_until_caller_leaves
 from rollyard.gateway.pipeline import Ask, Outcome, Pipeline
 from rollyard.schemas.errors import RollyardError
 from rollyard.store.redis.keys import AttemptId
-from rollyard.store.steps.call import is_too_late
+from rollyard.store.steps.call import Departure, is_too_late
 from rollyard.store.steps.model_calls import Caller
 from rollyard.store.store import Store
 
@@ -58,14 +58,14 @@ class Visit:
             try:
                 await send_reply(send, self._reply(outcome))
             except Exception:
-                await self._leave()
+                await self._leave("unserved")
                 raise
         finally:
             work.cancel()
             left.cancel()
         if self._may_have_left_unnoticed():
             with self._store.replicas.arrivals.recording(str(self._attempt)), suppress(RollyardError):
-                await self._leave()
+                await self._leave("perhaps")
 
     async def _answer(self, on_recorded: Callable[[], None]) -> Outcome:
         outcome = await self._outcome_of_earlier_call(on_recorded) if self._caller.retry else None
@@ -100,16 +100,17 @@ class Visit:
 
     async def _carry_on_alone(self, work: asyncio.Task[Outcome]) -> None:
         """The caller has gone. Its call runs on for as long as its attempt does, since a retry may come for it."""
+        how: Departure = "unanswered" if self._call_name else "unserved"
         with self._store.replicas.arrivals.recording(str(self._attempt)):
             while not self._call_name and not work.done():
                 await asyncio.wait([work], timeout=0.01)
-            await self._leave()
+            await self._leave(how)
         while not work.done():
             await asyncio.wait([work], timeout=_ORPHAN_CHECK_SECONDS)
             # Repeated, since that finds out when the attempt is over, and the call may have become another.
-            await self._leave()
+            await self._leave(how)
         work.result()
 
-    async def _leave(self) -> None:
+    async def _leave(self, how: Departure) -> None:
         if self._call_name:
-            await self._store.calls.change(self._attempt, self._call_name, "leave", self._caller.id)
+            await self._store.calls.change(self._attempt, self._call_name, "leave", self._caller.id, how)

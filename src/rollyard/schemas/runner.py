@@ -84,7 +84,7 @@ class Report(Request):
     run_seconds: float | None = Field(None, ge=0, allow_inf_nan=False)
     """How long the program itself ran; null if it could not be started."""
     blocked_seconds: float = Field(0, ge=0, allow_inf_nan=False)
-    """Under Session, the longest that other sessions kept it from running."""
+    """Under Session, the most that other sessions kept it from running, at a stretch or within a few seconds."""
 
 
 class Reports(Request):

@@ -2,42 +2,31 @@
 
 import re
 
-_CURES = (
-    (
-        r"context (length|size|window)|maximum context|max_model_len|too long",
-        "Lower max_tokens in model.sampling or in the agent, or start the engine with a longer context.",
-    ),
-    (
-        r"enable-auto-tool-choice|tool-call-parser|--jinja",
-        "Start the engine with tool calls on: for vLLM, --enable-auto-tool-choice --tool-call-parser NAME.",
-    ),
-    (
-        r"chat[ _]template",
-        "Give the engine a chat template that takes these messages: for vLLM and SGLang, --chat-template FILE.",
-    ),
-    (
-        r"^the gateway refused|refused a call with status",
-        "Change what the agent sends, or model.sampling. `rollyard show` has the request.",
-    ),
-    (
-        r"^it gave up on a model call|willing to wait$",
-        "Give the agent's client a longer timeout, or retries; or lower parallelism, so that the model answers sooner.",
-    ),
-    (
-        r"^it timed out after waiting",
-        "Check that the model server answers; then raise timeoutSeconds, or lower parallelism.",
-    ),
-    (
-        r"^it ended while a model call had",
-        "An agent must wait for the replies to its model calls before it ends.",
-    ),
-    (
-        r"^a call to model .* failed with status",
-        "Check the model server's log, and its address in `rollyard model list`.",
-    ),
+GAVE_UP = (
+    "Give the agent's client a longer timeout, or retries; or lower parallelism, so that the model answers sooner."
 )
+TIMED_OUT = "Check that the model server answers; then raise timeoutSeconds, or lower parallelism."
+DID_NOT_WAIT = "An agent must wait for the replies to its model calls before it ends."
+FAULTED = "Check the model server's log, and its address in `rollyard model list`."
+BLOCKED = "Move slow work off the event loop, or give the agent's client a longer timeout."
+NEVER_BEGAN = "It had made no model call, so there is no episode to score."
+
+# How vLLM, SGLang and llama.cpp word their refusals.
+_TOOLS_ARE_OFF = re.compile(r"enable-auto-tool-choice|tool-call-parser|--jinja")
+_TOO_LONG = re.compile(r"context (length|size|window)|maximum context|max_model_len|too long", re.IGNORECASE)
+_TEMPLATE = re.compile(r"chat[ _]template", re.IGNORECASE)
 
 
-def cure_for(cause: str) -> str:
-    """Empty if none is known."""
-    return next((cure for pattern, cure in _CURES if re.search(pattern, cause, re.IGNORECASE)), "")
+def is_engines_setup(refusal: str) -> bool:
+    """Whether it says that the engine was started wrongly, whatever the policy had done."""
+    return bool(_TOOLS_ARE_OFF.search(refusal))
+
+
+def for_refusal(refusal: str) -> str:
+    if _TOOLS_ARE_OFF.search(refusal):
+        return "Start the engine with tool calls on: for vLLM, --enable-auto-tool-choice --tool-call-parser NAME."
+    if _TOO_LONG.search(refusal):
+        return "Lower max_tokens in model.sampling or in the agent, or start the engine with a longer context."
+    if _TEMPLATE.search(refusal):
+        return "Give the engine a chat template that takes these messages: for vLLM and SGLang, --chat-template FILE."
+    return "Change what the agent sends, or model.sampling. `rollyard show` has the request."

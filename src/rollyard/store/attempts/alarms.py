@@ -1,7 +1,7 @@
 """Saying at once why a job's first attempts all go unscored. `finish.lua` counts them, in the job's hash."""
 
 import re
-from typing import NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 from rollyard.schemas.base import Stage
 from rollyard.store.attempts.judge import Verdict
@@ -13,21 +13,23 @@ _NUMBER = re.compile(r"[0-9]+")
 
 
 class Alarm(NamedTuple):
-    cause: str
-    """The same for attempts that ended alike. `fair` stops the count for good, and nothing leaves it as it is."""
+    action: Literal["count", "end", "skip"]
+    """A fair run ends the count for good."""
+    cause: str = ""
+    """The same for attempts that ended alike."""
     text: str = ""
 
 
 def alarm_for(verdict: Verdict) -> Alarm:
     if verdict.fair:
-        return Alarm("fair")
+        return Alarm("end")
     if not (error := verdict.ending.get("error")):
-        return Alarm("")
+        return Alarm("skip")
     text = error["message"].partition("\n")[0].rstrip(".")
     cause = cause_of(error)
     if error["kind"] == "agent" and verdict.ending.get("log") and cause.log_line not in text:
         text += f" ({cause.log_line[:_LOG_CHARACTERS]})"
-    return Alarm(_NUMBER.sub("#", cause.text), f"{text}. {verdict.advice}".rstrip())
+    return Alarm("count", _NUMBER.sub("#", cause.text), f"{text}. {verdict.advice}".rstrip())
 
 
 def raised_alarm(fields: dict[str, str]) -> str | None:

@@ -3,28 +3,26 @@
 -- include: rollouts/_state rollouts/_transitions
 
 -- Counts a stage's attempts that end alike in a row, until one has had a fair run. See `attempts/alarms.py`.
-local function count_alarm(stage, cause, text)
-  local counted = redis.call('HGET', K.job, 'alarm_cause.' .. stage)
-  if cause == '' or counted == 'fair' then return end
-  if cause == counted then
+local function count_alarm(stage, action, cause, text)
+  if action == 'skip' or setting('had_fair_run.' .. stage) == 1 then return end
+  if action == 'end' then
+    redis.call('HSET', K.job, 'had_fair_run.' .. stage, 1)
+    redis.call('HDEL', K.job, 'alarm.' .. stage, 'alarm_cause.' .. stage, 'alarm_count.' .. stage)
+  elseif cause == redis.call('HGET', K.job, 'alarm_cause.' .. stage) then
     redis.call('HINCRBY', K.job, 'alarm_count.' .. stage, 1)
-  elseif cause == 'fair' then
-    redis.call('HSET', K.job, 'alarm_cause.' .. stage, cause)
-    redis.call('HDEL', K.job, 'alarm.' .. stage, 'alarm_count.' .. stage)
   else
-    redis.call('HSET', K.job, 'alarm_cause.' .. stage, cause, 'alarm.' .. stage, text, 'alarm_count.' .. stage, 1)
+    redis.call('HSET', K.job, 'alarm.' .. stage, text, 'alarm_cause.' .. stage, cause, 'alarm_count.' .. stage, 1)
   end
 end
 
 local accepted = {}
-for i = 1, #ARGV, 9 do
+for i = 1, #ARGV, 10 do
   local number, fence, ran_ms = unpack(ARGV, i, i + 2)
   local outcome, ending, failure, reward = unpack(ARGV, i + 3, i + 6)
-  local alarm_cause, alarm_text = unpack(ARGV, i + 7, i + 8)
   local rollout, try = live(number, fence)
   if rollout then
     try.ran = tonumber(ran_ms)
-    count_alarm(rollout.stage, alarm_cause, alarm_text)
+    count_alarm(rollout.stage, unpack(ARGV, i + 7, i + 9))
     end_attempt(number, rollout, outcome, ending, failure, reward)
     table.insert(accepted, rollout.state)
   else

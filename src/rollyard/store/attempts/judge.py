@@ -11,7 +11,7 @@ from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.records import FailureKind
 from rollyard.schemas.results import read_result
 from rollyard.schemas.spec import JobSpec
-from rollyard.store.attempts.advice import cure_for
+from rollyard.store.attempts import advice
 from rollyard.store.attempts.facts import Facts
 from rollyard.store.attempts.fairness import hindrance
 
@@ -21,7 +21,6 @@ LOG_CHARACTERS = 8192
 _ERROR_LOG_CHARACTERS = 2000
 _SIGNALS = {-member.value: member.name for member in signal.Signals}
 _KILLED = (128 + signal.SIGKILL, -signal.SIGKILL)
-_NEVER_BEGAN = "It had made no model call, so there is no episode to score."
 # A key that `credentials.issue` made, or the end of one at the point where a log was cut.
 _KEY = re.compile(r"ry-[a-z]{1,20}\.[-0-9a-f]{36}(?:\.[0-9a-z]+){0,4}|\A[-.0-9a-z]{0,120}\.[0-9a-f]{32}\b")
 
@@ -42,20 +41,21 @@ def judge(facts: Facts, spec: JobSpec) -> Verdict:
         return Verdict("released", _details(facts))
     if report.ending == "lost":
         return _failure(facts, "lost", "infrastructure", report.message or "the attempt was lost")
-    if unfair := hindrance(facts, spec.program(facts.stage).timeout_seconds):
-        return _failure(facts, "lost", unfair.kind, unfair.message, cure_for(unfair.message))
-    if refusal := _refusal_of_every_call(facts):
-        return _failure(facts, "failed", "model", refusal, cure_for(refusal))
+    if unfair := hindrance(facts, spec.program(facts.stage).timeout_seconds, has_model=bool(spec.model)):
+        return _failure(facts, "lost", unfair.kind, unfair.cause, unfair.advice)
+    if refusal := _fatal_refusal(facts):
+        return _failure(facts, "failed", "model", refusal, advice.for_refusal(refusal))
     return _own_ending(facts, spec)
 
 
-def _refusal_of_every_call(facts: Facts) -> str | None:
-    if any(call.entry and not call.failed for call in facts.calls):
-        return None
-    refused = [call for call in facts.calls if call.failed and not call.faulted]
-    if refused:
-        first = min(refused, key=lambda call: call.started)
-        return first.problem or "its model calls were all refused"
+def _fatal_refusal(facts: Facts) -> str | None:
+    """Once the policy has answered, a refusal can be of what it brought about, such as a full context."""
+    calls = sorted(facts.calls, key=lambda call: call.started)
+    refusals = [call.problem or "its model call was refused" for call in calls if call.failed and not call.faulted]
+    if any(call.entry and not call.failed for call in calls):
+        return next((refusal for refusal in refusals if advice.is_engines_setup(refusal)), None)
+    if refusals:
+        return refusals[0]
     return "the limit on an attempt's steps refused its first model call" if facts.capped else None
 
 
@@ -80,20 +80,20 @@ def _own_ending(facts: Facts, spec: JobSpec) -> Verdict:
         return Verdict("passed", _details(facts) | recorded, result.reward if result else None, fair=True)
 
     if stage == "agent" and spec.model and not facts.calls:
-        failure = _failure(facts, "failed", kind, cause, _NEVER_BEGAN)
+        failure = _failure(facts, "failed", kind, cause, advice.NEVER_BEGAN)
         return failure._replace(ending=failure.ending | recorded)
     # With onFailure: Verify the attempt keeps its error, and its episode goes on to be scored.
-    ran = report.run_seconds is not None or not report.message
-    is_verified = stage == "agent" and ran and spec.config.on_failure == "Verify"
+    could_not_start = report.run_seconds is None and report.message
+    is_verified = stage == "agent" and not could_not_start and spec.config.on_failure == "Verify"
     failure = _failure(facts, "passed" if is_verified else "failed", kind, cause)
     return failure._replace(ending=failure.ending | recorded, fair=True)
 
 
-def _failure(facts: Facts, outcome: Outcome, kind: FailureKind, cause: str, advice: str = "") -> Verdict:
+def _failure(facts: Facts, outcome: Outcome, kind: FailureKind, cause: str, cure: str = "") -> Verdict:
     ending = _details(facts)
-    lines = (without_keys(cause), advice, ending.get("log", "")[-_ERROR_LOG_CHARACTERS:])
+    lines = (without_keys(cause), cure, ending.get("log", "")[-_ERROR_LOG_CHARACTERS:])
     message = "\n".join(line for line in lines if line).rstrip()
-    return Verdict(outcome, ending | {"error": {"kind": kind, "message": message}}, advice=advice)
+    return Verdict(outcome, ending | {"error": {"kind": kind, "message": message}}, advice=cure)
 
 
 def _details(facts: Facts) -> JsonObject:

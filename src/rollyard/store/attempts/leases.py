@@ -47,6 +47,8 @@ class Attempts:
         self._term_ms = int(lease_seconds * 1000)
         # Well inside the third of a term that the reaper takes for an outage.
         self.beat_seconds = min(2, lease_seconds / 6)
+        # A longer gap between the reaper's ticks, which come twice a beat, is a stall of ours.
+        self._stall_ms = min(2000, self._term_ms // 3)
 
     async def lease(self, job: StoredJob, stages: list[Stage], asked: LeaseRequest) -> tuple[list[StoredRollout], bool]:
         """The rollouts whose attempts this started, and whether the job is over."""
@@ -80,7 +82,7 @@ class Attempts:
 
     async def heartbeat(self, job: StoredJob, attempts: list[AttemptId]) -> dict[str, float]:
         pairs = [part for attempt in attempts for part in (attempt.number, attempt.fence)]
-        held = await self._link.run(_HEARTBEAT, job.id, self._term_ms, *pairs)
+        held = await self._link.run(_HEARTBEAT, job.id, self._term_ms, self._stall_ms, *pairs)
         return {str(attempt): ms / 1000 for attempt, ms in zip(attempts, held, strict=True) if ms >= 0}
 
     async def finish(self, job: StoredJob, reports: dict[AttemptId, Report]) -> list[str]:
@@ -142,7 +144,7 @@ class Attempts:
     async def reap(self, job_id: str) -> str:
         """End attempts whose leases ran out. Returns what the job needs next: nothing, sweep or ticks."""
         _, ending, failure, _ = _encoded(_EXPIRED)
-        reply = await self._link.run(_REAP, job_id, self._term_ms, _REAP_SIZE, ending, failure)
+        reply = await self._link.run(_REAP, job_id, self._term_ms, self._stall_ms, _REAP_SIZE, ending, failure)
         for number, state in reply[2:]:
             rollout = StoredRollout(int(number), orjson.loads(state))
             metrics.attempt_ended(

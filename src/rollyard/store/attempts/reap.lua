@@ -2,8 +2,8 @@
 -- After that come the job's name, and the number and the state of each of those rollouts.
 -- keys: all
 -- include: rollouts/_state rollouts/_transitions
-local term = tonumber(ARGV[1])
-local limit, ending, failure = unpack(ARGV, 2)
+local term, stall = tonumber(ARGV[1]), tonumber(ARGV[2])
+local limit, ending, failure = unpack(ARGV, 3)
 if redis.call('EXISTS', K.job) == 0 or setting('finished_at') > 0 then return {'nothing'} end
 if redis.call('HEXISTS', K.job, 'stopped') == 1 then return {'sweep'} end
 if running() == 0 then return {'ticks'} end
@@ -11,11 +11,9 @@ if running() == 0 then return {'ticks'} end
 local now = now_ms()
 local gap = now - setting('tick')
 redis.call('HSET', K.job, 'tick', now)
-if gap > term / 3 then
-  -- Nobody could heartbeat while we were away, so every lease gets a full term, and the lost time back.
-  redis.call('HSET', K.job, 'grace_until', now + term)
-  redis.call('HINCRBY', K.job, 'outage', gap)
-end
+-- Attempts get back the time that we were away. After long, every lease gets a full term too: nobody could heartbeat.
+if gap > stall then redis.call('HINCRBY', K.job, 'outage', gap) end
+if gap > term / 3 then redis.call('HSET', K.job, 'grace_until', now + term) end
 if now < setting('grace_until') then return {'ticks'} end
 
 local reply = {'ticks', redis.call('HGET', K.job, 'name')}

@@ -1,9 +1,12 @@
 """What is known of one model call of a live attempt. Times are milliseconds, by Redis's clock."""
 
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import Literal, Self
 
 import orjson
+
+Departure = Literal["unserved", "unanswered", "perhaps"]
+"""A caller left before its call had been sent on, or while the model had it, or may have as the reply was sent."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Call:
     """When that wait ended, with an outcome or by the caller's leaving."""
     caller: str | None = None
     """The request that is waiting for the reply, or was sent it. None once that one has left."""
+    left: Departure | None = None
     retry: bool = False
     """Its caller marked it as a retry."""
     timeout: float | None = None
@@ -48,6 +52,11 @@ class Call:
         return cls(
             digest, first_caller, **{name: value for name, value in orjson.loads(text).items() if name in _NAMES}
         )
+
+    @property
+    def was_taken_over(self) -> bool:
+        """By a retry, which shows that its first caller got no reply."""
+        return self.caller not in (None, self.first_caller)
 
     @property
     def name(self) -> str:

@@ -112,9 +112,9 @@ class Calls:
         name: str,
         action: Literal["leave", "claim", "doubt", "replace"],
         expected_caller: str | None,
-        retry: str = "",
+        detail: str = "",
     ) -> bool:
-        return bool(await self._run(_CHANGE, attempt, name, action, expected_caller or "", retry))
+        return bool(await self._run(_CHANGE, attempt, name, action, expected_caller or "", detail))
 
     async def of_attempt(self, attempt: AttemptId) -> list[Call]:
         return [Call.parse(note.decode()) for note in await self._run(_LIST, attempt, "call")]
