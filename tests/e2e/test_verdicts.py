@@ -14,7 +14,9 @@ IMAGE = "rollyard/platform:dev"
 ISOLATIONS = pytest.mark.parametrize("isolation", ["Pod", "Process", "Session"])
 # It tells its sidecar to die, goes on regardless, and reports a reward.
 UNAWARE = """
-import pathlib, time, rollyard
+import pathlib, sys, time, rollyard
+
+sys.tracebacklimit = 0
 
 def agent(attempt):
     pathlib.Path("/shared/began").touch()
