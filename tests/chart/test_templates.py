@@ -95,7 +95,10 @@ def test_an_existing_secret_replaces_the_generated_one_everywhere():
         "mine"
     }
     (service,) = [item for item in of_kind(items, "Service") if component(item) == "server"]
-    assert service["metadata"]["annotations"] == {"rollyard.dev/key-secret": "mine"}
+    assert service["metadata"]["annotations"] == {
+        "rollyard.dev/key-secret": "mine",
+        "rollyard.dev/namespaces": '["rl"]',
+    }
 
 
 def test_models_reach_the_server_as_written_and_keys_stay_in_secrets():
