@@ -9,6 +9,10 @@ from rollyard.schemas.base import JsonObject, Metric, Number, Reply, Request, St
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 FailureKind = Literal["agent", "timeout", "verifier", "model", "infrastructure"]
+LogprobsKind = Literal["raw", "processed"]
+BreakCause = Literal[
+    "history_edited", "reasoning_dropped", "retokenized", "tools_changed", "new_conversation", "resampled"
+]
 
 
 class Result(Request):
@@ -24,6 +28,25 @@ class Failure(Reply):
     kind: FailureKind
     message: str
     """The cause on the first line, then any advice, then the end of the log."""
+
+
+class PolicySpan(Reply):
+    """The tokens from `start` to `end` were sampled by one call, from the weights of `version`."""
+
+    start: int
+    end: int
+    version: int | None
+
+
+class RoutedExperts(Reply):
+    """The experts that a mixture-of-experts model chose, for each token from position `start` on."""
+
+    start: int
+    shape: tuple[int, int, int]
+    """Tokens, layers, and experts for each token."""
+    dtype: Literal["uint8", "uint16"]
+    data: str
+    """The array's bytes, little-endian and row by row, in base64."""
 
 
 class ModelCall(Reply):
@@ -44,12 +67,25 @@ class ModelCall(Reply):
     completion_token_texts: list[str] | None = None
     """How the engine spelled each sampled token. For reading only: part of a character has no true spelling."""
     logprobs: list[float | None] | None = None
+    logprobs_kind: LogprobsKind | None = None
+    """`raw` are from before temperature and the other sampling settings, and `processed` from after."""
+    routed_experts: RoutedExperts | None = None
+    """Positions count from the start of the prompt. Those that an earlier call covers are left out."""
     policy_version: int | None = None
+    """The oldest that sampled any of its tokens."""
+    policy_versions: list[PolicySpan] = []
+    """Within `completion_token_ids`, if the weights changed during the call. Otherwise empty."""
+    truncated: bool = False
+    """A length limit cut the reply."""
+    break_cause: BreakCause | None = None
+    """Why its prompt does not continue the tokens of an earlier call. Null if it does, and for the first call."""
     trainable: bool
     untrainable_reason: str | None = None
     engine: str | None = None
+    model: str | None = None
+    """The engine's name for the model that answered, and after a colon the adapter's."""
     sampling: JsonObject = {}
-    """The job's and the task's overrides, which the engine got in place of the request's own fields."""
+    """Every sampling setting that the engine was given."""
     seconds: float | None = None
 
 
@@ -94,6 +130,8 @@ class Rollout(Reply):
     """The number of the last agent attempt, from 1; 0 before the first."""
     stop_reason: str | None
     """Why the last agent attempt ended: completed, crashed, timeout, or limit when a cap refused a model call."""
+    truncated: bool = False
+    """A length limit cut one of the last agent attempt's replies."""
     error: Failure | None
     input: JsonObject
     """The task's whole row, hidden fields included."""

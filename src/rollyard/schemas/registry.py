@@ -30,6 +30,12 @@ class Model(Manifest):
     """How to ask for token ids. Calls to `openai` are recorded, but are not trainable."""
     served_name: str | None = None
     """The engine's own name for the model. By default, what the endpoint's /v1/models lists."""
+    adapter: str | None = None
+    """The name of a LoRA that the engine has loaded, to sample from in place of the base model."""
+    tokenizer: str | None = None
+    """A Hugging Face id, or a folder on the server. With one, the gateway renders prompts and sends the engine ids."""
+    routed_experts: bool = False
+    """Record the experts that each token was routed to. The engine must have been started to report them."""
     api_key: str | None = Field(None, repr=False, pattern=r"^[!-~]+$")
     """The endpoint's key. It is kept in Redis and never shown."""
     api_key_env: str | None = None

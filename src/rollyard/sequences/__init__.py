@@ -5,14 +5,7 @@ from dataclasses import dataclass, field
 from rollyard.schemas.base import Reply
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import ModelCall, Rollout
-
-
-class PolicySpan(Reply):
-    """`token_ids[start:end]` are what one call sampled, from the weights of `version`."""
-
-    start: int
-    end: int
-    version: int | None
+from rollyard.schemas.records import PolicySpan as PolicySpan
 
 
 class TokenSequence(Reply):

@@ -34,6 +34,7 @@ def record(
         "state": state,
         "attempt": len(agent_tries),
         "stop_reason": agent.get("stop_reason"),
+        "truncated": bool(agent_tries) and rollout.tries[agent_tries[-1] - 1].get("truncated", False),
         "error": error_of(rollout, stop_message),
         "input": jsontext.loads(rollout.row),
         "output": result.get("output"),

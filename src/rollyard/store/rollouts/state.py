@@ -33,6 +33,8 @@ class AttemptState(TypedDict, total=False):
     """Model calls that were answered."""
     tokens: int
     """What those sampled."""
+    truncated: bool
+    """A length limit has cut one of them."""
     capped: bool
     """A cap or a limit has refused a model call."""
     weights: dict[str, int]
