@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 
 from rollyard import DevTaskLoader, EnvStep, Event, ModelCall, Result, run_agent
 from rollyard.cli.transcript import say_rollout
-from rollyard.common import jsontext
+from rollyard.common import deltas, jsontext
 from rollyard.exports import FORMATS
 from rollyard.exports.conversations import to_conversations
 from rollyard.schemas.transcript import Transcript
 from rollyard.server.transcripts import _readings
-from rollyard.store.rollouts import deltas
 from tests.support.conversations import rollout_of
 from tests.support.jobs import VERIFIER, Driver, http
 from tests.support.servers import ADMIN_KEY

@@ -4,11 +4,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from rollyard.common import jsontext
+from rollyard.common import deltas, jsontext
 from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.store.redis.keys import AttemptId
-from rollyard.store.rollouts import deltas
 from rollyard.store.rollouts.state import AttemptState, RolloutState
 
 _MARKS = {

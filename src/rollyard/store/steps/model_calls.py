@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any, Literal, NamedTuple
 
-from rollyard.common import jsontext
+from rollyard.common import deltas, jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.spec import ModelUse
@@ -12,7 +12,6 @@ from rollyard.store.reading.reader import Reader
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import Argument, Link
 from rollyard.store.redis.scripts import Script
-from rollyard.store.rollouts import deltas
 from rollyard.store.servers.replicas import Replicas
 from rollyard.store.steps.call import Call
 from rollyard.store.steps.posts import ATTEMPT_LIMITS, check_attempt_limits, run_for_attempt

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from rollyard.common import jsontext
+from rollyard.common import deltas, jsontext
 from rollyard.common.limits import (
     MAX_ATTEMPT_BYTES,
     MAX_ATTEMPT_STEPS,
@@ -18,7 +18,6 @@ from rollyard.schemas.spec import MAX_ARTIFACTS
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import Argument, Link, with_retries
 from rollyard.store.redis.scripts import Script
-from rollyard.store.rollouts import deltas
 from rollyard.store.rollouts.stored import attempt_over
 
 _POST_RESULT = Script("steps/post_result")

@@ -17,7 +17,6 @@ from typing import Any
 import zstandard
 
 from rollyard.common import jsontext
-from rollyard.schemas.base import JsonObject
 
 HASH_BYTES = 12
 _BLOCK_BYTES = 512
@@ -25,6 +24,7 @@ _NUMBER_FORMS = {int: "I", float: "d"}
 _HEADER_LENGTH = struct.Struct("<I")
 _COMPRESSOR = zstandard.ZstdCompressor(level=1)
 
+JsonObject = dict[str, Any]
 Path = tuple[str | int, ...]
 
 
