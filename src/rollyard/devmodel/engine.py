@@ -24,6 +24,14 @@ class Tokenizer(Protocol):
 
 
 @dataclass(frozen=True)
+class Token:
+    id: int
+    logprob: float
+    """Before temperature, top_p and top_k."""
+    likeliest: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True)
 class Sampling:
     max_tokens: int
     temperature: float = 1.0
@@ -32,14 +40,9 @@ class Sampling:
     seed: int | None = None
     stop: Sequence[str] = ()
     top_logprobs: int = 0
-
-
-@dataclass(frozen=True)
-class Token:
-    id: int
-    logprob: float
-    """Before temperature, top_p and top_k."""
-    likeliest: Sequence[tuple[int, float]] = ()
+    stop_token_ids: Collection[int] = ()
+    on_token: Callable[[Token], object] | None = None
+    """Told of each token but the last, from any thread."""
 
 
 @dataclass
@@ -58,7 +61,13 @@ class Completion:
     def add(self, token: Token, sampling: Sampling, tokenizer: Tokenizer, end_ids: Collection[int]) -> None:
         """Append a token, and finish if it is the last."""
         self.tokens.append(token)
-        if token.id in end_ids:
+        self._finish_if_done(sampling, tokenizer, end_ids)
+        if sampling.on_token and not self.finish_reason:
+            sampling.on_token(token)
+
+    def _finish_if_done(self, sampling: Sampling, tokenizer: Tokenizer, end_ids: Collection[int]) -> None:
+        last = self.tokens[-1].id
+        if last in end_ids or last in sampling.stop_token_ids:
             self.finish_reason = "stop"
             self.text = tokenizer.decode(self.ids[:-1])
             return
@@ -80,3 +89,4 @@ class Engine:
     context_length: int
     tokenizer: Tokenizer
     generate: Callable[[list[int], Sampling], Awaitable[Completion]]
+    """Cancelling it stops the work."""

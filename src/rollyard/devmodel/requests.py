@@ -10,7 +10,6 @@ from rollyard.schemas.errors import RollyardError
 
 # Each field's only supported value.
 _UNSUPPORTED = {
-    "stream": False,
     "echo": False,
     "ignore_eos": False,
     "continue_final_message": False,
@@ -21,7 +20,6 @@ _UNSUPPORTED = {
     "min_p": 0,
     "min_tokens": 0,
     "logit_bias": {},
-    "stop_token_ids": [],
     "chat_template_kwargs": {},
     "response_format": {"type": "text"},
     "structured_outputs": None,
@@ -55,6 +53,8 @@ class _Request(BaseModel):
     top_k: int = Field(0, ge=-1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = []
+    stop_token_ids: list[int] = []
+    stream: bool = False
     return_token_ids: bool = False
 
     @model_validator(mode="before")
@@ -82,8 +82,19 @@ class _Request(BaseModel):
                 f"and the reply needs room for {wanted}. Shorten the prompt or lower max_tokens."
             )
         seeds = [None if self.seed is None else self.seed + choice for choice in range(self.n)]
-        top = self.alternatives or 0
-        return [Sampling(wanted, self.temperature, self.top_p, self.top_k, seed, self.stop, top) for seed in seeds]
+        return [
+            Sampling(
+                max_tokens=wanted,
+                temperature=self.temperature,
+                top_p=self.top_p,
+                top_k=self.top_k,
+                seed=seed,
+                stop=self.stop,
+                top_logprobs=self.alternatives or 0,
+                stop_token_ids=self.stop_token_ids,
+            )
+            for seed in seeds
+        ]
 
 
 class _Invocation(BaseModel):
@@ -127,6 +138,8 @@ class ChatRequest(_Request):
     top_logprobs: int = Field(0, ge=0, le=20)
 
     def model_post_init(self, context: Any) -> None:
+        if self.stream:
+            raise ValueError("the development server does not support `stream` for chat; leave it out")
         self.max_tokens = self.max_completion_tokens or self.max_tokens
 
     @property
@@ -138,6 +151,10 @@ class TextRequest(_Request):
     prompt: Annotated[list[str] | list[list[int]], BeforeValidator(_as_prompts), Field(min_length=1)]
     max_tokens: int | None = Field(16, ge=1)
     logprobs: int | None = Field(None, ge=0, le=20)
+
+    def model_post_init(self, context: Any) -> None:
+        if self.stream and (self.n > 1 or len(self.prompt) > 1):
+            raise ValueError("the development server supports `stream` only for one choice of one prompt")
 
     @property
     def alternatives(self) -> int | None:
