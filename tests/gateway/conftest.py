@@ -1,5 +1,6 @@
 import pytest
 
+from rollyard.gateway.upstream import Upstream
 from tests.support.servers import ServerProcess
 from tests.support.upstream import ScriptedModel
 
@@ -8,6 +9,13 @@ from tests.support.upstream import ScriptedModel
 async def model():
     async with ScriptedModel().serving() as model:
         yield model
+
+
+@pytest.fixture
+async def upstream():
+    upstream = Upstream()
+    yield upstream
+    await upstream.close()
 
 
 @pytest.fixture(scope="module")

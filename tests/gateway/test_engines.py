@@ -89,7 +89,7 @@ async def test_text_completions_of_several_prompts():
         for prompt in ([1], [2, 3])
     ]
     reply = {"choices": choices, "usage": {"prompt_tokens": 3, "completion_tokens": 2}}
-    found = await engines.extract("vllm", {"prompt": ["a", "b"]}, reply, None)
+    found = await engines.ENGINES["vllm"].extract({"prompt": ["a", "b"]}, reply, None)
     assert found == [engines.Tokens([1], [9], [-1.5]), engines.Tokens([2, 3], [9], [-1.5])]
     assert reply["choices"] == [{"logprobs": None}] * 2
 

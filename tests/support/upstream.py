@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 import uuid
 from contextlib import asynccontextmanager
 
@@ -9,9 +10,13 @@ import openai
 from aiohttp import web
 
 from rollyard import Model
+from rollyard.gateway.engines import Generation
+from rollyard.store.redis.keys import AttemptId
 from tests.support.jobs import Driver
 
 HELLO = [{"role": "user", "content": "hello"}]
+ATTEMPT = AttemptId("job", 0, "fence")
+NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 def vllm_reply(text="hi", prompt=(1, 2, 3), completion=(4, 5)):
@@ -39,6 +44,7 @@ class ScriptedModel:
         self.name = f"model-{uuid.uuid4().hex[:8]}"
         self.requests, self.headers, self.listed = [], [], ["served"]
         self.frozen, self.unanswered_probes = False, 0
+        self.streaming, self.streamed = 0, []
 
     async def answer(self, request):
         """A reply's JSON, or an aiohttp response. Tests replace this."""
@@ -55,25 +61,72 @@ class ScriptedModel:
         self.answer = answer
         return released
 
+    async def sample(self, request):
+        """Yields the ids of a call from ids. Tests replace this, or use `speak`."""
+        for token_id in (4, 5):
+            yield token_id
+
+    def speak(self, ids, seconds_each=0):
+        """Calls from ids get `ids`, from where their prompt leaves off. Each has the logprob -1 / (1 + id)."""
+
+        async def sample(request):
+            said = max(n for n in range(len(ids)) if n == 0 or request["prompt"][-n:] == ids[:n])
+            for token_id in ids[said:]:
+                await asyncio.sleep(seconds_each)
+                yield token_id
+
+        self.sample = sample
+
     async def register(self, store, **fields):
         await store.add_model(Model(**{"name": self.name, "endpoints": [self.url]} | fields))
 
     async def _complete(self, request):
         self.requests.append(await request.json())
         self.headers.append(request.headers)
+        if self.requests[-1].get("stream"):
+            return await self._stream(request, self.requests[-1])
         reply = await self.answer(self.requests[-1])
         return reply if isinstance(reply, web.Response) else web.json_response(reply)
+
+    async def _stream(self, http, request):
+        """As vLLM's completions. `streaming` counts those that run, and `streamed` has every id that was sent."""
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(http)
+        count, finish = 0, "stop"
+
+        async def send(ids, finish_reason):
+            logprobs = {"token_logprobs": [-1 / (1 + token_id) for token_id in ids]}
+            choice = {"index": 0, "text": "", "token_ids": ids, "logprobs": logprobs, "finish_reason": finish_reason}
+            usage = {"prompt_tokens": len(request["prompt"]), "completion_tokens": count}
+            await response.write(f"data: {json.dumps({'choices': [choice], 'usage': usage})}\n\n".encode())
+
+        self.streaming += 1
+        try:
+            async for token_id in self.sample(request):
+                if count == request["max_tokens"]:
+                    finish = "length"
+                    break
+                count += 1
+                await send([token_id], None)
+                self.streamed.append(token_id)
+            await send([], finish)
+            await response.write(b"data: [DONE]\n\n")
+        except ConnectionResetError:
+            pass
+        finally:
+            self.streaming -= 1
+        return response
 
     async def _list(self, _):
         if self.frozen:
             self.unanswered_probes += 1
             await asyncio.Event().wait()
-        return web.json_response({"data": [{"id": name} for name in self.listed]})
+        return web.json_response({"data": [{"id": each} if isinstance(each, str) else each for each in self.listed]})
 
     @asynccontextmanager
     async def serving(self):
         app = web.Application(client_max_size=1 << 26)
-        app.add_routes([web.get("/v1/models", self._list), web.post("/v1/{path:.*}", self._complete)])
+        app.add_routes([web.get("/v1/models", self._list), web.post("/{path:.*}", self._complete)])
         self.runner = web.AppRunner(app, shutdown_timeout=0.1)
         await self.runner.setup()
         await web.TCPSite(self.runner, "127.0.0.1", 0).start()
@@ -94,6 +147,22 @@ async def start(admin, model, use=None, job=None, expires=True, **registration):
 
 def sdk(url, lease, **options):
     return openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=lease.model_key, **{"max_retries": 0} | options)
+
+
+async def generate(upstream, model, prompt=(1, 2, 3), sampling=None, experts_from=None, interrupted=None):
+    generation = Generation(list(prompt), sampling or {}, [], experts_from)
+    _, segment = await upstream.generate(model, ATTEMPT, generation, interrupted or asyncio.Event())
+    return segment
+
+
+async def interrupt_when(condition, upstream, model, **arguments):
+    """The segment of a call from ids, which must come within a second of the interrupt."""
+    interrupted = asyncio.Event()
+    call = asyncio.create_task(generate(upstream, model, interrupted=interrupted, **arguments))
+    await until(lambda: call.done() or condition())
+    interrupted.set()
+    async with asyncio.timeout(1):
+        return await call
 
 
 async def until(condition):

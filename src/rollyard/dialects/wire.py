@@ -16,7 +16,7 @@ _KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
 def was_aborted(choice: JsonObject) -> bool:
-    return choice.get("finish_reason") in ("abort", "error")
+    return choice.get("finish_reason") in ("abort", "server_interrupted", "error")
 
 
 def as_object(arguments: str) -> JsonObject | None:

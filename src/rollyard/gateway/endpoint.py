@@ -3,21 +3,27 @@
 import asyncio
 import os
 import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 import aiohttp
 import orjson
 
 from rollyard.common import jsontext
+from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.registry import Model
 
 _CALL_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)
 _LISTING_TIMEOUT = aiohttp.ClientTimeout(total=10)
 # Together under a second.
-_PROBE_PAUSE_SECONDS, _PROBE_PATIENCE_SECONDS = 0.2, 0.7
+_PROBE_PAUSE_SECONDS = 0.2
+_PROBE_PATIENCE_SECONDS = 0.7
 _HUNG_SECONDS = 30
 _IDLE_SECONDS = 60
+
+_Naming = tuple[str | None, ...]
 
 
 class ModelFailure(RollyardError):
@@ -28,18 +34,42 @@ class Unreachable(ModelFailure):
     """No reply came, so another endpoint can be asked."""
 
 
+class NotListed(Unreachable):
+    """The server answers, but not with a list of its models."""
+
+
 class Answer(NamedTuple):
     status: int
     content: bytes
     retry_after: str | None = None
 
 
+class Refused(Exception):
+    """The engine's status was not 200."""
+
+    def __init__(self, answer: Answer) -> None:
+        super().__init__(f"status {answer.status}: {answer.content[:200]!r}")
+        self.answer = answer
+
+
+class Served(NamedTuple):
+    """What an endpoint calls one of our models."""
+
+    base: str
+    adapter: str | None = None
+    context_length: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.base}:{self.adapter}" if self.adapter else self.base
+
+
 class Endpoint:
     def __init__(self, url: str) -> None:
         self.url = url
         self.up = True
-        self.listed_names: dict[str, str] = {}
-        """What it calls each of our models. One endpoint can serve several, such as a base and its adapters."""
+        self._served: dict[_Naming, Served] = {}
+        self._listed: set[_Naming] = set()
         self._session = _new_session()
         self._in_flight = 0
         self._wanted_at = 0.0
@@ -57,22 +87,50 @@ class Endpoint:
         finally:
             self._in_flight -= 1
 
-    async def look_up_name(self, model: Model) -> str:
-        status, content, _ = await self._send(model, "GET", f"{self.url}/models", None, _LISTING_TIMEOUT)
-        if model.served_name and status in (200, 404):
-            return model.served_name
+    async def stream(self, model: Model, url: str, body: bytes) -> AsyncGenerator[bytes]:
+        """The data of each server-sent event."""
+        self._in_flight += 1
         try:
-            names: list[str] = [entry["id"] for entry in orjson.loads(content)["data"]]
+            async with self._open(model, "POST", url, body, _CALL_TIMEOUT) as response:
+                if response.status != 200:
+                    raise Refused(await _answer(model, response))
+                # Not by `readline`, which has a limit: an event can hold the whole prompt's ids.
+                unfinished = b""
+                async for piece in response.content.iter_any():
+                    *lines, unfinished = (unfinished + piece).split(b"\n")
+                    for line in lines:
+                        if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
+                            yield data
+        finally:
+            self._in_flight -= 1
+
+    async def list_models(self, model: Model) -> dict[str, JsonObject]:
+        """The entries of /v1/models, by id. A model with a served name can do without them."""
+        status, content, _ = await self._send(model, "GET", f"{self.url}/models", None, _LISTING_TIMEOUT)
+        try:
+            return {entry["id"]: entry for entry in orjson.loads(content)["data"]}
         except (ValueError, TypeError, KeyError):
-            raise Unreachable(
+            if model.served_name and status in (200, 404):
+                return {}
+            raise NotListed(
                 f"model {model.name}: {self.url}/models answered {status}, with no list of models"
             ) from None
-        if len(names) != 1 and model.name not in names:
-            raise ModelFailure(
-                f"model {model.name}: {self.url} serves {names[:10]}; set its served name to one of them"
-            )
-        self.listed_names[model.name] = names[0] if len(names) == 1 else model.name
-        return self.listed_names[model.name]
+
+    def served(self, model: Model) -> Served | None:
+        """None if it has to be looked up."""
+        return self._served[_naming(model)] if _naming(model) in self._listed else None
+
+    def remember(self, model: Model, served: Served) -> None:
+        self._served[_naming(model)] = served
+        self._listed.add(_naming(model))
+
+    def doubt_names(self) -> None:
+        """The server may have been replaced by one with other models."""
+        self._listed.clear()
+
+    def answering_name(self, model: Model) -> str:
+        """The base model's name here, and after a colon the adapter's. Known once a call has been sent."""
+        return self._served.get(_naming(model), Served(model.served_name or model.name, model.adapter)).name
 
     def watch(self, model: Model) -> None:
         """Keep `up` true to life for as long as the endpoint is in use."""
@@ -100,6 +158,13 @@ class Endpoint:
     async def _send(
         self, model: Model, method: str, url: str, body: bytes | None, timeout: aiohttp.ClientTimeout
     ) -> Answer:
+        async with self._open(model, method, url, body, timeout) as response:
+            return await _answer(model, response)
+
+    @asynccontextmanager
+    async def _open(
+        self, model: Model, method: str, url: str, body: bytes | None, timeout: aiohttp.ClientTimeout
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         headers = {"content-type": "application/json"}
         if key := _api_key(model):
             headers["authorization"] = f"Bearer {key}"
@@ -107,12 +172,12 @@ class Endpoint:
             async with self._session.request(
                 method, url, data=body, headers=headers, timeout=timeout, allow_redirects=False
             ) as response:
-                content = await response.read()
+                if response.status == 404 and method == "POST":
+                    self.doubt_names()
+                yield response
         except (aiohttp.ClientError, TimeoutError) as error:
+            self.doubt_names()
             raise Unreachable(f"cannot reach model {model.name} at {url}: {str(error) or 'timed out'}") from None
-        if response.status == 200:
-            return Answer(200, content)
-        return Answer(response.status, without_key(model, content), response.headers.get("retry-after"))
 
 
 def parse_reply(content: bytes) -> Any:
@@ -129,6 +194,18 @@ def without_key(model: Model, content: bytes) -> bytes:
     """Some servers quote the request's headers in an error."""
     key = _api_key(model)
     return content.replace(key.encode(), b"[key]") if key else content
+
+
+async def _answer(model: Model, response: aiohttp.ClientResponse) -> Answer:
+    content = await response.read()
+    if response.status == 200:
+        return Answer(200, content)
+    return Answer(response.status, without_key(model, content), response.headers.get("retry-after"))
+
+
+def _naming(model: Model) -> _Naming:
+    """All that decides what an endpoint calls the model."""
+    return model.name, model.engine, model.served_name, model.adapter
 
 
 def _new_session() -> aiohttp.ClientSession:

@@ -121,7 +121,7 @@ class Pipeline:
 
         async def send(request: JsonObject) -> tuple[Endpoint, Answer]:
             route = "/chat/completions" if chat else "/completions"
-            prepared = engines.prepare(model.engine, request, chat=chat)
+            prepared = engines.ENGINES[model.engine].prepare(request, chat=chat, experts_from=None)
             return await self._upstream.complete(model, admission.attempt, route, prepared)
 
         capped = _capped(request, admission.tokens_left, chat=chat)
@@ -137,7 +137,8 @@ class Pipeline:
         try:
             if not reply["choices"] or not all(isinstance(choice, dict) for choice in reply["choices"]):
                 raise ValueError
-            choices = await engines.extract(model.engine, request, reply, functools.partial(_post, endpoint, model))
+            post = functools.partial(_post, endpoint, model)
+            choices = await engines.ENGINES[model.engine].extract(request, reply, post)
             response = ask.dialect.from_upstream(ask.request, reply)
         except (*MISSHAPEN, RollyardError) as error:
             cause = f"{error}; " if isinstance(error, RollyardError) else ""

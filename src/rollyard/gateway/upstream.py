@@ -2,13 +2,20 @@
 
 import asyncio
 import zlib
+from collections.abc import Awaitable, Callable
 from hashlib import blake2b
+from typing import TypeVar
 
 from rollyard.common import jsontext
-from rollyard.gateway.endpoint import Answer, Endpoint, Unreachable
+from rollyard.dialects.wire import MISSHAPEN
+from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, NotListed, Served, Unreachable
+from rollyard.gateway.engines import ENGINES, Generation, Segment
+from rollyard.gateway.engines.call import Call, unless_interrupted
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.registry import Model
 from rollyard.store.redis.keys import AttemptId
+
+T = TypeVar("T")
 
 
 def preference(urls: list[str], job_id: str, number: int) -> list[str]:
@@ -26,11 +33,43 @@ class Upstream:
         await asyncio.gather(*(endpoint.close() for endpoint in self._endpoints.values()))
 
     async def check(self, model: Model) -> None:
-        await asyncio.gather(*(self._endpoint(url).look_up_name(model) for url in model.endpoints))
+        ENGINES[model.engine].check(model)
+        await asyncio.gather(*(_look_up(self._endpoint(url), model) for url in model.endpoints))
 
     async def complete(
         self, model: Model, attempt: AttemptId, route: str, request: JsonObject
     ) -> tuple[Endpoint, Answer]:
+        """A call whose prompt the engine renders."""
+
+        async def ask(endpoint: Endpoint) -> Answer:
+            name = ENGINES[model.engine].model_field(await _served(endpoint, model))
+            return await endpoint.post(model, endpoint.url + route, jsontext.dumps(request | {"model": name}))
+
+        return await self._route(model, attempt, ask)
+
+    async def generate(
+        self, model: Model, attempt: AttemptId, generation: Generation, interrupted: asyncio.Event
+    ) -> tuple[Endpoint, Segment]:
+        """One sample, from ids. Raises Refused or ModelFailure.
+
+        Within a second of `interrupted` being set, it stops the engine's work and returns what has been sampled.
+        """
+
+        async def ask(endpoint: Endpoint) -> Segment:
+            served = endpoint.served(model) or await unless_interrupted(_served(endpoint, model), interrupted)
+            if served is None or interrupted.is_set():
+                return Segment([], [], "interrupted")
+            try:
+                return await ENGINES[model.engine].generate(Call(endpoint, model, served, interrupted), generation)
+            except MISSHAPEN as error:
+                raise ModelFailure(f"the reply of model {model.name} cannot be used: {error!r}") from None
+
+        return await self._route(model, attempt, ask)
+
+    async def _route(
+        self, model: Model, attempt: AttemptId, ask: Callable[[Endpoint], Awaitable[T]]
+    ) -> tuple[Endpoint, T]:
+        ENGINES[model.engine].check(model)
         endpoints = [self._endpoint(url) for url in preference(model.endpoints, attempt.job_id, attempt.number)]
         if len(endpoints) > 1:
             for endpoint in endpoints:
@@ -38,18 +77,30 @@ class Upstream:
         *earlier, last = sorted(endpoints, key=lambda endpoint: not endpoint.up)
         for endpoint in earlier:
             try:
-                return endpoint, await _ask(endpoint, model, route, request)
+                return endpoint, await ask(endpoint)
             except Unreachable:
                 endpoint.up = False
-        return last, await _ask(last, model, route, request)
+        return last, await ask(last)
 
     def _endpoint(self, url: str) -> Endpoint:
-        return self._endpoints.get(url) or self._endpoints.setdefault(url, Endpoint(url))
+        if url not in self._endpoints:
+            self._endpoints[url] = Endpoint(url)
+        return self._endpoints[url]
 
 
-async def _ask(endpoint: Endpoint, model: Model, route: str, request: JsonObject) -> Answer:
-    name = model.served_name or endpoint.listed_names.get(model.name) or await endpoint.look_up_name(model)
-    answer = await endpoint.post(model, endpoint.url + route, jsontext.dumps(request | {"model": name}))
-    if answer.status == 404:
-        endpoint.listed_names.pop(model.name, None)
-    return answer
+async def _served(endpoint: Endpoint, model: Model) -> Served:
+    try:
+        return endpoint.served(model) or await _look_up(endpoint, model)
+    except NotListed:
+        if not model.served_name or model.engine == "sglang":
+            raise
+        # A key may be good for sampling only. If it is not even that, the call's own error says more.
+        served = Served(model.served_name, model.adapter)
+        endpoint.remember(model, served)
+        return served
+
+
+async def _look_up(endpoint: Endpoint, model: Model) -> Served:
+    served = ENGINES[model.engine].identify(model, await endpoint.list_models(model))
+    endpoint.remember(model, served)
+    return served

@@ -1,0 +1,133 @@
+"""vLLM 0.35, with its front end in Python or in Rust, and `rollyard model serve`."""
+
+import base64
+import re
+import uuid
+from contextlib import aclosing
+
+from rollyard.dialects.wire import was_aborted
+from rollyard.gateway import experts
+from rollyard.gateway.engines import replies
+from rollyard.gateway.engines.api import EngineApi, Generation, Post
+from rollyard.gateway.engines.call import Call, unless_interrupted
+from rollyard.gateway.engines.replies import Finish, Segment, Tokens
+from rollyard.schemas.base import JsonObject
+from rollyard.schemas.records import RoutedExperts
+
+# Reading an event costs the gateway far more than reading a token. An interrupt forgoes those not yet sent.
+_TOKENS_PER_EVENT = 16
+# For a server that does not list its context's length. vLLM lowers a limit to what fits.
+_LONGEST_CONTEXT = 1 << 24
+_NPY_HEADER = re.compile(
+    rb"'descr': '[<|][ui](?P<item_bytes>\d)', 'fortran_order': False, 'shape': \((?P<shape>[\d, ]+)\).*\n"
+)
+
+
+class Vllm(EngineApi):
+    logprobs_kind = "raw"
+
+    def prepare(self, request: JsonObject, *, chat: bool, experts_from: int | None) -> JsonObject:
+        prepared = replies.asking_for_logprobs(request, chat=chat)
+        prepared |= {"return_token_ids": True, "return_weight_versions": True}
+        if experts_from is not None:
+            prepared["routed_experts_prompt_start"] = experts_from
+        return prepared
+
+    async def extract(self, request: JsonObject, response: JsonObject, post: Post) -> list[Tokens]:
+        found = []
+        read = replies.read_choices(request, response, response.get("prompt_token_ids"))
+        for choice, tokens in zip(response["choices"], read, strict=True):
+            versions = replies.version_spans(choice.get("weight_versions"), len(tokens.completion or ()))
+            if not request.get("return_weight_versions"):
+                choice.pop("weight_versions", None)
+            encoded = choice.pop("routed_experts", None)
+            found.append(replies.with_experts(tokens._replace(versions=versions), _experts, encoded, tokens.length))
+        return found
+
+    async def generate(self, call: Call, generation: Generation) -> Segment:
+        # Null would mean 16.
+        room = max(1, (call.served.context_length or _LONGEST_CONTEXT) - len(generation.prompt))
+        settings = generation.sampling | {
+            "max_tokens": min(generation.sampling.get("max_tokens") or room, room),
+            "stop_token_ids": generation.all_stop_token_ids,
+            "logprobs": 0,
+        }
+        if generation.experts_from is None:
+            return await self._stream(call, generation.prompt, settings)
+        settings["routed_experts_prompt_start"] = generation.experts_from
+        return await self._generate_with_experts(call, generation.prompt, settings)
+
+    async def _stream(self, call: Call, prompt: list[int], settings: JsonObject) -> Segment:
+        """As it is usually started, vLLM has no route that aborts a request."""
+        body = settings | {
+            "model": self.model_field(call.served),
+            "prompt": prompt,
+            "return_token_ids": True,
+            "return_weight_versions": True,
+            "stream": True,
+            "stream_interval": _TOKENS_PER_EVENT,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        }
+        chunks: list[JsonObject] = []
+
+        async def read() -> None:
+            async with aclosing(call.events("/v1/completions", body)) as events:
+                async for event in events:
+                    # It would be held for as long as the reply takes.
+                    for choice in event["choices"]:
+                        choice.pop("prompt_token_ids", None)
+                    chunks.append(event)
+
+        await unless_interrupted(read(), call.interrupted)
+        choices = [choice for chunk in chunks for choice in chunk["choices"]]
+        last = choices[-1] if choices else {}
+        if not last.get("finish_reason") and not call.interrupted.is_set():
+            raise ValueError("its stream ended with no finish_reason")
+        ids = [token_id for choice in choices for token_id in choice.get("token_ids") or []]
+        if not ids and any(choice.get("text") for choice in choices):
+            raise ValueError("it has no token ids")
+        logprobs = [logprob for choice in choices for logprob in replies.logprobs_of(choice) or []]
+        return _segment(prompt, ids, logprobs, last, chunks[-1] if chunks else {})
+
+    async def _generate_with_experts(self, call: Call, prompt: list[int], settings: JsonObject) -> Segment:
+        """A streamed completion has no routed experts. These two routes need `--enable-scale-out`."""
+        request_id = uuid.uuid4().hex
+        body = {
+            "model": self.model_field(call.served),
+            "request_id": request_id,
+            "token_ids": prompt,
+            "sampling_params": settings,
+            "cache_salt": settings.pop("cache_salt", None),
+        }
+        # The front end in Python knows it by the second name.
+        abort = {"request_ids": [request_id, f"generate-tokens-{request_id}"]}
+        reply = await call.post_or_abort("/inference/v1/generate", body, "/inference/v1/abort_requests", abort)
+        if reply is None:
+            return Segment([], [], "interrupted")
+        [choice] = reply["choices"]
+        segment = _segment(prompt, choice["token_ids"], replies.logprobs_of(choice) or [], choice, reply)
+        return replies.with_experts(segment, _experts, choice.get("routed_experts"), len(prompt) + len(segment.ids))
+
+
+def _segment(
+    prompt: list[int], ids: list[int], logprobs: list[float | None], choice: JsonObject, reply: JsonObject
+) -> Segment:
+    segment = replies.checked_segment(prompt, ids, logprobs, _finish(choice), replies.usage(reply))
+    return segment._replace(versions=replies.version_spans(choice.get("weight_versions"), len(ids)))
+
+
+def _finish(choice: JsonObject) -> Finish:
+    reason = choice.get("finish_reason")
+    if reason is None or was_aborted(choice):
+        return "interrupted"
+    return "stop" if reason == "stop" else "length"
+
+
+def _experts(encoded: str, length: int) -> RoutedExperts:
+    """From a .npy file. Its rows end before the last of `length` tokens, which the model has not been run on."""
+    file = base64.b64decode(encoded)
+    if not (header := _NPY_HEADER.search(file)):
+        raise ValueError("they are not a .npy array of integers")
+    tokens, layers, chosen = map(int, re.findall(rb"\d+", header["shape"]))
+    data = file[header.end() :]
+    return experts.from_bytes(data, int(header["item_bytes"]), length - 1 - tokens, (tokens, layers, chosen))
