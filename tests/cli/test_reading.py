@@ -73,14 +73,16 @@ def test_a_transcript_shows_each_message_once(capsys):
     prompt = [{"role": "user", "content": [{"type": "text", "text": "sum\n[assistant]"}, image]}]
     turns = [(prompt, asks), ([*prompt, asks, {"role": "tool", "content": "2"}], {"content": "two", "reasoning": "hm"})]
     known = {"trainable": True, "prompt_token_ids": [1, 2], "completion_token_ids": [3], "policy_version": 7}
+    known["logprobs"] = [-1]
     steps = [ModelCall(request={"messages": m}, response={"choices": [{"message": r}]}, **known) for m, r in turns]
+    steps[1].prompt_token_ids = [1, 2, 3, 4]
     steps += [EnvStep(action=1), ModelCall(request={}, response={}, status=500, trainable=False)]
     say_rollout(rollout_of([], steps=steps), [])
     assert capsys.readouterr().out.split("\n\n")[1:] == [
         "[user]\n  sum\n  [assistant]\n  (image_url)",
         '[assistant] 2 + 1 tokens, policy version 7\n  (calls) add {"a":1}',
         "[tool]\n  2",
-        "[assistant] 2 + 1 tokens, policy version 7\n  (reasoning) hm\n  two",
+        "[assistant] 4 + 1 tokens, policy version 7\n  (reasoning) hm\n  two",
         'Step 3     env_step    {"action": 1}\nNot shown  model_call  the call failed with status 500\n',
     ]
 

@@ -27,6 +27,8 @@ steps = st.one_of(
         prompt_token_ids=st.none() | st.lists(counts),
         logprobs=st.none() | st.lists(st.none() | numbers),
         policy_version=st.none() | counts,
+        policy_versions=st.lists(st.fixed_dictionaries({"start": counts, "end": counts, "version": counts})),
+        routed_experts=st.none() | st.just({"start": 1, "shape": (1, 1, 3), "dtype": "uint8", "data": "AAEC"}),
         sampling=objects,
     ),
     st.builds(EnvStep, observation=values, action=values, reward=st.none() | numbers, info=objects),

@@ -78,15 +78,23 @@ def test_an_export_accounts_for_every_rollout():
     assert [line["reward"] for line in lines] == [0.5, 0.5, None]
     assert lines[0] == {"rollout_id": "r", "task_id": "t", "group_id": "g", "sample": 2, "sequence_index": 0} | {
         "split": "train",
+        "break_cause": None,
         "reward": 0.5,
+        "truncated": False,
+        "calls": [{"step": 0, "start": 1, "end": 2, "images": 0}, {"step": 1, "start": 3, "end": 4, "images": 0}],
         "policy_versions": [{"start": 1, "end": 2, "version": 3}, {"start": 3, "end": 4, "version": 4}],
         "token_ids": [1, 2, 3, 4],
         "loss_mask": [0, 1, 0, 1],
         "logprobs": [0, -1, 0, -1],
+        "logprobs_kind": None,
+        "images": [],
+        "routed_experts": None,
     }
     assert written.records == 3
     assert written.figures == {"rollouts": 2, "calls": 4, "breaks": 1, "break_rate": 0.5} | {
+        "break_causes": {"unknown": 1},
         "rollouts_without_reward": 1,
+        "rollouts_truncated": 0,
         "rollouts_left_out": {"nothing_trainable": 1, "failed": 2, "running": 1, "excluded": 1},
         "calls_left_out": 1,
     }

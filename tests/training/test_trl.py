@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +14,7 @@ from rollyard import Model, RolloutStore, RollyardError, to_sequences
 from rollyard.devmodel.serving import serve_in_thread
 from rollyard.devmodel.stub import stub_engine
 from rollyard.schemas.records import Failure
-from rollyard.training.trl import GRPORollouts, _row
+from rollyard.training.trl import GRPORollouts, _row, _sampling
 from tests.support.conversations import Call, rollout_of
 from tests.support.servers import ADMIN_KEY, free_port
 
@@ -21,6 +22,7 @@ ROOT = Path(__file__).parents[2]
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WHY = "needs the trl extra"
 TURNS = [Call([1, 2], [3], [-0.1]), Call([1, 2, 3, 4], [5, 6], [-0.2, -0.3])]
+NEUTRAL = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 AGENT = """
 import json, rollyard
 async def play(attempt):
@@ -36,7 +38,7 @@ rollyard.run_agent(play)
 
 
 def test_a_row_masks_what_the_environment_said():
-    assert _row(rollout_of(TURNS), 9) == ([1, 2], [3, 4, 5, 6], [-0.1, 0, -0.2, -0.3], [1, 0, 1, 1], "r", 0.5, 1)
+    assert _row(rollout_of(TURNS), 9) == ([1, 2], [3, 4, 5, 6], [-0.1, 0, -0.2, -0.3], [1, 0, 1, 1], "r", 0.5, 1, False)
     assert _row(rollout_of(TURNS, reward=0), 9).rollout_reward == 0
 
 
@@ -57,8 +59,16 @@ def test_a_split_rollout_gives_the_sequence_with_most_sampled_tokens():
     ],
 )
 def test_an_unusable_rollout_has_no_reward_and_no_token_to_train_on(calls, fields, reason, caplog):
-    assert _row(rollout_of(calls, **fields), 9) == ([9], [9], [0], [0], "r", None, 0)
+    assert _row(rollout_of(calls, **fields), 9) == ([9], [9], [0], [0], "r", None, 0, False)
     assert caplog.messages[0].endswith(reason)
+
+
+def test_every_sampling_setting_is_sent():
+    config = SimpleNamespace(temperature=0.7, top_p=1.0, top_k=0, min_p=None, repetition_penalty=1.0)
+    config.generation_kwargs = None
+    assert _sampling(config) == NEUTRAL | {"temperature": 0.7}
+    config.generation_kwargs = {"top_k": 5, "num_beams": 2}
+    assert _sampling(config) == NEUTRAL | {"temperature": 0.7, "top_k": 5}
 
 
 def test_a_missing_library_names_its_install_command(monkeypatch):
@@ -155,7 +165,7 @@ def test_failures_stay_out_of_the_baseline_of_a_group_that_two_processes_share(s
     stored = list(store.iter_rollouts(job))
     assert [(r.sample, r.policy_version) for r in stored] == [(sample, step) for step in (0, 1) for sample in range(6)]
     assert first["rows"]["rollout_id"] + second["rows"]["rollout_id"] == [rollout.id for rollout in stored[6:]]
-    assert stored[0].steps[0].sampling == {"temperature": 0.5}
+    assert stored[0].steps[0].sampling.items() >= (NEUTRAL | {"temperature": 0.5}).items()
 
 
 @pytest.mark.heavy
@@ -172,6 +182,16 @@ def test_evaluation_has_its_own_split_and_only_a_checkpoint_rolls_the_version_ba
     trainer(2).train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
     seen = [(rollout.split, rollout.policy_version) for rollout in store.iter_rollouts(job) if rollout.sample == 0]
     assert seen == [("train", 0), ("train", 1), ("validation", 2), ("train", 1)]
+
+
+@pytest.mark.heavy
+def test_raw_logprobs_are_warned_of_once_and_only_where_trl_would_misread_them(store, job, tmp_path, caplog):
+    for temperature, threshold, warnings in [(1, 0.5, 0), (0.5, None, 0), (0.5, 0.5, 1)]:
+        options = {"temperature": temperature, "off_policy_mask_threshold": threshold}
+        trainer = tiny_trainer(GRPORollouts(store, job), [5, 1], tmp_path, per_device_eval_batch_size=2, **options)
+        trainer.evaluate()
+        trainer.evaluate()
+        assert caplog.text.count("before temperature") == warnings
 
 
 @pytest.mark.heavy

@@ -8,6 +8,7 @@ from rollyard.client.blocking import RolloutStore
 from rollyard.schemas.jobs import Consumer, Job, Usage
 from rollyard.schemas.records import Failure
 from rollyard.schemas.summary import Summary
+from rollyard.sequences.breaks import describe_counts
 
 _CAUSES_SHOWN = 5
 _VALUE_CHARS = 400
@@ -62,6 +63,8 @@ def _job_rows(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
     yield from _pass_rows(summary)
     if job.usage.model_calls:
         yield "Tokens", _usage_text(job.usage)
+    for position, line in enumerate(describe_counts(job.breaks)):
+        yield "Breaks" if position == 0 else "", line
     yield "Time", duration_text(((job.finished_at or datetime.now(UTC)) - job.created_at).total_seconds())
     for name, consumer in job.consumers.items():
         yield f"Consumer {name}", _consumer_text(consumer)

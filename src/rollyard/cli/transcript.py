@@ -1,6 +1,7 @@
 """A rollout and its attempts, for a person to read."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from textwrap import indent
 from typing import Any
@@ -9,6 +10,8 @@ from rollyard.cli.output import say, say_table
 from rollyard.cli.summary import cause, cut, reward_text
 from rollyard.exports.conversations import Message, as_text, to_conversations
 from rollyard.schemas.records import AttemptRecord, ModelCall, Rollout
+from rollyard.sequences import TokenSequence, to_sequences
+from rollyard.sequences.breaks import explain
 
 
 def say_rollout(rollout: Rollout, attempts: list[AttemptRecord]) -> None:
@@ -23,16 +26,28 @@ def say_rollout(rollout: Rollout, attempts: list[AttemptRecord]) -> None:
     ]
     extras = {"Metrics": rollout.metrics, "Artifacts": rollout.artifacts, "Excluded": rollout.excluded}
     rows += [(name, _brief(value)) for name, value in extras.items() if value]
+    if rollout.truncated:
+        rows.append(("Truncated", "a length limit cut a reply"))
+    sequences = to_sequences(rollout)
+    if sequences:
+        rows.append(("Sequences", _sequences_text(sequences)))
     for attempt in attempts:
         rows.append((_title(attempt).capitalize(), _outcome(attempt)))
         rows += [("", note) for note in attempt.notes]
     say_table(rows)
 
+    breaks = {
+        id(rollout.steps[sequence.calls[0].step]): _break_text(number, sequence.break_cause)
+        for number, sequence in enumerate(sequences, 1)
+        if sequence.break_cause
+    }
     conversations, problems = to_conversations(rollout)
     for number, conversation in enumerate(conversations, 1):
         if len(conversations) > 1:
             say(f"\nConversation {number} of {len(conversations)}")
         for message in conversation.messages:
+            if id(message.call) in breaks:
+                say(f"\n{breaks[id(message.call)]}")
             # Indented, so that a message cannot pass for the heading of another.
             say(f"\n{_heading(message)}\n" + indent("\n".join(_lines(message)), "  "))
     others: list[tuple[str, ...]] = [
@@ -66,14 +81,29 @@ def _outcome(attempt: AttemptRecord) -> str:
     return "ended" if attempt.ended_at else "running"
 
 
+def _sequences_text(sequences: list[TokenSequence]) -> str:
+    causes = Counter(sequence.break_cause for sequence in sequences if sequence.break_cause)
+    if not causes:
+        return "1, with no break"
+    counts = ", ".join(f"{count:,} x {cause}" for cause, count in causes.most_common())
+    return f"{len(sequences):,}, with breaks: {counts}"
+
+
+def _break_text(number: int, cause: str) -> str:
+    what, cure = explain(cause)
+    return f"Break ({cause}): {what}. The next reply begins sequence {number}.\n{cure}"
+
+
 def _heading(message: Message) -> str:
     role = " ".join(str(message.chat["role"]).split())
     if not (call := message.call):
         return f"[{role}]"
+    was_cut = "cut by a length limit, " if call.truncated else ""
     if not call.trainable:
-        return f"[{role}] not trainable: {call.untrainable_reason}"
+        return f"[{role}] {was_cut}not trainable: {call.untrainable_reason}"
     tokens = f"{len(call.prompt_token_ids or ())} + {len(call.completion_token_ids or ())} tokens"
-    return f"[{role}] {tokens}, policy version {call.policy_version}"
+    versions = " then ".join(str(span.version) for span in call.policy_versions) or call.policy_version
+    return f"[{role}] {was_cut}{tokens}, policy version {versions}"
 
 
 def _lines(message: Message) -> Iterator[str]:

@@ -1,11 +1,13 @@
 """The Agent Trajectory Interchange Format, 1.7: one trajectory a line, or in the folders of Tunix's file store."""
 
+import mimetypes
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
 from rollyard.common import jsontext
+from rollyard.dialects.images import image_url
 from rollyard.dialects.messages_request import RAW_ARGUMENTS
 from rollyard.dialects.wire import pick, without
 from rollyard.exports.conversations import Conversation, Message, as_text, to_conversations
@@ -13,8 +15,22 @@ from rollyard.exports.tally import Tally
 from rollyard.exports.written import Written
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.records import EnvStep, Event, ModelCall, Rollout
+from rollyard.sequences.images import digests_of, urls_of
 
-_EXTRA = {"task_id", "group_id", "sample", "split", "stop_reason", "output", "reward", "metrics", "policy_version"}
+_EXTRA = {
+    "task_id",
+    "group_id",
+    "sample",
+    "split",
+    "stop_reason",
+    "truncated",
+    "output",
+    "reward",
+    "metrics",
+    "policy_version",
+}
+_CALL_EXTRA = {"policy_version", "policy_versions", "truncated", "logprobs_kind", "trainable", "untrainable_reason"}
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _SOURCES = {"assistant": "agent", "system": "system", "developer": "system"}
 
 
@@ -45,8 +61,11 @@ def _trajectories(rollouts: Iterable[Rollout], tally: Tally) -> Iterator[JsonObj
     for rollout in tally.fit(rollouts):
         conversations, problems = to_conversations(rollout)
         calls = [call for conversation in conversations for _, call in conversation.messages if call]
-        for problem in [*problems, *(call.untrainable_reason for call in calls if not call.trainable)]:
+        for problem in problems:
             tally.leave_out_call(rollout, problem)
+        for call in calls:
+            if not _is_trainable(call):
+                tally.leave_out_call(rollout, _untrainable_reason(call))
         others = [step for step in rollout.steps if not isinstance(step, ModelCall)]
         if not conversations and not others:
             tally.leave_out("nothing_trainable")
@@ -82,7 +101,7 @@ def _steps(conversation: Conversation) -> list[JsonObject]:
     for message in conversation.messages:
         call_id = message.chat.get("tool_call_id")
         if steps and any(call["tool_call_id"] == call_id for call in steps[-1].get("tool_calls", ())):
-            result = {"source_call_id": call_id, "content": as_text(message.chat["content"])}
+            result = {"source_call_id": call_id, "content": _content(message)}
             steps[-1].setdefault("observation", {"results": []})["results"].append(result)
         else:
             steps.append(_step(message))
@@ -91,7 +110,7 @@ def _steps(conversation: Conversation) -> list[JsonObject]:
 
 def _step(message: Message) -> JsonObject:
     chat, call = message
-    step: JsonObject = {"source": _SOURCES.get(chat["role"], "user"), "message": as_text(chat["content"])}
+    step: JsonObject = {"source": _SOURCES.get(chat["role"], "user"), "message": _content(message)}
     if step["source"] != "agent":
         return step
     step |= pick(chat, ["reasoning_content"])
@@ -100,15 +119,52 @@ def _step(message: Message) -> JsonObject:
     if call is None:
         return step | {"is_copied_context": True}
     step["llm_call_count"] = 1
-    step["extra"] = call.model_dump(include={"policy_version", "trainable", "untrainable_reason"})
+    step["extra"] = call.model_dump(include=_CALL_EXTRA)
     if isinstance(model := call.response.get("model"), str):
         step["model_name"] = model
-    if call.trainable:
+    if not _is_trainable(call):
+        step["extra"] |= {"trainable": False, "untrainable_reason": _untrainable_reason(call)}
+    else:
         step["metrics"] = call.model_dump(include={"prompt_token_ids", "completion_token_ids", "logprobs"}) | {
             "prompt_tokens": len(call.prompt_token_ids or ()),
             "completion_tokens": len(call.completion_token_ids or ()),
         }
     return step
+
+
+def _content(message: Message) -> str | list[JsonObject]:
+    if not message.has_images:
+        return as_text(message.chat["content"])
+    return [_part(part) for part in message.chat["content"]]
+
+
+def _part(part: object) -> JsonObject:
+    url = image_url(part)
+    if url and (media_type := _media_type(url)):
+        return {"type": "image", "source": {"media_type": media_type, "path": url}}
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+    return {"type": "text", "text": as_text(part)}
+
+
+def _media_type(url: str) -> str | None:
+    """None unless it is one that ATIF takes."""
+    media_type, _ = mimetypes.guess_type(url)
+    return media_type if media_type in _IMAGE_TYPES else None
+
+
+def _is_trainable(call: ModelCall) -> bool:
+    """In this format: its token ids must not be written without the images that they stand for."""
+    if not call.trainable:
+        return False
+    return not digests_of(call) or all(_media_type(url) for url in urls_of(call))
+
+
+def _untrainable_reason(call: ModelCall) -> str | None:
+    if call.trainable:
+        return "its prompt has an image that ATIF cannot carry, as its URL does not name JPEG, PNG, GIF or WebP"
+    return call.untrainable_reason
 
 
 def _tool_call(call_id: str, name: str, arguments: object) -> JsonObject:

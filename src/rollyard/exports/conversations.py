@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from rollyard.common import jsontext
 from rollyard.dialects import DIALECTS
+from rollyard.dialects.images import image_url
 from rollyard.dialects.wire import MISSHAPEN, as_object, objects, was_aborted
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
@@ -15,6 +16,11 @@ class Message(NamedTuple):
     chat: JsonObject
     call: ModelCall | None = None
     """The call that sampled it. A sampled message has one in exactly one conversation, and is context in the rest."""
+
+    @property
+    def has_images(self) -> bool:
+        content = self.chat["content"]
+        return isinstance(content, list) and any(image_url(part) for part in content)
 
 
 @dataclass

@@ -13,8 +13,21 @@ from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import ModelCall, Rollout
 from rollyard.sequences import unfit
+from rollyard.sequences.images import digests_of
 
-_GRADE = {"job", "namespace", "task_id", "sample", "split", "state", "stop_reason", "error", "output", "metrics"}
+_GRADE = {
+    "job",
+    "namespace",
+    "task_id",
+    "sample",
+    "split",
+    "state",
+    "stop_reason",
+    "truncated",
+    "error",
+    "output",
+    "metrics",
+}
 _MAX_TOKEN_ID = 2**31 - 1
 
 
@@ -79,10 +92,15 @@ def _message_row(message: Message, conversation_index: int, tools: list[JsonObje
     row = {"role": chat["role"], "metadata": metadata} | _content(chat["content"])
     if call is None:
         return row
+    metadata["truncated"] = call.truncated
+    if call.policy_versions:
+        metadata["policy_versions"] = [span.model_dump() for span in call.policy_versions]
     if call.policy_version is not None:
         row["policy_version"] = str(call.policy_version)
     if not call.trainable:
         return row | {"exclude_reason": call.untrainable_reason}
+    if digests_of(call):
+        return row | {"exclude_reason": "its prompt has images, which lance-context's token columns cannot carry"}
     prompt = call.prompt_token_ids or []
     completion = call.completion_token_ids or []
     if any(not 0 <= token_id <= _MAX_TOKEN_ID for token_id in prompt + completion):

@@ -15,6 +15,7 @@ def write_sft(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
     """Text needs no token ids, so a call that is untrainable for want of them is written."""
     tally = Tally()
     lines = 0
+    with_images = 0
     for rollout in tally.fit(rollouts):
         conversations, problems = to_conversations(rollout)
         whole = []
@@ -30,9 +31,18 @@ def write_sft(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
             continue
         for index, conversation in enumerate(whole):
             file.write(jsontext.dumps(_line(rollout, index, conversation)) + b"\n")
+            if any(message.has_images for message in conversation.messages):
+                with_images += 1
         tally.keep(rollout)
         lines += len(whole)
-    return tally.written(lines)
+    written = tally.written(lines)
+    written.figures["records_with_images"] = with_images
+    if with_images:
+        written.remarks.append(
+            f"Conversations with images: {with_images:,}. Those are `image_url` parts of their messages. "
+            "TRL's SFTTrainer would train without them, as it reads images only from an `images` column."
+        )
+    return written
 
 
 def _line(rollout: Rollout, index: int, conversation: Conversation) -> JsonObject:
@@ -50,4 +60,5 @@ def _line(rollout: Rollout, index: int, conversation: Conversation) -> JsonObjec
         "split": rollout.split,
         "conversation_index": index,
         "reward": rollout.reward,
+        "truncated": any(call.truncated for _, call in conversation.messages if call),
     }

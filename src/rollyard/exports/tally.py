@@ -14,6 +14,7 @@ class Tally:
     verb: str = "left out"
     rollouts: int = 0
     unrewarded: int = 0
+    truncated: int = 0
     rollouts_left_out: Counter[str] = field(default_factory=Counter)
     calls_left_out: int = 0
     example: str | None = None
@@ -29,6 +30,8 @@ class Tally:
         self.rollouts += 1
         if rollout.reward is None:
             self.unrewarded += 1
+        if rollout.truncated:
+            self.truncated += 1
 
     def leave_out(self, cause: str) -> None:
         self.rollouts_left_out[cause] += 1
@@ -41,6 +44,8 @@ class Tally:
         remarks = [f"Rollouts to train on: {self.rollouts:,}."]
         if self.unrewarded:
             remarks.append(f"Rollouts written without a reward: {self.unrewarded:,}.")
+        if self.truncated:
+            remarks.append(f"Rollouts with a reply that a length limit cut: {self.truncated:,}.")
         if self.rollouts_left_out:
             causes = (f"{cause.replace('_', ' ')} {count:,}" for cause, count in self.rollouts_left_out.items())
             remarks.append(f"Rollouts {self.verb}: {', '.join(causes)}.")
@@ -49,6 +54,7 @@ class Tally:
         figures = {
             "rollouts": self.rollouts,
             "rollouts_without_reward": self.unrewarded,
+            "rollouts_truncated": self.truncated,
             "rollouts_left_out": dict(self.rollouts_left_out),
             "calls_left_out": self.calls_left_out,
         }

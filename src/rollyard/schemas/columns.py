@@ -10,8 +10,12 @@ from pydantic import BaseModel
 
 from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
-from rollyard.schemas.records import EnvStep, Event, ModelCall, Rollout
+from rollyard.schemas.records import EnvStep, Event, ModelCall, Rollout, was_truncated
 
+_POLICY_SPAN = pa.struct({"start": pa.int64(), "end": pa.int64(), "version": pa.int64()})
+_ROUTED_EXPERTS = pa.struct(
+    {"start": pa.int64(), "shape": pa.list_(pa.int64()), "dtype": pa.string(), "data": pa.string()}
+)
 _STEP = pa.struct(
     {
         "kind": pa.string(),
@@ -21,13 +25,19 @@ _STEP = pa.struct(
         "status": pa.int64(),
         "choice": pa.int64(),
         "prompt_token_ids": pa.list_(pa.int64()),
+        "image_digests": pa.list_(pa.string()),
         "completion_token_ids": pa.list_(pa.int64()),
         "completion_token_texts": pa.list_(pa.string()),
         "logprobs": pa.list_(pa.float64()),
+        "logprobs_kind": pa.string(),
+        "routed_experts": _ROUTED_EXPERTS,
         "policy_version": pa.int64(),
+        "policy_versions": pa.list_(_POLICY_SPAN),
+        "break_cause": pa.string(),
         "trainable": pa.bool_(),
         "untrainable_reason": pa.string(),
         "engine": pa.string(),
+        "model": pa.string(),
         "sampling": pa.string(),
         "seconds": pa.float64(),
         "observation": pa.string(),
@@ -56,6 +66,7 @@ SCHEMA = pa.schema(
         "state": pa.string(),
         "attempt": pa.int64(),
         "stop_reason": pa.string(),
+        "truncated": pa.bool_(),
         "error": pa.struct({"kind": pa.string(), "message": pa.string()}),
         "input": pa.string(),
         "output": pa.string(),
@@ -90,9 +101,18 @@ def to_row(record: JsonObject) -> JsonObject:
     `finished_at` may be text or a datetime.
     """
     row = _encoded(record, _ROLLOUT_FIELDS)
-    row["steps"] = [_encoded(step, _STEP_FIELDS[step["kind"]]) for step in row["steps"] or ()]
+    row["steps"] = [_step_row(step) for step in row["steps"] or ()]
+    if any(step["kind"] == "model_call" and step["truncated"] for step in row["steps"]):
+        row["truncated"] = True
     if isinstance(row["finished_at"], str):
         row["finished_at"] = datetime.fromisoformat(row["finished_at"])
+    return row
+
+
+def _step_row(step: JsonObject) -> JsonObject:
+    row = _encoded(step, _STEP_FIELDS[step["kind"]])
+    if step["kind"] == "model_call" and "truncated" not in step:
+        row["truncated"] = was_truncated(step["response"], row["choice"])
     return row
 
 

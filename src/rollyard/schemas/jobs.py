@@ -95,6 +95,8 @@ class Job(Reply):
     """How many rollouts have a reward."""
     mean_reward: float | None
     usage: Usage
+    breaks: dict[str, int] = {}
+    """Trainable calls that have a `break_cause`, by cause. As in `usage`, every attempt counts."""
     consumers: dict[str, Consumer] = {}
     last_error: Failure | None
     """Of the latest attempt that failed, whether or not it was then retried."""

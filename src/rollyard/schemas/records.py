@@ -1,9 +1,9 @@
 """What is recorded of a rollout."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rollyard.schemas.base import JsonObject, Metric, Number, Reply, Request, Stage
 
@@ -63,6 +63,8 @@ class ModelCall(Reply):
     choice: int = 0
     """A call with several choices is one step for each."""
     prompt_token_ids: list[int] | None = None
+    image_digests: list[str] | None = None
+    """A hash for each image of the prompt, in order. Null if they were not recorded."""
     completion_token_ids: list[int] | None = None
     completion_token_texts: list[str] | None = None
     """How the engine spelled each sampled token. For reading only: part of a character has no true spelling."""
@@ -87,6 +89,22 @@ class ModelCall(Reply):
     sampling: JsonObject = {}
     """Every sampling setting that the engine was given."""
     seconds: float | None = None
+
+    @model_validator(mode="after")
+    def _derive_truncated(self) -> Self:
+        if "truncated" not in self.model_fields_set:
+            self.truncated = was_truncated(self.response, self.choice)
+        return self
+
+
+def was_truncated(response: JsonObject, choice: int) -> bool:
+    """Whether a reply, in any dialect, says that a length limit cut it. For steps stored without `truncated`."""
+    match response:
+        case {"choices": list(choices)} if 0 <= choice < len(choices):
+            return isinstance(choices[choice], dict) and choices[choice].get("finish_reason") == "length"
+        case {"stop_reason": "max_tokens"} | {"incomplete_details": {"reason": "max_output_tokens"}}:
+            return True
+    return False
 
 
 class EnvStep(Request):
@@ -149,6 +167,13 @@ class Rollout(Reply):
     """Why it must not be trained on, if `exclude_rollout` was called for it."""
     steps: list[Step]
     """The last agent attempt's steps; empty when they were not asked for."""
+
+    @model_validator(mode="after")
+    def _derive_truncated(self) -> Self:
+        """For an attempt that was stored without the flag."""
+        if any(isinstance(step, ModelCall) and step.truncated for step in self.steps):
+            self.truncated = True
+        return self
 
 
 class AttemptRecord(Reply):

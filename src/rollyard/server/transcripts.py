@@ -1,7 +1,7 @@
 """An attempt's steps as conversations and runs of tokens."""
 
 import asyncio
-from collections import defaultdict, deque
+from typing import cast
 
 from rollyard.exports.conversations import to_conversations
 from rollyard.schemas.base import JsonObject
@@ -70,22 +70,17 @@ def _outline(call: ModelCall, in_a_conversation: bool) -> CallOutline:
 
 
 def _token_runs(rollout: Rollout) -> list[list[TokenRun]]:
-    # A span does not name its call, which is found by where it starts and what it sampled.
-    calls: defaultdict[tuple[int, ...], deque[tuple[int, ModelCall]]] = defaultdict(deque)
-    for index, step in enumerate(rollout.steps):
-        if isinstance(step, ModelCall) and step.trainable:
-            calls[len(step.prompt_token_ids or ()), *(step.completion_token_ids or ())].append((index, step))
     sequences = []
     for sequence in to_sequences(rollout):
         runs = []
         position = 0
-        for span in sequence.policy_versions:
+        for span in sequence.calls:
             if span.start > position:
                 runs.append(TokenRun(token_ids=sequence.token_ids[position : span.start]))
             ids = sequence.token_ids[span.start : span.end]
             logprobs = sequence.logprobs[span.start : span.end]
-            index, call = calls[span.start, *ids].popleft()
-            runs.append(TokenRun(step=index, token_ids=ids, texts=call.completion_token_texts, logprobs=logprobs))
+            texts = cast(ModelCall, rollout.steps[span.step]).completion_token_texts
+            runs.append(TokenRun(step=span.step, token_ids=ids, texts=texts, logprobs=logprobs))
             position = span.end
         sequences.append(runs)
     return sequences

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import EnvStep, Rollout
-from rollyard.training.pipeline import Batch, Columns, Pipeline, Row, pad
+from rollyard.training.pipeline import Batch, Content, Pipeline, Row, pad
 
 _REMEDY = "record it so, or convert it in a learner_connector"
 
@@ -34,7 +34,7 @@ class EpisodePipeline(Pipeline[EpisodeBatch]):
     A space's `shape` and `dtype`, where it has them, are those of its arrays.
     """
 
-    def _rows_of(self, rollout: Rollout) -> list[Columns]:
+    def _rows_of(self, rollout: Rollout) -> list[Content]:
         episodes: list[list[EnvStep]] = [[]]
         for step in rollout.steps:
             if isinstance(step, EnvStep):
@@ -42,15 +42,17 @@ class EpisodePipeline(Pipeline[EpisodeBatch]):
                 if step.terminated or step.truncated:
                     episodes.append([])
         return [
-            {
-                "observation": _numbers(rollout, steps, "observation"),
-                "action": _numbers(rollout, steps, "action"),
-                "next_observation": _numbers(rollout, steps, "next_observation"),
-                "reward": np.array([np.nan if step.reward is None else step.reward for step in steps]),
-                "terminated": np.array([step.terminated for step in steps]),
-                "truncated": np.array([step.truncated for step in steps]),
-                "loss_mask": np.ones(len(steps), np.bool_),
-            }
+            Content(
+                {
+                    "observation": _numbers(rollout, steps, "observation"),
+                    "action": _numbers(rollout, steps, "action"),
+                    "next_observation": _numbers(rollout, steps, "next_observation"),
+                    "reward": np.array([np.nan if step.reward is None else step.reward for step in steps]),
+                    "terminated": np.array([step.terminated for step in steps]),
+                    "truncated": np.array([step.truncated for step in steps]),
+                    "loss_mask": np.ones(len(steps), np.bool_),
+                }
+            )
             for steps in episodes
             if steps
         ]

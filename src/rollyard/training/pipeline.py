@@ -4,7 +4,7 @@ import math
 import statistics
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -50,10 +50,18 @@ class Batch:
 BatchT = TypeVar("BatchT", bound=Batch)
 
 
+class Content(NamedTuple):
+    """What one row holds."""
+
+    columns: Columns
+    details: Mapping[str, Any] = {}
+    """What is not padded along with the columns."""
+
+
 class _Scored(NamedTuple):
     rollout: Rollout
     reward: float
-    rows: list[Columns]
+    rows: list[Content]
 
 
 class Row(NamedTuple):
@@ -62,6 +70,7 @@ class Row(NamedTuple):
     reward: float
     advantage: float
     columns: Columns
+    details: Mapping[str, Any]
 
 
 class Pipeline(ABC, Generic[BatchT]):
@@ -85,10 +94,14 @@ class Pipeline(ABC, Generic[BatchT]):
         )
 
     @abstractmethod
-    def _rows_of(self, rollout: Rollout) -> list[Columns]: ...
+    def _rows_of(self, rollout: Rollout) -> list[Content]: ...
 
     @abstractmethod
     def _batch(self, rows: list[Row], **shared: Any) -> BatchT: ...
+
+    def _cut(self, row: Content, length: int) -> Content:
+        """Keeps the start, since what was sampled later means nothing without it."""
+        return row._replace(columns={name: values[:length] for name, values in row.columns.items()})
 
     def __call__(self, groups: Iterable[RolloutGroup]) -> BatchT:
         """The groups as one batch, in their order. It has no rows if nothing is left to train on."""
@@ -100,13 +113,17 @@ class Pipeline(ABC, Generic[BatchT]):
             usable = self._filter(group, dropped)
             advantages = _advantages([scored.reward for scored in usable], self._scale_advantages)
             for (rollout, reward, whole), advantage in zip(usable, advantages, strict=True):
-                kept = _truncate(whole, self._max_length)
-                if self._max_length is not None:
-                    cut_rows += len([row for row in whole if len(row["loss_mask"]) > self._max_length])
+                kept = []
+                for row in whole:
+                    if self._max_length is not None and len(row.columns["loss_mask"]) > self._max_length:
+                        row = self._cut(row, self._max_length)
+                        cut_rows += 1
+                    if row.columns["loss_mask"].any():
+                        kept.append(row)
                 cut_positions += _trained(whole) - _trained(kept)
                 if not kept:
                     dropped["too_long"] += 1
-                rows += [Row(rollout.id, group.group_id, reward, advantage, columns) for columns in kept]
+                rows += [Row(rollout.id, group.group_id, reward, advantage, row.columns, row.details) for row in kept]
         return self._batch(
             rows,
             rollout_ids=[row.rollout_id for row in rows],
@@ -155,14 +172,8 @@ def _advantages(rewards: list[float], scale: bool) -> list[float]:
     return [(reward - mean) / spread for reward in rewards]
 
 
-def _truncate(rows: list[Columns], length: int | None) -> list[Columns]:
-    """Keeps the start, since what was sampled later means nothing without it."""
-    cut = ({name: values[:length] for name, values in row.items()} for row in rows)
-    return [row for row in cut if row["loss_mask"].any()]
-
-
-def _trained(rows: list[Columns]) -> int:
-    return sum(int(row["loss_mask"].sum()) for row in rows)
+def _trained(rows: list[Content]) -> int:
+    return sum(int(row.columns["loss_mask"].sum()) for row in rows)
 
 
 def pad(rows: list[Row], name: str, dtype: Any, shape: tuple[int, ...] = (), fill: int = 0) -> NDArray[Any]:

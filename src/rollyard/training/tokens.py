@@ -1,26 +1,40 @@
 """Batches of token sequences."""
 
+import base64
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollyard.schemas.records import Rollout
-from rollyard.sequences import to_sequences
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.records import LogprobsKind, PolicySpan, Rollout, RoutedExperts
+from rollyard.sequences import TokenSequence, to_sequences
 from rollyard.training.connectors import LearnerConnector
-from rollyard.training.pipeline import Batch, Columns, Pipeline, Row, check_whole, pad
+from rollyard.training.pipeline import Batch, Content, Pipeline, Row, check_whole, pad
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TokenBatch(Batch):
-    """A row for each sequence, padded on the right. These arrays are (rows, length), and none is shifted."""
+    """A row for each sequence, padded on the right. Arrays are (rows, length) unless noted, and none is shifted."""
 
     token_ids: NDArray[np.int64]
     attention_mask: NDArray[np.bool_]
     """False on padding."""
     logprobs: NDArray[np.float32]
     """The engine's logprob of the token at the same position where `loss_mask` is true, and 0 elsewhere."""
+    logprobs_kinds: list[LogprobsKind | None]
+    """For each row."""
+    policy_versions: list[list[PolicySpan]]
+    """For each row, the spans that cover its `loss_mask`."""
+    truncated: NDArray[np.bool_]
+    """(rows,): a length limit cut one of the sequence's replies. The pipeline's `max_length` does not set it."""
+    images: list[list[str]]
+    """For each row, the URL of each image that its `token_ids` have placeholders for."""
+    routed_experts: NDArray[np.unsignedinteger[Any]] | None
+    """(rows, length, layers, experts for each token), or None if no row has them."""
+    routed_experts_mask: NDArray[np.bool_] | None
+    """Where `routed_experts` were recorded: not on padding, a sequence's last token, or a row that has none."""
 
 
 class TokenPipeline(Pipeline[TokenBatch]):
@@ -46,21 +60,77 @@ class TokenPipeline(Pipeline[TokenBatch]):
             scale_advantages=scale_advantages,
         )
 
-    def _rows_of(self, rollout: Rollout) -> list[Columns]:
-        return [
-            {
-                "token_ids": np.array(sequence.token_ids),
-                "attention_mask": np.ones(len(sequence.token_ids), np.bool_),
-                "loss_mask": np.array(sequence.loss_mask, np.bool_),
-                "logprobs": np.array(sequence.logprobs),
-            }
-            for sequence in to_sequences(rollout)
+    def _rows_of(self, rollout: Rollout) -> list[Content]:
+        return [_content(sequence) for sequence in to_sequences(rollout)]
+
+    def _cut(self, row: Content, length: int) -> Content:
+        images = row.details["images"]
+        begun = [call for call in row.details["calls"] if call.start < length]
+        if images and begun:
+            # A cut inside a later prompt could leave some of an image's placeholders, which no model takes.
+            length = min(length, begun[-1].end)
+            images = images[: begun[-1].images]
+        spans = [
+            PolicySpan(start=span.start, end=min(span.end, length), version=span.version)
+            for span in row.details["policy_versions"]
+            if span.start < length
         ]
+        return Content(super()._cut(row, length).columns, {**row.details, "images": images, "policy_versions": spans})
 
     def _batch(self, rows: list[Row], **shared: Any) -> TokenBatch:
+        experts, experts_mask = _pad_experts(rows)
         return TokenBatch(
             token_ids=pad(rows, "token_ids", np.int64, fill=self._pad_token_id),
             attention_mask=pad(rows, "attention_mask", np.bool_),
             logprobs=pad(rows, "logprobs", np.float32),
+            logprobs_kinds=[row.details["logprobs_kind"] for row in rows],
+            policy_versions=[row.details["policy_versions"] for row in rows],
+            truncated=np.array([row.details["truncated"] for row in rows], np.bool_),
+            images=[row.details["images"] for row in rows],
+            routed_experts=experts,
+            routed_experts_mask=experts_mask,
             **shared,
         )
+
+
+def _content(sequence: TokenSequence) -> Content:
+    columns = {
+        "token_ids": np.array(sequence.token_ids),
+        "attention_mask": np.ones(len(sequence.token_ids), np.bool_),
+        "loss_mask": np.array(sequence.loss_mask, np.bool_),
+        "logprobs": np.array(sequence.logprobs),
+    }
+    if sequence.routed_experts:
+        columns["routed_experts"] = _as_array(sequence.routed_experts)
+    details = {
+        "calls": sequence.calls,
+        "policy_versions": sequence.policy_versions,
+        "logprobs_kind": sequence.logprobs_kind,
+        "truncated": sequence.truncated,
+        "images": sequence.images,
+    }
+    return Content(columns, details)
+
+
+def _as_array(experts: RoutedExperts) -> NDArray[Any]:
+    little_endian = np.dtype(experts.dtype).newbyteorder("<")
+    return np.frombuffer(base64.b64decode(experts.data), little_endian).reshape(experts.shape)
+
+
+def _pad_experts(rows: list[Row]) -> tuple[NDArray[Any], NDArray[np.bool_]] | tuple[None, None]:
+    """The experts, and where there are any."""
+    arrays = {index: row.columns["routed_experts"] for index, row in enumerate(rows) if "routed_experts" in row.columns}
+    if not arrays:
+        return None, None
+    shapes = {array.shape[1:] for array in arrays.values()}
+    if len(shapes) > 1:
+        raise RollyardError(
+            f"these rollouts' routed experts have the shapes {sorted(shapes)}, so they are from several models; "
+            "make a batch for each model"
+        )
+    mask = np.zeros((len(rows), max(len(row.columns["token_ids"]) for row in rows)), np.bool_)
+    padded = np.zeros((*mask.shape, *shapes.pop()), np.result_type(*{array.dtype for array in arrays.values()}))
+    for index, array in arrays.items():
+        padded[index, : len(array)] = array
+        mask[index, : len(array)] = True
+    return padded, mask

@@ -8,14 +8,22 @@ from typing import Any, NamedTuple
 from rollyard.client.blocking import RolloutStore
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import Rollout
-from rollyard.sequences import to_sequences
+from rollyard.sequences import TokenSequence, to_sequences
 
 __all__ = ["GRPORollouts"]
 
 _log = logging.getLogger(__name__)
 _MAX_EMPTY_BATCHES = 5
-# The settings of GRPOConfig that engines know by the same name, with the value that turns each off.
-_OPTIONAL_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
+# The value that turns each setting off in an engine.
+_NEUTRAL_SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+}
 
 
 class _Row(NamedTuple):
@@ -28,6 +36,7 @@ class _Row(NamedTuple):
     rollout_id: str
     rollout_reward: float | None
     rollout_sequences: int
+    rollout_truncated: bool
 
 
 class GRPORollouts:
@@ -63,6 +72,7 @@ class GRPORollouts:
         self._version: int | None = None
         self._left_out: list[bool] = []
         self._empty_batches = 0
+        self._warned_of_logprobs = False
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         """One row for each prompt, in order. Every process of the trainer must make this call together."""
@@ -146,7 +156,9 @@ class GRPORollouts:
             with suppress(RollyardError):
                 self._store.cancel_rollouts(ids)
             raise
-        rows = [_row(rollout, trainer.eos_token_ids[0]) for rollout in rollouts]
+        self._check_logprobs(rollouts, trainer.args)
+        filler = trainer.eos_token_ids[0]
+        rows = [_row(rollout, filler, mask_truncated=trainer.mask_truncated_completions) for rollout in rollouts]
         if all(row.rollout_reward is None for row in rows):
             self._empty_batches += 1
         else:
@@ -154,9 +166,27 @@ class GRPORollouts:
         if self._empty_batches >= _MAX_EMPTY_BATCHES:
             raise RollyardError(
                 f"{self._empty_batches} batches in a row had no rollout to train on; "
-                f"rollout {rollouts[0].id} {_why_left_out(rollouts[0])}"
+                f"rollout {rollouts[0].id} {_why_left_out(rollouts[0], to_sequences(rollouts[0]))}"
             )
         return rows
+
+    def _check_logprobs(self, rollouts: list[Rollout], config: Any) -> None:
+        """TRL's own logprobs are after temperature, and two of its options compare them with the engine's."""
+        corrects = config.use_vllm and config.vllm_importance_sampling_correction
+        compares = corrects or config.off_policy_mask_threshold is not None
+        if self._warned_of_logprobs or not compares or config.temperature == 1:
+            return
+        calls = (step for rollout in rollouts for step in rollout.steps if step.kind == "model_call")
+        if any(call.logprobs_kind == "raw" for call in calls):
+            self._warned_of_logprobs = True
+            _log.warning(
+                "The logprobs of model %s are recorded as from before temperature, and TRL compares them with its own "
+                "at temperature %s. That biases the loss, unless vLLM runs with --logprobs-mode processed_logprobs. "
+                "Train at temperature 1, or turn off vllm_importance_sampling_correction and "
+                "off_policy_mask_threshold.",
+                self._model,
+                config.temperature,
+            )
 
 
 def _when_training_ends(call: Callable[[], None]) -> Any:
@@ -179,16 +209,18 @@ def _require_trl() -> None:
 
 
 def _sampling(config: Any) -> dict[str, Any]:
-    """The loss assumes the trainer's temperature, so it always overrides the job's and the agent's."""
-    sampling = {"temperature": config.temperature}
-    for name, off in _OPTIONAL_SAMPLING.items():
-        value = getattr(config, name)
-        if value not in (None, off):
-            sampling[name] = value
+    """The loss assumes the trainer's settings, so even a neutral one overrides the job's and the agent's."""
+    overrides = config.generation_kwargs or {}
+    sampling = {}
+    for name, neutral in _NEUTRAL_SAMPLING.items():
+        value = overrides.get(name, getattr(config, name, None))
+        sampling[name] = neutral if value is None else value
+    if sampling["top_k"] == 0:  # That is off in TRL, but SGLang refuses it.
+        sampling["top_k"] = _NEUTRAL_SAMPLING["top_k"]
     return sampling
 
 
-def _why_left_out(rollout: Rollout) -> str | None:
+def _why_left_out(rollout: Rollout, sequences: list[TokenSequence]) -> str | None:
     if rollout.excluded is not None:
         return f"was excluded: {rollout.excluded}"
     if rollout.state != "succeeded":
@@ -196,14 +228,17 @@ def _why_left_out(rollout: Rollout) -> str | None:
         return f"failed: {cause}" if rollout.state == "failed" else f"was {rollout.state}"
     if rollout.reward is None:
         return "has no reward"
-    calls = [step for step in rollout.steps if step.kind == "model_call"]
-    if not any(call.trainable and call.completion_token_ids for call in calls):
+    if not sequences:
+        calls = [step for step in rollout.steps if step.kind == "model_call"]
         return f"has no trainable tokens: {calls[-1].untrainable_reason if calls else 'it made no model call'}"
+    if any(sequence.images for sequence in sequences):
+        return "has images, which TRL does not take from a rollout_func; train on those with TokenPipeline"
     return None
 
 
-def _row(rollout: Rollout, filler: int) -> _Row:
-    if reason := _why_left_out(rollout):
+def _row(rollout: Rollout, filler: int, *, mask_truncated: bool = False) -> _Row:
+    sequences = to_sequences(rollout)
+    if reason := _why_left_out(rollout, sequences):
         _log.warning("Rollout %s is left out of training. It %s", rollout.id, reason)
         # TRL wants a row for every prompt, and a token in every row.
         return _Row(
@@ -214,17 +249,22 @@ def _row(rollout: Rollout, filler: int) -> _Row:
             rollout_id=rollout.id,
             rollout_reward=None,
             rollout_sequences=0,
+            rollout_truncated=rollout.truncated,
         )
-    sequences = to_sequences(rollout)
     # A row holds one sequence. Joining them would train tokens after a context that they were not sampled after.
     kept = max(sequences, key=lambda sequence: sum(sequence.loss_mask))
     start = kept.loss_mask.index(1)
+    mask = kept.loss_mask[start:]
+    if mask_truncated and kept.truncated:
+        # TRL looks only at a row's last token, and so would miss a cut in an earlier turn.
+        mask = [0] * len(mask)
     return _Row(
         prompt_ids=kept.token_ids[:start],
         completion_ids=kept.token_ids[start:],
         logprobs=kept.logprobs[start:],
-        env_mask=kept.loss_mask[start:],
+        env_mask=mask,
         rollout_id=rollout.id,
         rollout_reward=rollout.reward,
         rollout_sequences=len(sequences),
+        rollout_truncated=rollout.truncated,
     )

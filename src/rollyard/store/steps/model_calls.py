@@ -1,6 +1,7 @@
 """The ledger of a live attempt's model calls: which are pending, and whether the agent got each reply."""
 
 import asyncio
+from collections import Counter
 from typing import Any, Literal, NamedTuple
 
 from rollyard.common import deltas, jsontext
@@ -92,6 +93,9 @@ class Calls:
         """False if a retry took this replica for dead and has replaced the call."""
         trainable = len([step for step in steps if step["trainable"]])
         usage = usage | {"model_calls": len(steps), "untrainable_calls": len(steps) - trainable}
+        usage |= Counter(
+            f"breaks.{step['break_cause']}" for step in steps if step["trainable"] and step.get("break_cause")
+        )
         counters = [part for pair in usage.items() if pair[1] for part in pair]
         fields = _note(
             trainable=trainable,

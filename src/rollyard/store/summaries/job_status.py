@@ -3,10 +3,11 @@
 import asyncio
 import math
 from decimal import Decimal
+from typing import get_args
 
 from rollyard.schemas.base import Stage
 from rollyard.schemas.jobs import Counts, Job, Phase, StageLoad, Usage
-from rollyard.schemas.records import Failure
+from rollyard.schemas.records import BreakCause, Failure
 from rollyard.store.attempts.alarms import raised_alarm
 from rollyard.store.consumers.ledger import Ledger
 from rollyard.store.jobs.add_tasks import NO_ROOM_FOR_TASKS
@@ -90,6 +91,7 @@ def _from_fields(job: StoredJob, fields: dict[str, str], sizes: list[int]) -> Jo
         rewarded=count("rewarded"),
         mean_reward=mean if math.isfinite(mean) else None,
         usage=Usage(**{name: count(name) for name in Usage.model_fields}),
+        breaks={cause: breaks for cause in get_args(BreakCause) if (breaks := count(f"breaks.{cause}"))},
         last_error=Failure.model_validate_json(fields["last_error"]) if "last_error" in fields else None,
         created_at=moment(count("created_us") // 1000),
         finished_at=moment(count("finished_at")) if "finished_at" in fields else None,
