@@ -1,3 +1,4 @@
+import base64
 import json
 import random
 
@@ -45,3 +46,23 @@ def test_a_turn_costs_the_same_however_long_the_conversation_is():
     entries = store(steps)
     assert deltas.decode(entries) == [[step] for step in steps]
     assert len(entries[99]) < 1.1 * len(entries[1]) < 2000
+
+
+def test_an_image_is_stored_once_however_the_history_around_it_changes():
+    chance = random.Random(1)
+    images = [base64.b64encode(chance.randbytes(30_000)).decode() for _ in range(12)]
+    parts = [
+        lambda data: {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
+        lambda data: {"type": "input_image", "image_url": f"data:image/png;base64,{data}"},
+        lambda data: {"type": "tool_result", "content": [{"source": {"type": "base64", "data": data}}]},
+    ]
+    for part in parts:
+        steps = []
+        for turn in range(len(images)):
+            # Only the last four are kept, and the text beside each is new.
+            kept = images[max(0, turn - 3) : turn + 1]
+            messages = [{"role": "user", "content": [{"text": f"turn {turn}"}, part(data)]} for data in kept]
+            steps.append({"kind": "model_call", "request": {"messages": messages}})
+        entries = store(steps)
+        assert json.dumps(deltas.decode(entries)) == json.dumps([[step] for step in steps])
+        assert sum(map(len, entries)) < 1.05 * 30_000 * len(images)

@@ -5,20 +5,23 @@ of pieces is named by a hash of its content. An entry names the longest prefix t
 the pieces after it. The writer needs nothing but those names, so any replica can write the next step.
 
 An entry is one zstd frame of: the length of a JSON header, the header `[steps, runs]`, and the new pieces' bytes.
-A run is `[step, path, form, base prefix, piece lengths]`, and fills the null at `path` in that step.
+A run is `[step, path, form, base prefix, piece layouts]`, and fills the null at `path` in that step.
+`pieces.py` describes a layout.
 """
 
 import struct
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
+from io import BytesIO
 from itertools import accumulate, pairwise
 from typing import Any
 
 import zstandard
 
 from rollyard.common import jsontext
+from rollyard.common.pieces import HASH_BYTES as HASH_BYTES
+from rollyard.common.pieces import read_piece, write_piece
 
-HASH_BYTES = 12
 _BLOCK_BYTES = 512
 _NUMBER_FORMS = {int: "I", float: "d"}
 _HEADER_LENGTH = struct.Struct("<I")
@@ -45,8 +48,8 @@ def encode(steps: list[JsonObject], known: bytes) -> tuple[bytes, bytes]:
             while shared > 0 and hashes[shared - 1] not in stored:
                 shared -= 1
             base = hashes[shared - 1] if shared else b""
-            runs.append((index, path, form, base.hex(), [len(piece) for piece in pieces[shared:]]))
-            new_pieces += pieces[shared:]
+            layouts = [write_piece(piece, stored, new_pieces, new_hashes) for piece in pieces[shared:]]
+            runs.append((index, path, form, base.hex(), layouts))
             new_hashes += hashes[shared:]
             stored.update(hashes[shared:])
     header = jsontext.dumps([outlines, runs])
@@ -57,18 +60,17 @@ def encode(steps: list[JsonObject], known: bytes) -> tuple[bytes, bytes]:
 def decode(entries: Iterable[bytes]) -> list[list[JsonObject]]:
     """The steps of each of an attempt's entries, given all of them in order."""
     prefixes: dict[bytes, tuple[list[bytes], int]] = {b"": ([], 0)}
+    parts: dict[str, bytes] = {}
     steps = []
     for compressed in entries:
         entry = zstandard.decompress(compressed)
         at = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(entry)[0]
         outlines, runs = jsontext.loads_stored(entry[_HEADER_LENGTH.size : at])
-        for index, path, form, base_hex, lengths in runs:
+        new_pieces = BytesIO(entry[at:])
+        for index, path, form, base_hex, layouts in runs:
             base = bytes.fromhex(base_hex)
             earlier, shared = prefixes[base]
-            pieces = earlier[:shared]
-            for length in lengths:
-                pieces.append(entry[at : at + length])
-                at += length
+            pieces = earlier[:shared] + [read_piece(layout, new_pieces, parts) for layout in layouts]
             for count, name in enumerate(_prefix_hashes(base, pieces[shared:]), shared + 1):
                 prefixes[name] = (pieces, count)
             holder = outlines[index]
