@@ -5,7 +5,7 @@ import asyncio
 from rollyard.devmodel.engine import Completion, Engine, Token
 from rollyard.devmodel.serving import create_server
 from rollyard.devmodel.stub import END_OF_TURN, ByteTokenizer
-from rollyard.devmodel.tools import write_call
+from rollyard.dialects.plain_chat import write_call
 
 FIX, IDLE, PLANT = 1, 2, 3
 FIXES = {

@@ -12,7 +12,7 @@ import transformers
 
 from rollyard.devmodel.batching import Batcher
 from rollyard.devmodel.engine import Engine, Json
-from rollyard.devmodel.tools import as_plain_chat
+from rollyard.dialects.plain_chat import as_plain_chat
 from rollyard.schemas.errors import RollyardError
 
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from rollyard.devmodel.engine import Completion, Engine, Json, Sampling, Token
-from rollyard.devmodel.tools import as_plain_chat, write_call
+from rollyard.dialects.plain_chat import as_plain_chat, write_call
 
 START_OF_TURN, END_OF_TURN = 256, 257
 _SPECIAL = {START_OF_TURN: "<|start|>", END_OF_TURN: "<|end|>"}
