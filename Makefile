@@ -19,7 +19,7 @@ LESS = $(if $(WITHOUT), and not $(WITHOUT))
 
 .venv/heavy: .venv/dev
 	scripts/install_torch.sh
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[model,trl,lance]' $(JUDGES)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[model,tokens,trl,lance]' $(JUDGES)
 	$(BIN)/python -m pip install --quiet --no-deps gguf==0.19.0
 	@# Two of its modules judge our sequences, and need none of its many dependencies.
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/openenv openenv==0.10.0

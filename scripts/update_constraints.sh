@@ -17,8 +17,8 @@ pin() {
 }
 pin_image() { pin "$@" --python-version 3.12 --python-platform linux --constraints constraints.txt; }
 
-pin constraints.txt pyproject.toml --extra dev --universal --python-version 3.11 "$@"
-pin_image images/platform/requirements.txt pyproject.toml "$@"
+pin constraints.txt pyproject.toml --extra dev --extra tokens --universal --python-version 3.11 "$@"
+pin_image images/platform/requirements.txt pyproject.toml --extra tokens "$@"
 echo hatchling | pin_image images/platform/build-requirements.txt - "$@"
 for wanted in images/*/requirements.in; do
   name=$(basename "$(dirname "$wanted")")

@@ -15,7 +15,7 @@ RUN python -m compileall -q -j 0 -x '/(tests?|site-packages)/' /usr/local/lib/py
 COPY images/platform/requirements.txt /opt/rollyard/
 RUN pip install --no-cache-dir --root-user-action=ignore -r /opt/rollyard/requirements.txt
 COPY --from=wheel /wheels /wheels
-RUN pip install --quiet --no-cache-dir --root-user-action=ignore --no-index /wheels/*.whl \
+RUN pip install --quiet --no-cache-dir --root-user-action=ignore --no-index "$(ls /wheels/*.whl)[tokens]" \
     || { echo "The pins do not cover pyproject.toml: run scripts/update_constraints.sh" >&2; exit 1; }
 USER 10001:10001
 EXPOSE 8000

@@ -112,7 +112,9 @@ def test_the_pins_cover_the_package_and_the_image_runs_what_is_tested():
     for file in ROOT.glob("examples/*/requirements.txt"):
         shared = {pin for pin in pins(file) if pin[0] in dict(tested)}
         assert shared <= tested, f"{file}: {advice}"
-    for wanted, pinned in [(project["dependencies"], shipped), (project["optional-dependencies"]["dev"], tested)]:
+    assert "torch" not in dict(shipped)
+    extras = project["optional-dependencies"]
+    for wanted, pinned in [(project["dependencies"] + extras["tokens"], shipped), (extras["dev"], tested)]:
         for need in map(Requirement, wanted):
             versions = [version for name, version in pinned if name == canonicalize_name(need.name)]
             assert any(version in need.specifier for version in versions), f"{need} is not pinned: {advice}"

@@ -1,5 +1,6 @@
 """What the routes share within one server process."""
 
+from rollyard.gateway.rendering import Renderers
 from rollyard.gateway.upstream import Upstream
 from rollyard.server.metrics import Metrics
 from rollyard.server.settings import Settings
@@ -15,6 +16,7 @@ class Services:
             settings.redis_url, settings.redis_password, settings.lease_seconds, keeping, settings.default_namespace
         )
         self.upstream = Upstream()
+        self.renderers = Renderers()
         self.metrics = Metrics(self.store)
         self.ready = False
 

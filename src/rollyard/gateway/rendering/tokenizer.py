@@ -1,0 +1,37 @@
+"""A Hugging Face tokenizer, used as engines use it on a rendered chat."""
+
+from collections.abc import Collection
+from itertools import takewhile
+from typing import Any
+
+
+class Tokenizer:
+    def __init__(self, name: str, pretrained: Any, configured_ends: list[int]) -> None:
+        self.name = name
+        self.pretrained = pretrained
+        added = pretrained.added_tokens_decoder
+        self.tag_ids = {token_id for token_id, token in added.items() if token.content.strip()}
+        """The tokens that were added to the vocabulary whole, which is what templates make their structure of."""
+        self.special_ids = {token_id for token_id, token in added.items() if token.special}
+        """Those that engines leave out of a reply's text."""
+        self.end_ids = {pretrained.eos_token_id, *configured_ends} - {None}
+        # The first call clears any padding and truncation that were saved, which is not safe beside other threads.
+        self.encode("")
+
+    def encode(self, text: str) -> list[int]:
+        """Text that spells a special token becomes that token."""
+        return list(self.pretrained.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.pretrained.decode(ids))
+
+
+def before_stop(ids: list[int], stop_ids: Collection[int]) -> list[int]:
+    return list(takewhile(lambda token_id: token_id not in stop_ids, ids))
+
+
+def shared_start(first: list[int], second: list[int]) -> list[int]:
+    for position, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return first[:position]
+    return first[: len(second)]
