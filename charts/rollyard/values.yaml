@@ -16,6 +16,9 @@ models: []
 #    endpoints: [http://vllm.inference.svc:8000/v1]
 #    engine: vllm
 #    servedName: Qwen/Qwen3-8B
+#    tokenizer: Qwen/Qwen3-8B
+#    adapter: my-lora
+#    routedExperts: false
 #    apiKeySecret: {name: vllm, key: api-key}
 
 # Where finished rollouts move, out of Redis's memory: a bucket or a volume. With neither, they stay in Redis.
@@ -52,6 +55,10 @@ server:
   replicas: 1
   # How long a silent worker keeps its attempt.
   leaseSeconds: 30
+  # The Secret entry that holds a Hugging Face token, for a gated tokenizer: {name: huggingface, key: token}
+  hfTokenSecret: null
+  # A volume of tokenizer folders, mounted read-only at /tokenizers: {persistentVolumeClaim: {claimName: models}}
+  tokenizerVolume: null
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}

@@ -111,6 +111,21 @@ def test_models_reach_the_server_as_written_and_keys_stay_in_secrets():
     assert (stub.name, stub.endpoints) == ("policy", ["http://rollyard-stub-model.rl.svc:8000/v1"])
 
 
+def test_the_server_can_find_tokenizers_on_a_volume_and_on_the_hub():
+    policy = MODEL | {"tokenizer": "/tokenizers/mine", "adapter": "lora", "routedExperts": True}
+    secret = {"name": "huggingface", "key": "token"}
+    volume = {"persistentVolumeClaim": {"claimName": "models"}}
+    items = render(models=[policy], server={"hfTokenSecret": secret, "tokenizerVolume": volume})
+    variables = env(items, "server")
+    (model,) = map(Model.model_validate, json.loads(variables["ROLLYARD_MODELS"]))
+    assert (model.tokenizer, model.adapter, model.routed_experts) == ("/tokenizers/mine", "lora", True)
+    assert (variables["HF_TOKEN"], variables["HF_HOME"]) == (secret, "/tmp/huggingface")
+    pod = pods(items)["server"]
+    assert {"name": "tokenizers"} | volume in pod["volumes"]
+    assert {"name": "tokenizers", "mountPath": "/tokenizers", "readOnly": True} in pod["containers"][0]["volumeMounts"]
+    assert "takes no token ids" in template({"models": [policy | {"engine": "openai"}]}).stderr
+
+
 def test_a_real_policy_wins_over_the_stub():
     policy = MODEL | {"name": "policy"}
     variables = env(render(models=[policy], stubModel={"enabled": True}), "server")

@@ -118,6 +118,9 @@ securityContext:
   {{- if has $model.name $names }}
     {{- fail (printf "models: %q is listed twice. List it once, with one endpoint for each replica." $model.name) }}
   {{- end }}
+  {{- if and $model.tokenizer (eq ($model.engine | default "") "openai") }}
+    {{- fail (printf "models: %q has a tokenizer, but the engine openai takes no token ids. Remove one." $model.name) }}
+  {{- end }}
   {{- $names = append $names $model.name }}
   {{- $entry := omit $model "apiKeySecret" }}
   {{- if $model.apiKeySecret }}

@@ -64,6 +64,10 @@ spec:
             {{- include "rollyard.secretEnv" (list (printf "MODEL_KEY_%d" $index) .name .key) | nindent 12 }}
             {{- end }}
             {{- end }}
+            - {name: HF_HOME, value: /tmp/huggingface}
+            {{- with .Values.server.hfTokenSecret }}
+            {{- include "rollyard.secretEnv" (list "HF_TOKEN" .name .key) | nindent 12 }}
+            {{- end }}
             {{- with .Values.server.leaseSeconds }}
             - {name: ROLLYARD_LEASE_SECONDS, value: {{ quote . }}}
             {{- end }}
@@ -101,11 +105,17 @@ spec:
               exec: {command: [sleep, "3"]}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.server.tokenizerVolume }}
+            - {name: tokenizers, mountPath: /tokenizers, readOnly: true}
+            {{- end }}
             {{- if $claim }}
             - {name: archive, mountPath: /archive}
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- with .Values.server.tokenizerVolume }}
+        - {{ merge (dict "name" "tokenizers") . | toJson }}
+        {{- end }}
         {{- with $claim }}
         - {name: archive, persistentVolumeClaim: {claimName: {{ quote . }}}}
         {{- end }}

@@ -21,6 +21,11 @@ model_app = Typer(rich_markup_mode=None, help="Register the models that jobs nam
 app.add_typer(model_app, name="model")
 
 _ENGINE_HELP = "vllm, sglang, llamacpp, or openai for a server that gives no token ids."
+_Tokenizer = Annotated[
+    str | None,
+    Option(metavar="ID|FOLDER", help="The model's tokenizer. With it, Rollyard renders prompts and sends token ids."),
+]
+_Adapter = Annotated[str | None, Option(metavar="NAME", help="A LoRA that the engine has loaded, to sample from.")]
 _JobOrRollout = Annotated[str, Argument(metavar="JOB|ROLLOUT", help="A job's name or id, or a rollout's id.")]
 _ModelName = Annotated[str, Argument(metavar="NAME", help="The name that jobs give in model.name.")]
 
@@ -60,6 +65,8 @@ def run(
     ] = None,
     model_url: Annotated[str | None, Option(metavar="URL", help="Where the job's model is served.")] = None,
     engine: Annotated[str | None, Option(help=f"With --model-url: {_ENGINE_HELP} Default: vllm.")] = None,
+    tokenizer: _Tokenizer = None,
+    adapter: _Adapter = None,
     data_dir: DataDir = None,
     url: Url = None,
     namespace: Annotated[
@@ -76,7 +83,8 @@ def run(
     from rollyard.cli.server import Server
 
     server = Server.choose(url, data_dir, namespace=namespace, local=True)
-    raise Exit(run_job(server, job_file, ModelFlags(local_model, model_url, engine), out, resume, as_json))
+    model = ModelFlags(local_model, model_url, engine, tokenizer, adapter)
+    raise Exit(run_job(server, job_file, model, out, resume, as_json))
 
 
 @app.command()
@@ -263,17 +271,29 @@ def add_model(
     endpoints: Annotated[list[str], Argument(metavar="URL...", help="One base URL for each replica.")],
     engine: Annotated[str, Option(help=_ENGINE_HELP)] = "vllm",
     served_name: Annotated[str | None, Option(help="The engine's name for it. Default: what it lists.")] = None,
+    tokenizer: _Tokenizer = None,
+    adapter: _Adapter = None,
+    routed_experts: Annotated[
+        bool, Option("--routed-experts", help="Record the experts that each token was routed to.")
+    ] = False,
     api_key_env: Annotated[
         str | None, Option(metavar="VARIABLE", help="The variable in the server's environment that holds its key.")
     ] = None,
-    check: Annotated[bool, Option(help="Refuse an endpoint that the server cannot reach.")] = True,
+    check: Annotated[bool, Option(help="Refuse an endpoint or a tokenizer that the server cannot use.")] = True,
     as_json: Json = False,
 ) -> None:
     """Register a model, replacing one of the same name."""
     from rollyard.cli import models
 
     model = models.checked(
-        name=name, endpoints=endpoints, engine=engine, served_name=served_name, api_key_env=api_key_env
+        name=name,
+        endpoints=endpoints,
+        engine=engine,
+        served_name=served_name,
+        tokenizer=models.as_the_server_finds(tokenizer),
+        adapter=adapter,
+        routed_experts=routed_experts,
+        api_key_env=api_key_env,
     )
     models.add(server, model, check, as_json)
 

@@ -19,6 +19,8 @@ from rollyard.schemas.registry import Model
 from rollyard.schemas.spec import JobSpec
 
 _CONNECT_SECONDS = 5
+# Shown only if a model has one.
+_OPTIONAL_COLUMNS = ("ADAPTER", "TOKENIZER", "ROUTED EXPERTS")
 _HOW = "pass --model-url URL, or --local-model NAME (`stub` needs no download)"
 
 
@@ -27,6 +29,13 @@ def checked(**fields: Any) -> Model:
         return Model(**fields)
     except ValidationError as error:
         raise RollyardError(f"the model's {explain(error.errors())}") from None
+
+
+def as_the_server_finds(tokenizer: str | None) -> str | None:
+    """A folder by its absolute path, since the server has a working directory of its own."""
+    if tokenizer and (folder := Path(tokenizer).expanduser()).is_dir():
+        return str(folder.absolute())
+    return tokenizer
 
 
 def add(server: Server, model: Model, check: bool, as_json: bool) -> None:
@@ -41,10 +50,23 @@ def list_models(server: Server, as_json: bool) -> None:
     if as_json:
         say_json([_shown(model) for model in models])
     elif models:
-        rows = [(model.name, model.engine, model.served_name or "-", " ".join(model.endpoints)) for model in models]
-        say_table([("NAME", "ENGINE", "SERVED NAME", "ENDPOINTS"), *rows])
+        rows = [_row(model) for model in models]
+        shown = [title for title in rows[0] if title not in _OPTIONAL_COLUMNS or any(row[title] for row in rows)]
+        say_table([shown, *([row[title] or "-" for title in shown] for row in rows)])
     else:
         note("No models.")
+
+
+def _row(model: Model) -> dict[str, str | None]:
+    return {
+        "NAME": model.name,
+        "ENGINE": model.engine,
+        "SERVED NAME": model.served_name,
+        "ADAPTER": model.adapter,
+        "TOKENIZER": model.tokenizer,
+        "ROUTED EXPERTS": "yes" if model.routed_experts else None,
+        "ENDPOINTS": " ".join(model.endpoints),
+    }
 
 
 def _shown(model: Model) -> dict[str, Any]:
@@ -58,12 +80,18 @@ class ModelFlags:
     local: str | None
     url: str | None
     engine: str | None
+    tokenizer: str | None
+    adapter: str | None
 
     def check(self, spec: JobSpec) -> None:
         if self.local and self.url:
             raise RollyardError("pass one of --local-model and --model-url, not both")
         if self.engine and not self.url:
             raise RollyardError("--engine describes --model-url, which is missing")
+        if self.adapter and not self.url:
+            raise RollyardError("--adapter describes --model-url, which is missing")
+        if self.tokenizer and not (self.local or self.url):
+            raise RollyardError("--tokenizer describes --model-url or --local-model; pass one of them")
         if spec.model is None and (self.local or self.url):
             raise RollyardError("the job uses no model; add `model: {name: policy}` to its spec, or drop the flag")
         if spec.model and self.url:
@@ -91,8 +119,11 @@ class ModelFlags:
             model = self._at(name, self.url)
             if current and current.endpoints == model.endpoints:
                 _check_reachable(server, current)
-                if self.engine and self.engine != current.engine:
-                    store.add_model(current.model_copy(update={"engine": model.engine}))
+                changed = checked(**current.model_dump(by_alias=False) | self._given())
+                if (changed.tokenizer, changed.adapter) != (current.tokenizer, current.adapter):
+                    _check_replaceable(server, store, current)
+                if changed != current:
+                    store.add_model(changed)
             else:
                 _check_replaceable(server, store, current)
                 store.add_model(model)
@@ -103,7 +134,11 @@ class ModelFlags:
         yield
 
     def _at(self, name: str, url: str) -> Model:
-        return checked(name=name, endpoints=[url], engine=self.engine or "vllm")
+        return checked(name=name, endpoints=[url], **self._given())
+
+    def _given(self) -> dict[str, str]:
+        fields = {"engine": self.engine, "tokenizer": as_the_server_finds(self.tokenizer), "adapter": self.adapter}
+        return {name: value for name, value in fields.items() if value}
 
 
 @contextmanager

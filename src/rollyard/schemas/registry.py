@@ -1,9 +1,9 @@
 """The model registry's entries."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from rollyard.schemas.base import Manifest, ModelName, Reply, Request
 from rollyard.schemas.runner import Wait
@@ -40,6 +40,12 @@ class Model(Manifest):
     """The endpoint's key. It is kept in Redis and never shown."""
     api_key_env: str | None = None
     """In place of apiKey: the variable in the server's environment that holds the key."""
+
+    @model_validator(mode="after")
+    def _takes_ids(self) -> Self:
+        if self.tokenizer and self.engine == "openai":
+            raise ValueError("tokenizer needs an engine that takes token ids: vllm, sglang or llamacpp, not openai")
+        return self
 
 
 class UpdateEnd(Request):

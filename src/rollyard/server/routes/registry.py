@@ -15,9 +15,14 @@ UpdateId = Annotated[str, Path(pattern=r"^[0-9a-f]{32}$", description="Picked at
 
 @admin.post("/registry", status_code=204)
 async def add_model(model: Model, shared: Shared, check: bool = True) -> None:
-    """Register a model, replacing one of the same name. With `check`, every endpoint must answer first."""
+    """Register a model, replacing one of the same name.
+
+    With `check`, every endpoint must answer first, and the tokenizer must load.
+    """
     if check:
         await shared.upstream.check(model)
+        if model.tokenizer:
+            await shared.renderers.get(model.tokenizer, {})
     await shared.store.registry.put(model)
 
 
