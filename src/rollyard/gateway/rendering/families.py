@@ -43,7 +43,7 @@ class Family:
     def read(self, prompt: list[int], reply: list[int], ending: list[int], tools: list[JsonObject]) -> Turn:
         """`ending` is the stop token after the reply, if there was one."""
         parsed = self._library.parse_response(reply + ending, tools=tools or None, prompt_ids=self._last_turn(prompt))
-        turn = Turn((parsed.reasoning_content or "").strip(), parsed.content)
+        turn = Turn((parsed.reasoning_content or "").strip(), parsed.content.strip())
         if not parsed.tool_calls:
             # The library trims the text, though a reply that continues a message may begin with a space.
             whole = self._tokenizer.decode(reply)
