@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollyard import EnvStep, Event, ModelCall, Rollout
-from rollyard.schemas.columns import SCHEMA, to_row
+from rollyard.schemas.columns import SCHEMA, to_batch, to_row
 from tests.support.columns import to_record
 from tests.support.conversations import rollout_of
 
@@ -55,7 +55,7 @@ def test_a_row_gives_back_its_record_exactly(rollout):
     for step, whole in zip(sparse["steps"], record["steps"], strict=True):
         step["kind"] = whole["kind"]
     rows = [to_row(record), to_row(rollout.model_dump()), to_row(sparse)]
-    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), file := io.BytesIO())
+    pq.write_table(pa.Table.from_batches([to_batch(rows)]), file := io.BytesIO())
     # As text, since 1 == 1.0 == True.
     assert [json.dumps(to_record(row)) for row in pq.ParquetFile(file).read().to_pylist()] == [json.dumps(record)] * 3
 
@@ -63,7 +63,7 @@ def test_a_row_gives_back_its_record_exactly(rollout):
 def test_every_field_has_a_column():
     assert SCHEMA.names == list(Rollout.model_fields)
     step_fields = {name for model in (ModelCall, EnvStep, Event) for name in model.model_fields}
-    assert set(SCHEMA.field("steps").type.value_type.names) == step_fields
+    assert set(SCHEMA.field("steps").type.value_type.names) == step_fields | {"delta"}
 
 
 def test_agents_and_commands_start_without_pyarrow():

@@ -150,7 +150,8 @@ async def test_deep_tool_arguments_can_be_sent_back(admin, model, levels):
 def test_a_stored_reply_that_is_too_deep_loses_only_its_depths():
     response = {"id": "kept", "choices": [{"list": nested(240), "object": {"a": nested(240)}}]}
     step = ModelCall(request={}, response={}, trainable=False).model_dump() | {"response": response}
-    [[found]] = deltas.decode([deltas.encode([step], b"")[0]])
+    [stored] = deltas.CompactSteps([deltas.encode([step], b"")[0]], {}).unpack()
+    found = stored.expand()
     page = jsontext.loads(jsontext.dumps({"rollouts": [{"steps": [found]}]}))
     text = json.dumps(page["rollouts"][0]["steps"][0]["response"])
     assert ('"id": "kept"' in text, text.count("nested too deep to read")) == (True, 2)

@@ -93,7 +93,8 @@ def test_a_step_stored_without_the_flag_is_judged_by_its_reply(response, truncat
     step = {"kind": "model_call", "request": {}, "response": response, "choice": 1, "trainable": False}
     read = rollout(step)
     row = to_row({"steps": [step]})
-    assert [read.truncated, read.steps[0].truncated, row["truncated"], row["steps"][0]["truncated"]] == [truncated] * 4
+    [step_row] = row["steps"].to_pylist()
+    assert [read.truncated, read.steps[0].truncated, row["truncated"], step_row["truncated"]] == [truncated] * 4
 
 
 def test_a_cut_reply_marks_its_own_sequence(capsys):

@@ -15,12 +15,15 @@ from rollyard.schemas.runner import Report
 from rollyard.store.archive.files import Files
 from rollyard.store.archive.segments import runs
 from rollyard.store.redis import keys
+from rollyard.store.rollouts.stored import StoredRollout
+from rollyard.store.upkeep.archiver import _one_segment
 from tests.support import s3
-from tests.support.columns import to_record
-from tests.support.jobs import Driver
+from tests.support.columns import to_record, with_repeats
+from tests.support.compact import episode
+from tests.support.jobs import Driver, http
 from tests.support.sample_job import TASKS, everything, sample_job
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
-from tests.support.upstream import until
+from tests.support.upstream import ScriptedModel, start, until
 
 
 @pytest.fixture
@@ -92,6 +95,27 @@ async def test_every_read_is_the_same_after_the_move(serving, redis, archive_url
 
         await store.delete_job(job.id)
         assert (files(archive_url)[1], redis.client.keys(f"*{job.id}*")) == ([], [])
+
+
+async def test_a_long_episode_is_archived_without_its_repeats(serving, redis, tmp_path):
+    async with serving() as store, ScriptedModel().serving() as model:
+        job, lease, _ = await start(store, model, expires=False)
+        requests = [call["request"] for call in episode(20, 25_000)]
+        for request in requests:
+            await http("POST", f"{job.runner.url}/v1/chat/completions", lease.model_key, request)
+        await job.finish(lease, {"reward": 1})
+        await until(lambda: not in_redis(redis, job))
+        [rollout] = await job.rollouts()
+    assert [step.request for step in rollout.steps] == requests
+    table = pq.read_table(tmp_path / "archive" / job.id)
+    assert table.nbytes < 3 * 20 * 25_000
+    assert to_record(with_repeats(table.to_pylist()[0])) == rollout.model_dump(mode="json")
+
+
+def test_a_segment_of_long_episodes_ends_early_and_between_groups():
+    states = [{"group": number - number % 3, "tries": [{"bytes": 16 << 20}]} for number in range(12)]
+    rollouts = [StoredRollout(number, state) for number, state in enumerate(states)]
+    assert (_one_segment(rollouts), _one_segment(rollouts[:3])) == (rollouts[:6], rollouts[:3])
 
 
 @pytest.mark.parametrize("crash", ["before the commit", "during the eviction"])

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollyard.common import deltas
+from tests.support.compact import entries_of
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
 values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=4)
@@ -20,20 +21,15 @@ calls = st.fixed_dictionaries(
 )
 
 
-def store(steps):
-    entries, known = [], b""
-    for step in steps:
-        entry, hashes = deltas.encode([step], known)
-        entries.append(entry)
-        known += hashes
-    return entries
+def read(entries):
+    return [step.expand() for step in deltas.CompactSteps(entries, {}).unpack()]
 
 
 @given(st.lists(calls, max_size=3))
 def test_any_steps_read_back_exactly(steps):
     steps += steps
     # As text, since 1 == 1.0 == True, and dicts ignore order.
-    assert json.dumps([step for [step] in deltas.decode(store(steps))]) == json.dumps(steps)
+    assert json.dumps(read(entries_of(steps))) == json.dumps(steps)
 
 
 def test_a_turn_costs_the_same_however_long_the_conversation_is():
@@ -43,8 +39,8 @@ def test_a_turn_costs_the_same_however_long_the_conversation_is():
         messages = [*messages, {"role": "user", "content": chance.randbytes(300).hex()}]
         ids = ids + [chance.randrange(150_000) for _ in range(256)]
         steps.append({"kind": "model_call", "request": {"messages": messages, "tools": tools}, "prompt_token_ids": ids})
-    entries = store(steps)
-    assert deltas.decode(entries) == [[step] for step in steps]
+    entries = entries_of(steps)
+    assert read(entries) == steps
     assert len(entries[99]) < 1.1 * len(entries[1]) < 2000
 
 
@@ -63,6 +59,13 @@ def test_an_image_is_stored_once_however_the_history_around_it_changes():
             kept = images[max(0, turn - 3) : turn + 1]
             messages = [{"role": "user", "content": [{"text": f"turn {turn}"}, part(data)]} for data in kept]
             steps.append({"kind": "model_call", "request": {"messages": messages}})
-        entries = store(steps)
-        assert json.dumps(deltas.decode(entries)) == json.dumps([[step] for step in steps])
+        entries = entries_of(steps)
+        assert json.dumps(read(entries)) == json.dumps(steps)
         assert sum(map(len, entries)) < 1.05 * 30_000 * len(images)
+
+
+def test_routed_experts_add_no_hashes():
+    experts = {"start": 0, "shape": [1000, 6, 2], "dtype": "uint8", "data": "AAAA" * 4000}
+    step = {"kind": "model_call", "routed_experts": experts}
+    entry, hashes = deltas.encode([step], b"")
+    assert (read([entry]), hashes) == ([step], b"")

@@ -209,7 +209,11 @@ def export(
         "-"
     ),
     format_name: Annotated[
-        str, Option("--format", help="jsonl or parquet; to train on: sequences, sft, rllib, lance, atif or tunix.")
+        str,
+        Option(
+            "--format",
+            help="jsonl, parquet or parquet-compact; to train on: sequences, sft, rllib, lance, atif or tunix.",
+        ),
     ] = "jsonl",
     task_id: Annotated[str | None, Option(metavar="ID", help="Only this task's rollouts.")] = None,
     state: Annotated[str | None, Option(help="Only queued, running, succeeded, failed or cancelled ones.")] = None,

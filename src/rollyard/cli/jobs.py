@@ -11,7 +11,7 @@ from typing import cast
 from pydantic import ValidationError
 
 from rollyard import exports
-from rollyard.cli.output import confirm, note, report, say_json, say_table
+from rollyard.cli.output import confirm, note, report, say_json, say_json_with_list, say_table
 from rollyard.cli.progress import progress
 from rollyard.cli.server import Server
 from rollyard.cli.summary import duration_text, exit_code, job_text, reward_text, say_job
@@ -57,7 +57,9 @@ def show(server: Server, name: str, as_json: bool) -> None:
             server.wait_for_operator(name)
             say_job(store, store.get_job(name), as_json)
         elif as_json:
-            say_json(store.get_rollout(name).model_dump(mode="json"))
+            rollout = store.get_rollout(name)
+            steps = (step.model_dump(mode="json") for step in rollout.steps)
+            say_json_with_list(rollout.model_dump(mode="json", exclude={"steps"}), "steps", steps)
         else:
             say_rollout(store.get_rollout(name), store.list_attempts(name))
 

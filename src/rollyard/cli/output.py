@@ -26,6 +26,15 @@ def say_json(value: Any) -> None:
     say(json.dumps(value))
 
 
+def say_json_with_list(value: dict[str, Any], name: str, items: Iterable[Any]) -> None:
+    """As `say_json`, with one more member, a list that is written an item at a time."""
+    _write(json.dumps(value | {name: []}).removesuffix("]}"), sys.stdout, end="")
+    for position, item in enumerate(items):
+        separator = ", " if position > 0 else ""
+        _write(separator + json.dumps(item), sys.stdout, end="")
+    say("]}")
+
+
 def report(as_json: bool, value: Any, text: str) -> None:
     say(json.dumps(value) if as_json else text)
 

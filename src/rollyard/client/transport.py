@@ -5,21 +5,29 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import aiohttp
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from rollyard.client.loop import closed_error
+from rollyard.schemas import compact
 from rollyard.schemas.errors import ErrorCode, ErrorReply, RollyardError
+from rollyard.schemas.records import Rollout
 
 T = TypeVar("T")
 Locate = Callable[[], AbstractContextManager[tuple[str, str | None]]]
 """Gives a server's URL and key, and holds on to whatever keeps it reachable."""
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
+_MEDIA_TYPES = (compact.MEDIA_TYPE, "application/json", "application/octet-stream")
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+class _Answer(NamedTuple):
+    content: bytes
+    media_type: str
 
 
 def path(*parts: str) -> str:
@@ -51,7 +59,7 @@ class Transport:
             if self._session is None:
                 url, self.key = await asyncio.to_thread(lambda: self._held.enter_context(self._locate()))
                 self.url = url.rstrip("/")
-                headers = {"content-type": "application/json"}
+                headers = {"content-type": "application/json", "accept": ", ".join(_MEDIA_TYPES)}
                 if self.key:
                     self.key = self.key.strip()
                     if not (self.key.isascii() and self.key.isprintable()):
@@ -78,12 +86,19 @@ class Transport:
         query: Mapping[str, Any] | None = None,
     ) -> T:
         """Fields that a newer server has added are ignored, also in the models that refuse them in a request."""
-        reply: T = _adapter(kind).validate_json(await self.request(method, route, body, query), extra="ignore")
-        return reply
+        answer = await self._exchange(method, route, body, query)
+        if answer.media_type == compact.MEDIA_TYPE:
+            return _with_compact_steps(kind, answer.content)
+        return _parse(kind, answer.content)
 
     async def request(
         self, method: str, route: str, body: BaseModel | None = None, query: Mapping[str, Any] | None = None
     ) -> bytes:
+        return (await self._exchange(method, route, body, query)).content
+
+    async def _exchange(
+        self, method: str, route: str, body: BaseModel | None, query: Mapping[str, Any] | None
+    ) -> _Answer:
         session = self._session or await self.open()
         data = body.model_dump_json().encode() if body else None
         query = {"namespace": self.namespace, **(query or {})}
@@ -108,7 +123,7 @@ class Transport:
 
     async def _send(
         self, session: aiohttp.ClientSession, method: str, route: str, data: bytes | None, params: dict[str, str]
-    ) -> bytes:
+    ) -> _Answer:
         try:
             async with session.request(method, self.url + route, data=data, params=params) as response:
                 content = await response.read()
@@ -119,12 +134,34 @@ class Transport:
             raise RollyardError(message, ErrorCode.UNAVAILABLE) from None
         self._answered_once = True
         if response.ok:
-            if content and response.content_type not in ("application/json", "application/octet-stream"):
+            if content and response.content_type not in _MEDIA_TYPES:
                 raise RollyardError(f"{self.url} is not a Rollyard server: it answered with {response.content_type}")
-            return content
+            return _Answer(content, response.content_type)
         try:
             problem = ErrorReply.model_validate_json(content).error
         except ValidationError:
             code = ErrorCode.UNAVAILABLE if response.status in (502, 503, 504) else ErrorCode.INTERNAL
             raise RollyardError(f"{self.url} answered {response.status}: {content[:200]!r}", code) from None
         raise RollyardError(problem.message, problem.code)
+
+
+def _parse(kind: type[T], text: bytes) -> T:
+    reply: T = _adapter(kind).validate_json(text, extra="ignore")
+    return reply
+
+
+def _with_compact_steps(kind: type[T], content: bytes) -> T:
+    text, attempts = compact.read_reply(content)
+    reply = _parse(kind, text)
+    for record, steps in zip(_records_in(reply), attempts, strict=True):
+        record.steps = compact.to_models(steps)
+        # For the fields that it derives from its steps.
+        record.model_validate(record)
+    return reply
+
+
+def _records_in(reply: Any) -> list[Any]:
+    """Rollouts, or attempts."""
+    if isinstance(reply, Rollout):
+        return [reply]
+    return reply if isinstance(reply, list) else reply.rollouts

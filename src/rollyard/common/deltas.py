@@ -9,12 +9,14 @@ A run is `[step, path, form, base prefix, piece layouts]`, and fills the null at
 `pieces.py` describes a layout.
 """
 
+import math
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from hashlib import blake2b
 from io import BytesIO
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import zstandard
 
@@ -22,8 +24,12 @@ from rollyard.common import jsontext
 from rollyard.common.pieces import HASH_BYTES as HASH_BYTES
 from rollyard.common.pieces import read_piece, write_piece
 
+TOKEN_IDS = "I"
+"""The form of a list of 32-bit integers."""
 _BLOCK_BYTES = 512
-_NUMBER_FORMS = {int: "I", float: "d"}
+_ID_BYTES = 4
+_BLOCK_IDS = _BLOCK_BYTES // _ID_BYTES
+_NUMBER_FORMS = {int: TOKEN_IDS, float: "d"}
 _HEADER_LENGTH = struct.Struct("<I")
 _COMPRESSOR = zstandard.ZstdCompressor(level=1)
 
@@ -57,34 +63,131 @@ def encode(steps: list[JsonObject], known: bytes) -> tuple[bytes, bytes]:
     return _COMPRESSOR.compress(entry), b"".join(new_hashes)
 
 
-def decode(entries: Iterable[bytes]) -> list[list[JsonObject]]:
-    """The steps of each of an attempt's entries, given all of them in order."""
-    prefixes: dict[bytes, tuple[list[bytes], int]] = {b"": ([], 0)}
-    parts: dict[str, bytes] = {}
-    steps = []
-    for compressed in entries:
-        entry = zstandard.decompress(compressed)
-        at = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(entry)[0]
-        outlines, runs = jsontext.loads_stored(entry[_HEADER_LENGTH.size : at])
-        new_pieces = BytesIO(entry[at:])
-        for index, path, form, base_hex, layouts in runs:
-            base = bytes.fromhex(base_hex)
-            earlier, shared = prefixes[base]
-            pieces = earlier[:shared] + [read_piece(layout, new_pieces, parts) for layout in layouts]
-            for count, name in enumerate(_prefix_hashes(base, pieces[shared:]), shared + 1):
-                prefixes[name] = (pieces, count)
-            holder = outlines[index]
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    """One list or long string of one step. Runs that begin alike share their pieces, so none is held twice."""
+
+    step: int
+    """Counted over the whole attempt."""
+    path: Path
+    form: str
+    pieces: list[bytes]
+    base: "Run | None"
+    shared: int
+    """How many of its pieces are the first of `base`."""
+
+    def value(self) -> Any:
+        return _join(self.form, self.pieces)
+
+    def items(self, start: int) -> list[Any]:
+        """The items from `start` on, of a run of the form `items`."""
+        items: list[Any] = _join(self.form, self.pieces[start:])
+        return items
+
+
+class PackedStep(NamedTuple):
+    outline: bytes
+    """The step as JSON, with null in place of each run."""
+    runs: dict[Path, Run]
+
+    def expand(self) -> JsonObject:
+        return self.filled({path: run.value() for path, run in self.runs.items()})
+
+    def field(self, name: str, *, leaving_null: Run | None = None) -> Any:
+        if run := self.runs.get((name,)):
+            return run.value()
+        inside = {path: run.value() for path, run in self.runs.items() if path[0] == name and run is not leaving_null}
+        return self.filled(inside)[name]
+
+    def as_json(self) -> bytes:
+        return jsontext.dumps(self.expand()) if self.runs else self.outline
+
+    def filled(self, values: dict[Path, Any]) -> JsonObject:
+        """The outline, with each value at its path."""
+        step: JsonObject = jsontext.loads(self.outline)
+        for path, value in values.items():
+            holder: Any = step
             for part in path[:-1]:
                 holder = holder[part]
-            holder[path[-1]] = _join(form, pieces)
-        steps.append(outlines)
-    return steps
+            holder[path[-1]] = value
+        return step
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CompactSteps:
+    """An attempt's steps, as they are stored, archived and sent to clients."""
+
+    entries: list[bytes]
+    untrainable: dict[int, str]
+    """By index in `entries`: why calls that were stored as trainable turned out not to be."""
+
+    def outlines(self) -> Iterator[tuple[JsonObject, set[str]]]:
+        """Each step with null in place of its runs, and the names of the fields that have one."""
+        for outlines, runs, _ in self._opened():
+            incomplete: list[set[str]] = [set() for _ in outlines]
+            for index, path, *_ in runs:
+                incomplete[index].add(path[0])
+            yield from zip(outlines, incomplete, strict=True)
+
+    def unpack(self) -> Iterator[PackedStep]:
+        """Takes time and memory for each distinct piece, and expands no step."""
+        prefixes: dict[bytes, tuple[Run | None, int]] = {b"": (None, 0)}
+        parts: dict[str, bytes] = {}
+        steps_before = 0
+        for outlines, runs, new_pieces in self._opened():
+            steps = [PackedStep(jsontext.dumps(outline), {}) for outline in outlines]
+            for index, path, form, base_hex, layouts in runs:
+                base_name = bytes.fromhex(base_hex)
+                base, shared = prefixes[base_name]
+                added = [read_piece(layout, new_pieces, parts) for layout in layouts]
+                pieces = base.pieces[:shared] + added if base else added
+                run = Run(steps_before + index, tuple(path), form, pieces, base, shared)
+                for count, name in enumerate(_prefix_hashes(base_name, added), shared + 1):
+                    prefixes[name] = (run, count)
+                steps[index].runs[run.path] = run
+            steps_before += len(steps)
+            yield from steps
+
+    def _opened(self) -> Iterator[tuple[list[JsonObject], list[Any], BytesIO]]:
+        """Each entry's outlines, runs and new pieces."""
+        for index, compressed in enumerate(self.entries):
+            entry = BytesIO(zstandard.decompress(compressed))
+            [header_length] = _HEADER_LENGTH.unpack(entry.read(_HEADER_LENGTH.size))
+            outlines, runs = jsontext.loads_stored(entry.read(header_length))
+            if reason := self.untrainable.get(index):
+                for outline in outlines:
+                    outline |= {"trainable": False, "untrainable_reason": outline["untrainable_reason"] or reason}
+            yield outlines, runs, entry
+
+
+class TokenIds:
+    """The pieces of a run of the form `TOKEN_IDS`, of which only those that are asked for are read."""
+
+    def __init__(self, blocks: list[bytes]) -> None:
+        self._blocks = blocks
+
+    def __len__(self) -> int:
+        return (len(self._blocks) - 1) * _BLOCK_IDS + len(self._blocks[-1]) // _ID_BYTES
+
+    def __getitem__(self, part: slice) -> list[int]:
+        start, stop, _ = part.indices(len(self))
+        first_block, skipped = divmod(start, _BLOCK_IDS)
+        ids: list[int] = _join(TOKEN_IDS, self._blocks[first_block : math.ceil(stop / _BLOCK_IDS)])
+        return ids[skipped : skipped + stop - start]
+
+    def same_start(self, earlier: "TokenIds") -> int | None:
+        """How many ids `earlier` has before its last block, if this begins with them. None if it does not."""
+        count = len(earlier._blocks) - 1
+        return count * _BLOCK_IDS if self._blocks[:count] == earlier._blocks[:count] else None
 
 
 def _outline(holder: JsonObject, path: Path, lifted: list[tuple[Path, Any]]) -> JsonObject:
     """A copy of `holder` with null in place of each value that may repeat; those go to `lifted`."""
     outline = dict(holder)
     for name, value in holder.items():
+        if name == "routed_experts":
+            # Large and never repeated. As pieces, its hashes would be sent to the gateway with every later call.
+            continue
         kind = type(value)
         if kind is dict and not path:
             outline[name] = _outline(value, (name,), lifted)

@@ -12,7 +12,7 @@ from rollyard.exports.atif import write_atif, write_tunix
 from rollyard.exports.folders import FolderWriter
 from rollyard.exports.jsonl import write_jsonl
 from rollyard.exports.lance import write_lance
-from rollyard.exports.parquet import write_parquet
+from rollyard.exports.parquet import write_compact_parquet, write_parquet
 from rollyard.exports.rllib import write_rllib
 from rollyard.exports.sequences import write_sequences
 from rollyard.exports.sft import write_sft
@@ -26,6 +26,7 @@ Writer = Callable[[Iterable[Rollout], IO[bytes]], Written] | FolderWriter
 FORMATS: dict[str, Writer] = {
     "jsonl": write_jsonl,
     "parquet": write_parquet,
+    "parquet-compact": write_compact_parquet,
     "sequences": write_sequences,
     "sft": write_sft,
     "rllib": write_rllib,
@@ -67,7 +68,7 @@ def check_writable(path: Path, write: Writer = write_jsonl) -> None:
     if path == STDOUT:
         if isinstance(write, FolderWriter):
             raise RollyardError("this format is a folder; name a new one with --out")
-        if write in (write_parquet, write_rllib) and sys.stdout.isatty():
+        if write in (write_parquet, write_compact_parquet, write_rllib) and sys.stdout.isatty():
             raise RollyardError("this format is binary; name a file with --out")
         return
     with _writing(path):

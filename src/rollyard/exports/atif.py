@@ -14,6 +14,7 @@ from rollyard.exports.conversations import Conversation, Message, as_text, to_co
 from rollyard.exports.tally import Tally
 from rollyard.exports.written import Written
 from rollyard.schemas.base import JsonObject
+from rollyard.schemas.deferred import peek
 from rollyard.schemas.records import EnvStep, Event, ModelCall, Rollout
 from rollyard.sequences.images import digests_of, urls_of
 
@@ -38,7 +39,13 @@ def write_atif(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
     tally = Tally()
     count = 0
     for trajectory in _trajectories(rollouts, tally):
-        file.write(jsontext.dumps(trajectory) + b"\n")
+        # A step at a time, since each call has its whole prompt.
+        file.write(jsontext.dumps(without(trajectory, "steps")).removesuffix(b"}") + b',"steps":[')
+        for step in trajectory["steps"]:
+            if step["step_id"] > 1:
+                file.write(b",")
+            file.write(jsontext.dumps(step))
+        file.write(b"]}\n")
         count += 1
     return tally.written(count)
 
@@ -57,7 +64,7 @@ def write_tunix(rollouts: Iterable[Rollout], folder: Path) -> Written:
 
 
 def _trajectories(rollouts: Iterable[Rollout], tally: Tally) -> Iterator[JsonObject]:
-    """A trajectory is one linear history, so a rollout has one for each of its conversations."""
+    """A trajectory is one linear history, so a rollout has one for each conversation. Its steps are an iterator."""
     for rollout in tally.fit(rollouts):
         conversations, problems = to_conversations(rollout)
         calls = [call for conversation in conversations for _, call in conversation.messages if call]
@@ -81,7 +88,7 @@ def _trajectories(rollouts: Iterable[Rollout], tally: Tally) -> Iterator[JsonObj
             yield trajectory
 
 
-def _trajectory(rollout: Rollout, index: int, steps: list[JsonObject], tools: list[JsonObject]) -> JsonObject:
+def _trajectory(rollout: Rollout, index: int, steps: Iterable[JsonObject], tools: list[JsonObject]) -> JsonObject:
     agent: JsonObject = {"name": rollout.job, "version": rollout.job_id}
     if tools:
         agent["tool_definitions"] = tools
@@ -91,21 +98,23 @@ def _trajectory(rollout: Rollout, index: int, steps: list[JsonObject], tools: li
         # Tunix finds no folder whose name has any other character.
         "trajectory_id": re.sub(r"[^A-Za-z0-9-]", "_", f"{rollout.id}_{index}"),
         "agent": agent,
-        "steps": [{"step_id": number} | step for number, step in enumerate(steps, 1)],
+        "steps": ({"step_id": number} | step for number, step in enumerate(steps, 1)),
         "extra": rollout.model_dump(include=_EXTRA),
     }
 
 
-def _steps(conversation: Conversation) -> list[JsonObject]:
-    steps: list[JsonObject] = []
+def _steps(conversation: Conversation) -> Iterator[JsonObject]:
+    step: JsonObject = {}
     for message in conversation.messages:
         call_id = message.chat.get("tool_call_id")
-        if steps and any(call["tool_call_id"] == call_id for call in steps[-1].get("tool_calls", ())):
+        if any(call["tool_call_id"] == call_id for call in step.get("tool_calls", ())):
             result = {"source_call_id": call_id, "content": _content(message)}
-            steps[-1].setdefault("observation", {"results": []})["results"].append(result)
-        else:
-            steps.append(_step(message))
-    return steps
+            step.setdefault("observation", {"results": []})["results"].append(result)
+            continue
+        if step:
+            yield step
+        step = _step(message)
+    yield step
 
 
 def _step(message: Message) -> JsonObject:
@@ -120,14 +129,15 @@ def _step(message: Message) -> JsonObject:
         return step | {"is_copied_context": True}
     step["llm_call_count"] = 1
     step["extra"] = call.model_dump(include=_CALL_EXTRA)
-    if isinstance(model := call.response.get("model"), str):
+    if isinstance(model := peek(call, "response").get("model"), str):
         step["model_name"] = model
     if not _is_trainable(call):
         step["extra"] |= {"trainable": False, "untrainable_reason": _untrainable_reason(call)}
     else:
-        step["metrics"] = call.model_dump(include={"prompt_token_ids", "completion_token_ids", "logprobs"}) | {
-            "prompt_tokens": len(call.prompt_token_ids or ()),
-            "completion_tokens": len(call.completion_token_ids or ()),
+        metrics = {name: peek(call, name) for name in ("prompt_token_ids", "completion_token_ids", "logprobs")}
+        step["metrics"] = metrics | {
+            "prompt_tokens": len(metrics["prompt_token_ids"] or ()),
+            "completion_tokens": len(metrics["completion_token_ids"] or ()),
         }
     return step
 

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from rollyard.common import jsontext
 from rollyard.dialects import DIALECTS
 from rollyard.dialects.images import image_url
+from rollyard.dialects.recorded import chat_request
 from rollyard.dialects.wire import MISSHAPEN, as_object, objects, was_aborted
 from rollyard.schemas.base import JsonObject
+from rollyard.schemas.deferred import peek
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import ModelCall, Rollout
 
@@ -23,39 +25,75 @@ class Message(NamedTuple):
         return isinstance(content, list) and any(image_url(part) for part in content)
 
 
+class _Exchange(NamedTuple):
+    """One call."""
+
+    tools: list[JsonObject]
+    template_options: JsonObject
+    chats: list[JsonObject]
+    """Its prompt, and then its reply."""
+
+
 @dataclass
 class Conversation:
     tools: list[JsonObject]
     template_options: JsonObject
     messages: list[Message] = field(default_factory=list)
+    _latest: list[JsonObject] = field(default_factory=list)
+    """The messages as its last call had them. Most are the very objects that the next call has."""
 
-    def leads_to(self, later: "Conversation") -> bool:
+    def leads_to(self, later: _Exchange) -> bool:
+        pairs = zip(self._latest, later.chats, strict=False)
         return (
             (self.tools, self.template_options) == (later.tools, later.template_options)
-            and len(self.messages) < len(later.messages)
-            and all(_said(ours) == _said(theirs) for ours, theirs in zip(self.messages, later.messages, strict=False))
+            and len(self.messages) < len(later.chats)
+            and all(_said(ours) == _said(theirs) for ours, theirs in pairs if ours is not theirs)
         )
+
+    def extend(self, exchange: _Exchange, call: ModelCall) -> None:
+        *context, reply = exchange.chats[len(self.messages) :]
+        self.messages += [*map(Message, context), Message(reply, call)]
+        self._latest = exchange.chats
+
+
+class _PlainMessages:
+    """Stored calls share the objects of the messages that they repeat, so each is respelled once."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, JsonObject] = {}
+        # An id is an object's own only while that lives.
+        self._originals: list[JsonObject] = []
+
+    def of(self, messages: list[JsonObject]) -> list[JsonObject]:
+        return [self._by_id.get(id(message)) or self._add(message) for message in messages]
+
+    def _add(self, message: JsonObject) -> JsonObject:
+        self._originals.append(message)
+        self._by_id[id(message)] = _plain(message)
+        return self._by_id[id(message)]
 
 
 def to_conversations(rollout: Rollout) -> tuple[list[Conversation], list[str]]:
     """The calls, merged wherever a prompt begins with a whole earlier conversation; and why any was left out."""
     conversations: list[Conversation] = []
     problems = []
+    plain = _PlainMessages()
     for step in rollout.steps:
         if not isinstance(step, ModelCall):
             continue
         try:
-            later = _conversation(step)
+            later = _exchange(step, plain)
         except RollyardError as error:
             problems.append(str(error))
         except MISSHAPEN:
             problems.append(f"the call cannot be read as {step.dialect}")
         else:
             open_ones = (conversation for conversation in conversations if conversation.leads_to(later))
-            if earlier := max(open_ones, key=lambda conversation: len(conversation.messages), default=None):
-                earlier.messages += later.messages[len(earlier.messages) :]
-            else:
-                conversations.append(later)
+            longest = max(open_ones, key=lambda conversation: len(conversation.messages), default=None)
+            if longest is None:
+                longest = Conversation(later.tools, later.template_options)
+                conversations.append(longest)
+            longest.extend(later, step)
     return conversations, problems
 
 
@@ -63,22 +101,21 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else jsontext.dumps(value).decode()
 
 
-def _conversation(call: ModelCall) -> Conversation:
+def _exchange(call: ModelCall, plain: _PlainMessages) -> _Exchange:
     if call.status != 200:
         raise RollyardError(f"the call failed with status {call.status}")
-    if "choices" in call.response and was_aborted(call.response["choices"][call.choice]):
+    response = peek(call, "response")
+    if "choices" in response and was_aborted(response["choices"][call.choice]):
         raise RollyardError("the engine gave up on the call")
-    dialect = DIALECTS[call.dialect]
-    request = dialect.to_upstream(call.request) | call.sampling
-    reply = _plain({**dialect.reply_message(call.response, call.choice), "role": "assistant"})
+    request = chat_request(call) | call.sampling
+    reply = _plain({**DIALECTS[call.dialect].reply_message(response, call.choice), "role": "assistant"})
     given = _completion_prompt(request, call.choice) if call.dialect == "completions" else request["messages"]
-    prompt = [_plain(message) for message in given]
+    prompt = plain.of(given)
     if request.get("continue_final_message") and prompt[-1]["role"] == "assistant":
         start = prompt.pop()
         reply = start | reply | {"content": start["content"] + reply["content"]}
-    messages = [*map(Message, prompt), Message(reply, call)]
     tools = [tool for _, tool in objects(request.get("tools") or [], "tools")]
-    return Conversation(tools, request.get("chat_template_kwargs") or {}, messages)
+    return _Exchange(tools, request.get("chat_template_kwargs") or {}, [*prompt, reply])
 
 
 def _completion_prompt(request: JsonObject, choice: int) -> list[JsonObject]:
@@ -120,6 +157,6 @@ def _function(function: JsonObject) -> JsonObject:
     return {"name": as_text(function["name"]), "arguments": arguments}
 
 
-def _said(message: Message) -> JsonObject:
+def _said(chat: JsonObject) -> JsonObject:
     """Most agents send a reply back without its reasoning."""
-    return message.chat | {"reasoning_content": None}
+    return chat | {"reasoning_content": None}

@@ -3,7 +3,9 @@
 Free-form JSON is kept as text, so any rollouts fit the one schema and integers of any size survive.
 """
 
+from collections.abc import Iterable, Iterator
 from datetime import datetime
+from itertools import accumulate
 
 import pyarrow as pa
 from pydantic import BaseModel
@@ -11,6 +13,7 @@ from pydantic import BaseModel
 from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.records import EnvStep, Event, ModelCall, Rollout, was_truncated
+from rollyard.schemas.repeats import DELTA_FIELDS
 
 _POLICY_SPAN = pa.struct({"start": pa.int64(), "end": pa.int64(), "version": pa.int64()})
 _ROUTED_EXPERTS = pa.struct(
@@ -40,6 +43,7 @@ _STEP = pa.struct(
         "model": pa.string(),
         "sampling": pa.string(),
         "seconds": pa.float64(),
+        "delta": pa.string(),
         "observation": pa.string(),
         "action": pa.string(),
         "reward": pa.float64(),
@@ -87,6 +91,10 @@ _JSON_TEXT = frozenset(
 )
 
 
+_NO_STEPS = pa.array([], _STEP)
+_TOKENS_AT_ONCE = 50_000
+
+
 def _defaults(model: type[BaseModel]) -> JsonObject:
     return {name: None if field.is_required() else field.default for name, field in model.model_fields.items()}
 
@@ -96,33 +104,62 @@ _STEP_FIELDS = {"model_call": _defaults(ModelCall), "env_step": _defaults(EnvSte
 
 
 def to_row(record: JsonObject) -> JsonObject:
-    """A record in the API's shape, as a row of `SCHEMA`. A missing field takes its default.
+    """A record in the API's shape, as a row for `to_batch`. A missing field takes its default.
 
-    `finished_at` may be text or a datetime.
+    `finished_at` may be text or a datetime. `steps` may be an iterator, and may come from `without_repeats`.
     """
     row = _encoded(record, _ROLLOUT_FIELDS)
-    row["steps"] = [_step_row(step) for step in row["steps"] or ()]
-    if any(step["kind"] == "model_call" and step["truncated"] for step in row["steps"]):
-        row["truncated"] = True
+    arrays = []
+    for steps in _few_at_a_time(map(_step_row, row["steps"] or ())):
+        if any(step["kind"] == "model_call" and step["truncated"] for step in steps):
+            row["truncated"] = True
+        arrays.append(_step_array(steps))
+    row["steps"] = pa.concat_arrays(arrays) if arrays else _NO_STEPS
     if isinstance(row["finished_at"], str):
         row["finished_at"] = datetime.fromisoformat(row["finished_at"])
     return row
+
+
+def to_batch(rows: list[JsonObject], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
+    batch = pa.RecordBatch.from_pylist([row | {"steps": None} for row in rows], schema)
+    arrays = [row["steps"] for row in rows]
+    # Joining copies, even a single array.
+    joined = arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
+    steps = pa.ListArray.from_arrays(list(accumulate(map(len, arrays), initial=0)), joined)
+    return batch.set_column(schema.get_field_index("steps"), "steps", steps)
 
 
 def _step_row(step: JsonObject) -> JsonObject:
     row = _encoded(step, _STEP_FIELDS[step["kind"]])
     if step["kind"] == "model_call" and "truncated" not in step:
         row["truncated"] = was_truncated(step["response"], row["choice"])
+    if "repeats" in step:
+        row["delta"] = jsontext.dumps({name: step[name] for name in (*DELTA_FIELDS, "repeats")}).decode()
+        row |= dict.fromkeys(DELTA_FIELDS)
     return row
 
 
-def to_batch(rows: list[JsonObject], schema: pa.Schema = SCHEMA) -> pa.RecordBatch:
-    """An engine's nonsense, such as an id past 64 bits, is null in the batch, and costs nothing else."""
+def _few_at_a_time(steps: Iterable[JsonObject]) -> Iterator[list[JsonObject]]:
+    """In Python, token ids take five times the memory that they do in Arrow."""
+    few = []
+    tokens = 0
+    for step in steps:
+        few.append(step)
+        tokens += len(step.get("prompt_token_ids") or ()) + len(step.get("completion_token_ids") or ())
+        if tokens >= _TOKENS_AT_ONCE:
+            yield few
+            few = []
+            tokens = 0
+    if few:
+        yield few
+
+
+def _step_array(steps: list[JsonObject]) -> pa.Array:
+    """An engine's nonsense, such as an id past 64 bits, is null in the array, and costs nothing else."""
     try:
-        return pa.RecordBatch.from_pylist(rows, schema)
+        return pa.array(steps, _STEP)
     except (pa.ArrowException, OverflowError):
-        fitted = [row | {"steps": [_fitted(step) for step in row["steps"]]} for row in rows]
-        return pa.RecordBatch.from_pylist(fitted, schema)
+        return pa.array([_fitted(step) for step in steps], _STEP)
 
 
 def _fitted(step: JsonObject) -> JsonObject:

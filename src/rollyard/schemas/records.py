@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rollyard.schemas.base import JsonObject, Metric, Number, Reply, Request, Stage
+from rollyard.schemas.deferred import Deferring
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 FailureKind = Literal["agent", "timeout", "verifier", "model", "infrastructure"]
@@ -49,7 +50,7 @@ class RoutedExperts(Reply):
     """The array's bytes, little-endian and row by row, in base64."""
 
 
-class ModelCall(Reply):
+class ModelCall(Deferring):
     """One call through the gateway."""
 
     kind: Literal["model_call"] = "model_call"

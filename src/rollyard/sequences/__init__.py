@@ -4,7 +4,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
+from rollyard.common.deltas import TokenIds
 from rollyard.schemas.base import Reply
+from rollyard.schemas.compact import prompt_ids
+from rollyard.schemas.deferred import peek
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import BreakCause, LogprobsKind, ModelCall, Rollout, RoutedExperts
 from rollyard.schemas.records import PolicySpan as PolicySpan
@@ -60,6 +63,8 @@ class TokenSequence(Reply):
 @dataclass
 class _Chain:
     break_cause: BreakCause | Literal["unknown"] | None
+    prompt: TokenIds | list[int] = field(default_factory=list)
+    """Of its last call."""
     token_ids: list[int] = field(default_factory=list)
     loss_mask: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -68,8 +73,11 @@ class _Chain:
     call_spans: list[CallSpan] = field(default_factory=list)
     policy_spans: list[PolicySpan] = field(default_factory=list)
 
-    def tokens_lead_to(self, prompt: list[int]) -> bool:
-        return prompt[: len(self.token_ids)] == self.token_ids
+    def tokens_lead_to(self, prompt: TokenIds | list[int]) -> bool:
+        checked: int | None = 0
+        if isinstance(prompt, TokenIds) and isinstance(self.prompt, TokenIds):
+            checked = prompt.same_start(self.prompt)
+        return checked is not None and prompt[checked : len(self.token_ids)] == self.token_ids[checked:]
 
     def images_lead_to(self, digests: list[str]) -> bool:
         """Images of one size have the same placeholder ids, so the tokens alone cannot tell."""
@@ -97,11 +105,10 @@ def _chains(rollout: Rollout) -> list[_Chain]:
     for index, step in enumerate(rollout.steps):
         if not isinstance(step, ModelCall) or not step.trainable:
             continue
-        prompt = step.prompt_token_ids
-        completion = step.completion_token_ids
-        recorded = step.logprobs or []
-        logprobs = [logprob for logprob in recorded if logprob is not None]
-        if not prompt or completion is None or not len(completion) == len(logprobs) == len(recorded):
+        prompt = prompt_ids(step)
+        completion = peek(step, "completion_token_ids")
+        logprobs = peek(step, "logprobs") or []
+        if not prompt or completion is None or len(completion) != len(logprobs) or None in logprobs:
             raise _unusable(rollout, index, "lacks token ids or a logprob for each sampled token")
         if not completion:
             continue
@@ -111,10 +118,11 @@ def _chains(rollout: Rollout) -> list[_Chain]:
         digests = digests_of(step)
 
         chain = _chain_for(step, prompt, digests, chains)
-        context = len(prompt) - len(chain.token_ids)
-        chain.token_ids = prompt + completion
-        chain.loss_mask += [0] * context + [1] * len(completion)
-        chain.logprobs += [0.0] * context + logprobs
+        context = prompt[len(chain.token_ids) :]
+        chain.prompt = prompt
+        chain.token_ids += context + completion
+        chain.loss_mask += [0] * len(context) + [1] * len(completion)
+        chain.logprobs += [0.0] * len(context) + logprobs
         chain.image_digests = digests
         chain.calls.append(step)
         chain.call_spans.append(CallSpan(step=index, start=len(prompt), end=len(chain.token_ids), images=len(digests)))
@@ -126,7 +134,7 @@ def _chains(rollout: Rollout) -> list[_Chain]:
     return chains
 
 
-def _chain_for(call: ModelCall, prompt: list[int], digests: list[str], chains: list[_Chain]) -> _Chain:
+def _chain_for(call: ModelCall, prompt: TokenIds | list[int], digests: list[str], chains: list[_Chain]) -> _Chain:
     """The chain that the call continues, or a new one, which is added to `chains`."""
     same_tokens = [chain for chain in chains if chain.tokens_lead_to(prompt)]
     matches = [chain for chain in same_tokens if chain.images_lead_to(digests)]

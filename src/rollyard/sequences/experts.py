@@ -3,6 +3,7 @@
 import base64
 from typing import NamedTuple
 
+from rollyard.schemas.deferred import peek
 from rollyard.schemas.records import ModelCall, RoutedExperts
 from rollyard.sequences.images import digests_of
 
@@ -27,7 +28,7 @@ def join_experts(
     wanted = len(token_ids) - 1
     parts: list[_Part] = []
     covered = 0
-    for experts in (call.routed_experts for call in own if call.routed_experts):
+    for experts in filter(None, (peek(call, "routed_experts") for call in own)):
         while covered < experts.start:
             borrowed = _borrow(others, token_ids[: experts.start], digests, covered)
             if borrowed is None:
@@ -54,7 +55,7 @@ def _borrow(calls: list[ModelCall], token_ids: list[int], digests: list[str], st
         if experts is None or not experts.start <= start < _end(experts):
             continue
         end = min(_end(experts), len(token_ids))
-        theirs = (call.prompt_token_ids or []) + (call.completion_token_ids or [])
+        theirs = (peek(call, "prompt_token_ids") or []) + (peek(call, "completion_token_ids") or [])
         same_images = all(ours == other for ours, other in zip(digests, digests_of(call), strict=False))
         if same_images and theirs[:end] == token_ids[:end]:
             return _Part(experts, start, end)

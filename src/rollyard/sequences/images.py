@@ -1,6 +1,7 @@
 """The images that a call's placeholder tokens stand for."""
 
-from rollyard.dialects import DIALECTS, images
+from rollyard.dialects import images
+from rollyard.dialects.recorded import chat_request
 from rollyard.dialects.wire import MISSHAPEN
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
@@ -20,6 +21,6 @@ def urls_of(call: ModelCall) -> list[str]:
 
 def _as_chat(call: ModelCall) -> JsonObject:
     try:
-        return DIALECTS[call.dialect].to_upstream(call.request)
+        return chat_request(call)
     except (RollyardError, *MISSHAPEN):
         return {}

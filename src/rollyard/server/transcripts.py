@@ -5,6 +5,7 @@ from typing import cast
 
 from rollyard.exports.conversations import to_conversations
 from rollyard.schemas.base import JsonObject
+from rollyard.schemas.compact import prompt_ids, to_models
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.records import AttemptRecord, ModelCall, Rollout
 from rollyard.schemas.transcript import CallOutline, Dialogue, Sample, TokenRun, Transcript, TranscriptQuery, Turn
@@ -18,18 +19,18 @@ from rollyard.store.redis import keys
 async def read_transcript(reader: Reader, job: StoredJob, number: int, query: TranscriptQuery) -> bytes:
     [stored] = await reader.exactly(job, [number])
     tries = range(1, len(stored.tries) + 1)
-    shown = query.attempt or max(stored.tries_of("agent"), default=None)
+    shown = query.attempt or stored.last_agent_try
     if shown and shown not in tries:
         raise RollyardError(f"there is no attempt {shown}; this rollout has had {len(tries)}", ErrorCode.NOT_FOUND)
     members = await reader.states(job.id, stored.group_numbers)
     group = [Sample(id=keys.rollout_id(job.id, m.number), state=m.state["state"], reward=m.reward) for m in members]
-    [record] = await reader.as_json(job, [stored], steps=False)
-    attempts = [AttemptRecord.model_validate(attempt_record(stored, index, steps=False)) for index in tries]
-    await reader.fill(job.id, [stored], lambda _: stored.step_fields(shown) if shown else [])
+    [record] = await reader.records(job, [stored], steps=False)
+    attempts = [AttemptRecord.model_validate(attempt_record(stored, index)) for index in tries]
+    await reader.fill(job.id, [stored], lambda _: stored.step_fields(shown))
 
     def arrange() -> bytes:
-        rollout = Rollout.model_validate_json(record)
-        whole = Rollout.model_validate({**dict(rollout), "steps": stored.steps(shown) if shown else []})
+        rollout = Rollout.model_validate_json(record.text)
+        whole = Rollout.model_validate({**dict(rollout), "steps": to_models(stored.steps(shown))})
         transcript = Transcript(
             rollout=rollout, attempts=attempts, attempt=shown, group=group, **_readings(whole, query.tokens)
         )
@@ -57,9 +58,10 @@ def _readings(rollout: Rollout, tokens: bool) -> JsonObject:
 
 
 def _outline(call: ModelCall, in_a_conversation: bool) -> CallOutline:
+    prompt = prompt_ids(call)
     return CallOutline(
         status=call.status,
-        prompt_tokens=None if call.prompt_token_ids is None else len(call.prompt_token_ids),
+        prompt_tokens=None if prompt is None else len(prompt),
         completion_tokens=None if call.completion_token_ids is None else len(call.completion_token_ids),
         policy_version=call.policy_version,
         untrainable_reason=call.untrainable_reason,

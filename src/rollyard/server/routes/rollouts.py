@@ -12,6 +12,7 @@ from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
 from rollyard.schemas.summary import Summary
 from rollyard.schemas.transcript import Transcript, TranscriptQuery
 from rollyard.server.access import ADMIN, READ, InNamespace, NamedJob, Shared, router
+from rollyard.server.record_replies import RecordWriter, Writer
 from rollyard.server.replies import FileReply, json_reply
 from rollyard.server.services import Services
 from rollyard.server.transcripts import read_transcript
@@ -25,17 +26,17 @@ reader = router("rollouts", ADMIN, READ)
 
 
 @reader.get("/jobs/{job}/rollouts", response_model=RolloutPage)
-async def list_rollouts(job: str, shared: Shared, query: Annotated[RolloutQuery, Query()]) -> Response:
+async def list_rollouts(job: str, shared: Shared, write: Writer, query: Annotated[RolloutQuery, Query()]) -> Response:
     """A page of rollouts, in task then sample order. Large rollouts or a filter can make it short, or empty."""
     found = await shared.store.jobs.find(job, query.namespace)
-    return _page(await shared.store.queries.page(found, query))
+    return _page(write, await shared.store.queries.page(found, query))
 
 
 @reader.get("/jobs/{job}/results", response_model=RolloutPage)
-async def list_results(job: str, shared: Shared, query: Annotated[ResultQuery, Query()]) -> Response:
+async def list_results(job: str, shared: Shared, write: Writer, query: Annotated[ResultQuery, Query()]) -> Response:
     """A page of finished rollouts, in the order in which they finished. Waits up to `wait_seconds` for the first."""
     found = await shared.store.jobs.find(job, query.namespace)
-    return _page(await shared.store.queries.results(found, query))
+    return _page(write, await shared.store.queries.results(found, query))
 
 
 @reader.get("/jobs/{job}/snapshot")
@@ -50,14 +51,14 @@ async def get_summary(found: NamedJob, shared: Shared) -> Summary:
 
 
 @reader.post("/jobs/{job}/lookups", response_model=LookedUp)
-async def look_up_rollouts(found: NamedJob, asked: Lookup, shared: Shared) -> Response:
+async def look_up_rollouts(found: NamedJob, asked: Lookup, shared: Shared, write: Writer) -> Response:
     """Wait for the given rollouts to finish."""
     rollouts = await shared.store.queries.when_finished(found, _numbers(found, asked), asked.wait_seconds)
     unfinished = {
         id_: r.state["state"] for id_, r in zip(asked.ids, rollouts, strict=True) if "sequence" not in r.state
     }
-    records = [] if unfinished else await shared.store.reader.as_json(found, rollouts, steps=asked.steps)
-    return json_reply(b'{"rollouts":[%b],"unfinished":%b}' % (b",".join(records), jsontext.dumps(unfinished)))
+    records = [] if unfinished else await shared.store.reader.records(found, rollouts, steps=asked.steps)
+    return write.page(records, "unfinished", lambda _: jsontext.dumps(unfinished))
 
 
 @reader.post("/jobs/{job}/task-settings")
@@ -85,10 +86,10 @@ async def cancel_rollouts(found: NamedJob, asked: RolloutIds, shared: Shared) ->
 
 
 @reader.get("/rollouts/{rollout_id}", response_model=Rollout)
-async def get_rollout(rollout_id: str, shared: Shared, namespace: InNamespace = None) -> Response:
+async def get_rollout(rollout_id: str, shared: Shared, write: Writer, namespace: InNamespace = None) -> Response:
     job, number = await _find(rollout_id, namespace, shared)
-    [record] = await shared.store.reader.as_json(job, await shared.store.reader.exactly(job, [number]), steps=True)
-    return json_reply(record)
+    [record] = await shared.store.reader.records(job, await shared.store.reader.exactly(job, [number]), steps=True)
+    return write.one(record)
 
 
 @admin.put("/rollouts/{rollout_id}/exclusion", status_code=204)
@@ -100,10 +101,10 @@ async def exclude_rollout(rollout_id: str, exclusion: Exclusion, shared: Shared,
 
 
 @reader.get("/rollouts/{rollout_id}/attempts", response_model=list[AttemptRecord])
-async def list_attempts(rollout_id: str, shared: Shared, namespace: InNamespace = None) -> Response:
+async def list_attempts(rollout_id: str, shared: Shared, write: Writer, namespace: InNamespace = None) -> Response:
     """Every attempt at the rollout's stages, oldest first."""
     job, number = await _find(rollout_id, namespace, shared)
-    return json_reply(await shared.store.reader.attempts(job, number))
+    return write.array(await shared.store.reader.attempts(job, number))
 
 
 @reader.get("/rollouts/{rollout_id}/transcript", response_model=Transcript)
@@ -131,7 +132,9 @@ def _numbers(job: StoredJob, asked: RolloutIds) -> list[int]:
     return [number for _, number in parsed]
 
 
-def _page(page: Page) -> Response:
-    records, following = page
-    cursor = jsontext.dumps(None if following is None else str(following))
-    return json_reply(b'{"rollouts":[%b],"cursor":%b}' % (b",".join(records), cursor))
+def _page(write: RecordWriter, page: Page) -> Response:
+    def cursor(sent: int) -> bytes:
+        following = page.cursor_after(sent)
+        return jsontext.dumps(None if following is None else str(following))
+
+    return write.page(page.records, "cursor", cursor)

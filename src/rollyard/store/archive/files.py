@@ -21,6 +21,7 @@ from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.columns import SCHEMA, to_batch, to_row
 from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.repeats import repeat_more_than, without_repeats
 from rollyard.store.redis import keys
 from rollyard.store.rollouts.stored import StoredRollout
 
@@ -33,8 +34,11 @@ _STEP_FIELD = re.compile(r"\d+\.\d+\.\d+")
 # pyarrow raises a plain OSError for these.
 _DAMAGE = re.compile("page integrity|deserializ|decompression|corrupt", re.IGNORECASE)
 _ROW_GROUP_ROWS = 500
-_ROW_GROUP_BYTES = 16 << 20
+_ROW_GROUP_BYTES = 4 << 20
 _CACHED = 16
+_CACHED_STEPS = 4
+# A rollout whose calls repeat more than this has them in `delta`, and not whole.
+_REPEATED_BYTES = 4 << 20
 # Readers of a folder of Parquet files skip names that begin so.
 _DRAFTS = "_drafts"
 
@@ -70,10 +74,13 @@ class Files:
             self.system, self.root = pyarrow.fs.FileSystem.from_uri(url)
         self.rows = lru_cache(_CACHED)(self._rows)
         self._cached_fields = lru_cache(_CACHED)(self._fields)
+        self._cached_steps = lru_cache(_CACHED_STEPS)(self._fields)
 
     def fields(self, name: str, row_group: int, part: Part) -> dict[str, bytes]:
         if part == "artifacts":  # Too large to cache.
             return self._fields(name, row_group, part)
+        if part == "steps":
+            return self._cached_steps(name, row_group, part)
         return self._cached_fields(name, row_group, part)
 
     def delete(self, folder: str) -> None:
@@ -131,7 +138,7 @@ class Draft:
 
     def add(self, rollouts: list[StoredRollout], receipts: dict[int, int], records: Iterator[JsonObject]) -> None:
         rows = [
-            to_row(record) | {"stored": _stored(rollout, receipts[rollout.number])}
+            to_row(record | {"steps": _steps(rollout)}) | {"stored": _stored(rollout, receipts[rollout.number])}
             for rollout, record in zip(rollouts, records, strict=True)
         ]
         self._batches.append(to_batch(rows, _SCHEMA))
@@ -169,6 +176,13 @@ class Draft:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def _steps(rollout: StoredRollout) -> Iterator[JsonObject]:
+    steps = list(rollout.steps(rollout.last_agent_try).unpack())
+    if repeat_more_than(steps, _REPEATED_BYTES):
+        return map(without_repeats, steps)
+    return (step.expand() for step in steps)
 
 
 def _stored(rollout: StoredRollout, receipt: int) -> JsonObject:

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 from rollyard.common.rewards import same_reward
 from rollyard.schemas.errors import ErrorCode, RollyardError
@@ -9,15 +11,19 @@ from rollyard.schemas.queries import ResultQuery, RolloutQuery
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob
 from rollyard.store.reading.causes import cause_of
 from rollyard.store.reading.reader import Reader
+from rollyard.store.reading.records import Record
 from rollyard.store.redis import keys
 from rollyard.store.redis.wakes import Wakes
 from rollyard.store.rollouts.stored import StoredRollout
 
-Page = tuple[list[bytes], int | None]
-"""Records as JSON, and the next cursor."""
-
 _SCAN_AT_ONCE = 500
 _SCAN_PER_PAGE = 20_000
+
+
+class Page(NamedTuple):
+    records: list[Record]
+    cursor_after: Callable[[int], int | None]
+    """The next cursor, given how many of the records are sent. Expanded, they may not all fit in a reply."""
 
 
 class Queries:
@@ -43,14 +49,18 @@ class Queries:
                 break
             matches += await self._matching(job, unread[:_SCAN_AT_ONCE], query, finished)
             unread = unread[_SCAN_AT_ONCE:]
-        records = await self._reader.as_json(job, matches[: query.limit], steps=query.steps, exclusions=exclusions)
-        if len(records) < len(matches):
-            following = matches[len(records)].number
-        elif unread:
-            following = unread[0]
-        else:
-            return records, None
-        return records, following + 1 if query.descending else following
+        records = await self._reader.records(job, matches[: query.limit], steps=query.steps, exclusions=exclusions)
+
+        def cursor_after(sent: int) -> int | None:
+            if sent < len(matches):
+                following = matches[sent].number
+            elif unread:
+                following = unread[0]
+            else:
+                return None
+            return following + 1 if query.descending else following
+
+        return Page(records, cursor_after)
 
     async def results(self, job: StoredJob, query: ResultQuery) -> Page:
         after = int(query.cursor)
@@ -59,10 +69,12 @@ class Queries:
             if over or finished > after:
                 break
         rollouts = await self._reader.states(job.id, await self._reader.finished(job.id, after, query.limit))
-        records = await self._reader.as_json(job, rollouts, steps=query.steps)
-        cursor = after + len(records)
-        is_last_page = over and cursor >= finished
-        return records, None if is_last_page else cursor
+
+        def cursor_after(sent: int) -> int | None:
+            is_last_page = over and after + sent >= finished
+            return None if is_last_page else after + sent
+
+        return Page(await self._reader.records(job, rollouts, steps=query.steps), cursor_after)
 
     async def when_finished(self, job: StoredJob, numbers: list[int], wait_seconds: float) -> list[StoredRollout]:
         """The rollouts, once all have finished or the time is up."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import TypeVar
 
 import orjson
@@ -12,7 +12,7 @@ from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.store.archive.segments import Archive
 from rollyard.store.jobs.lifecycle import StoredJob, missing_job
-from rollyard.store.reading.records import attempt_record, error_of, record
+from rollyard.store.reading.records import Record, attempt_record, error_of, record
 from rollyard.store.redis import keys
 from rollyard.store.redis.keys import AttemptId, GroupLabel
 from rollyard.store.redis.link import Link
@@ -20,7 +20,9 @@ from rollyard.store.rollouts.stored import StoredRollout, attempt_over
 
 T = TypeVar("T")
 Wanted = Callable[[StoredRollout], list[str]]
-_PAGE_BYTES = 16 << 20
+PAGE_BYTES = 16 << 20
+# Of stored steps. Redis answers nothing else while it sends them.
+_PAGE_STEP_BYTES = 4 << 20
 _READ_AT_ONCE = 25
 
 
@@ -91,35 +93,40 @@ class Reader:
         await self.fill(job_id, failed, StoredRollout.ending_fields)
         return {rollout.number: error for rollout in failed if (error := error_of(rollout, stop_message))}
 
-    async def as_json(
+    async def records(
         self, job: StoredJob, rollouts: list[StoredRollout], *, steps: bool, exclusions: float = math.inf
-    ) -> list[bytes]:
+    ) -> list[Record]:
         """The records of as many of the rollouts, from the first, as one reply should hold."""
 
-        def wanted(rollout: StoredRollout) -> list[str]:
-            agent = rollout.tries_of("agent")
-            return rollout.summary_fields() + (rollout.step_fields(agent[-1]) if steps and agent else [])
+        def shown(rollout: StoredRollout) -> int | None:
+            return rollout.last_agent_try if steps else None
 
+        def wanted(rollout: StoredRollout) -> list[str]:
+            return rollout.summary_fields() + rollout.step_fields(shown(rollout))
+
+        step_bytes = accumulate(rollout.step_bytes(shown(rollout)) for rollout in rollouts)
+        fitting = len([total for total in step_bytes if total <= _PAGE_STEP_BYTES])
+        rollouts = rollouts[: max(fitting, 1)]
         excluded = await self.exclusions(job.id, (rollout.number for rollout in rollouts), exclusions)
         stop_message = await self.stop_message(job.id, rollouts)
-        records: list[bytes] = []
+        records = []
         size = 0
         for at, rollout in enumerate(rollouts):
             if at % _READ_AT_ONCE == 0:
                 await self.fill(job.id, rollouts[at : at + _READ_AT_ONCE], wanted)
-            found = record(job, rollout, stop_message, excluded.get(rollout.number), steps=steps)
-            records.append(jsontext.dumps(found))
-            size += len(records[-1])
-            if size > _PAGE_BYTES:
+            text = jsontext.dumps(record(job, rollout, stop_message, excluded.get(rollout.number)))
+            records.append(Record(text, rollout.steps(shown(rollout))))
+            size += len(text)
+            if size > PAGE_BYTES:
                 break
         return records
 
-    async def attempts(self, job: StoredJob, number: int) -> list[JsonObject]:
+    async def attempts(self, job: StoredJob, number: int) -> list[Record]:
         [rollout] = await self.exactly(job, [number])
         tries = range(1, len(rollout.tries) + 1)
         steps = [name for index in tries for name in rollout.step_fields(index)]
         await self.fill(job.id, [rollout], lambda _: rollout.summary_fields() + steps)
-        return [attempt_record(rollout, index, steps=True) for index in tries]
+        return [Record(jsontext.dumps(attempt_record(rollout, index)), rollout.steps(index)) for index in tries]
 
     async def artifact(self, job: StoredJob, number: int, name: str, *stages: Stage) -> bytes:
         [rollout] = await self.exactly(job, [number])

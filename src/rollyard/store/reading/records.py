@@ -1,21 +1,39 @@
 """Stored rollouts in the shape of `schemas.records`. Plain dicts: building models would cost more than reading."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from rollyard.common import jsontext
+from rollyard.common.deltas import CompactSteps
 from rollyard.schemas.base import JsonObject
 from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.redis import keys
 from rollyard.store.rollouts.stored import StoredRollout
 
 
+class Record(NamedTuple):
+    """A rollout or an attempt, with its steps apart."""
+
+    text: bytes
+    """JSON that ends with an empty `steps`."""
+    steps: CompactSteps
+
+    def expanded(self) -> Iterator[bytes]:
+        """The parts of its JSON with the steps in place. Only one step is expanded at a time."""
+        yield self.text.removesuffix(b"]}")
+        for position, step in enumerate(self.steps.unpack()):
+            if position > 0:
+                yield b","
+            yield step.as_json()
+        yield b"]}"
+
+
 def moment(milliseconds: float) -> datetime:
     return datetime.fromtimestamp(milliseconds / 1000, UTC)
 
 
-def record(
-    job: StoredJob, rollout: StoredRollout, stop_message: str, excluded: str | None, *, steps: bool
-) -> JsonObject:
+def record(job: StoredJob, rollout: StoredRollout, stop_message: str, excluded: str | None) -> JsonObject:
     state = rollout.state["state"]
     agent_tries = rollout.tries_of("agent")
     agent = rollout.ending(agent_tries[-1]) if agent_tries else {}
@@ -45,7 +63,7 @@ def record(
         "sequence": rollout.state.get("sequence"),
         "finished_at": moment(rollout.state["finished"]) if "finished" in rollout.state else None,
         "excluded": excluded,
-        "steps": rollout.steps(agent_tries[-1]) if steps and agent_tries else [],
+        "steps": [],
     }
 
 
@@ -58,7 +76,7 @@ def error_of(rollout: StoredRollout, stop_message: str) -> JsonObject | None:
     return error
 
 
-def attempt_record(rollout: StoredRollout, index: int, *, steps: bool) -> JsonObject:
+def attempt_record(rollout: StoredRollout, index: int) -> JsonObject:
     attempt = rollout.tries[index - 1]
     ending = rollout.ending(index)
     return {
@@ -71,5 +89,5 @@ def attempt_record(rollout: StoredRollout, index: int, *, steps: bool) -> JsonOb
         "result": ending.get("result"),
         "notes": ending.get("notes", []),
         "log": ending.get("log", ""),
-        "steps": rollout.steps(index) if steps else [],
+        "steps": [],
     }

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from rollyard.common import deltas, jsontext
+from rollyard.common import jsontext
+from rollyard.common.deltas import CompactSteps
 from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.store.redis.keys import AttemptId
@@ -65,6 +66,11 @@ class StoredRollout:
     def policy_version(self) -> int | None:
         return min((version for _, version in self.weights), default=None)
 
+    @property
+    def last_agent_try(self) -> int | None:
+        """The one whose steps are the rollout's."""
+        return max(self.tries_of("agent"), default=None)
+
     def tries_of(self, stage: Stage) -> list[int]:
         return [index for index, attempt in enumerate(self.tries, 1) if attempt["stage"] == stage]
 
@@ -76,12 +82,13 @@ class StoredRollout:
         ending: JsonObject = jsontext.loads(self.data.get(f"{self.number}.{index}", b"{}"))
         return ending
 
-    def steps(self, index: int) -> list[JsonObject]:
-        entries = deltas.decode(self.data[name] for name in self.step_fields(index))
-        for entry, mark in self.tries[index - 1].get("marks", {}).items():
-            for step in entries[int(entry) - 1]:
-                step |= {"trainable": False, "untrainable_reason": step["untrainable_reason"] or _MARKS[mark]}
-        return [step for entry in entries for step in entry]
+    def steps(self, index: int | None) -> CompactSteps:
+        """Of one try. None has no steps."""
+        if index is None:
+            return CompactSteps([], {})
+        marks = self.tries[index - 1].get("marks", {})
+        untrainable = {int(entry) - 1: _MARKS[mark] for entry, mark in marks.items()}
+        return CompactSteps([self.data[name] for name in self.step_fields(index)], untrainable)
 
     def artifacts(self, *stages: Stage) -> dict[str, tuple[str, int]]:
         """The field and size of each artifact of these stages' last tries. Of two of one name, the later stage's."""
@@ -102,7 +109,12 @@ class StoredRollout:
     def ending_fields(self) -> list[str]:
         return [f"{self.number}.{index}" for index, attempt in enumerate(self.tries, 1) if "ended" in attempt]
 
-    def step_fields(self, index: int) -> list[str]:
+    def step_bytes(self, index: int | None) -> int:
+        return 0 if index is None else self.tries[index - 1].get("bytes", 0)
+
+    def step_fields(self, index: int | None) -> list[str]:
+        if index is None:
+            return []
         return [f"{self.number}.{index}.{n}" for n in range(1, self.tries[index - 1].get("entries", 0) + 1)]
 
     def all_fields(self) -> list[str]:

@@ -133,7 +133,8 @@ class Calls:
         rollout = await self._reader.live(attempt)
         fields = rollout.step_fields(len(rollout.tries))[:entry]
         await self._reader.fill(attempt.job_id, [rollout], lambda _: fields)
-        return deltas.decode(rollout.data[name] for name in fields)[-1][-1]
+        *_, step = deltas.CompactSteps([rollout.data[name] for name in fields], {}).unpack()
+        return step.expand()
 
     async def _run(self, script: Script, attempt: AttemptId, *arguments: Argument) -> Any:
         return await run_for_attempt(self._link, script, attempt, *arguments)

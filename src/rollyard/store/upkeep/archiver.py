@@ -37,8 +37,10 @@ _MARK = Script("upkeep/mark_job")
 
 _PAUSE_SECONDS = 2
 _SEGMENT_ROLLOUTS = 2000
+# Of stored steps. A long rollout is a row group by itself, and every read parses a description of each.
+_SEGMENT_STEP_BYTES = 64 << 20
 _AT_ONCE = 250
-_BATCH_BYTES = 8 << 20
+_BATCH_BYTES = 4 << 20
 # Guesses at what stored steps grow to: uncompressed, and each with its whole prompt.
 _COMPRESSION = 8
 _ENTRY_BYTES = 64 << 10
@@ -128,13 +130,15 @@ class Archiver:
     async def _move(self, job: StoredJob, after: int, last: str, token: str) -> None:
         labels = await self._reader.complete(job.id, after, int(last) - after)
         receipts = {number: receipt for receipt, label in enumerate(labels, after + 1) for number in label.numbers}
-        rollouts = await self._reader.exactly(job, list(receipts))
-        name = f"{job.id}/{after + 1:012}-{token}.parquet"
+        rollouts = _one_segment(await self._reader.exactly(job, list(receipts)))
+        receipts = {rollout.number: receipts[rollout.number] for rollout in rollouts}
+        moved = max(receipts.values())
+        name = f"{job.id}/{after + 1:012}-{moved:012}-{token}.parquet"
         try:
             await self._write(job, name, rollouts, receipts)
             sequences = (rollout.state["sequence"] for rollout in rollouts)
             segment = describe(name, numbers=receipts, sequences=sequences, receipts=receipts.values())
-            await self._link.run(_COMMIT, job.id, f"{last} {token}", last, segment)
+            await self._link.run(_COMMIT, job.id, f"{last} {token}", moved, segment)
         finally:
             if not await self._jobs.is_kept(job.id):
                 await asyncio.to_thread(lambda: self._archive.files.delete_job(job.id))
@@ -151,7 +155,7 @@ class Archiver:
         try:
             for batch in _batches(rollouts, await self._sizes(job, rollouts)):
                 await self._reader.fill(job.id, batch, StoredRollout.all_fields)
-                records = (record(job, r, stop_message, excluded.get(r.number), steps=True) for r in batch)
+                records = (record(job, r, stop_message, excluded.get(r.number)) for r in batch)
                 await asyncio.to_thread(draft.add, batch, receipts, records)
                 for rollout in batch:
                     rollout.data = {}
@@ -196,6 +200,16 @@ class Archiver:
         for receipt, first in zip(groups, firsts, strict=True):
             arguments += [receipt, first.number, first.labels["group_id"]]
         await self._link.run(_EVICT, job.id, same_job, *arguments)
+
+
+def _one_segment(rollouts: list[StoredRollout]) -> list[StoredRollout]:
+    """The first groups of a plan. The same every time, since a move may be made again."""
+    size = 0
+    for position, rollout in enumerate(rollouts):
+        if size >= _SEGMENT_STEP_BYTES and rollout.sample == 0:
+            return rollouts[:position]
+        size += sum(attempt.get("bytes", 0) for attempt in rollout.tries)
+    return rollouts
 
 
 def _batches(rollouts: list[StoredRollout], sizes: list[int]) -> Iterator[list[StoredRollout]]:

@@ -1,0 +1,84 @@
+"""Replies that hold records: compact for a client that accepts that, or else JSON, expanded a step at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated
+
+from fastapi import Depends, Request, Response
+from fastapi.responses import StreamingResponse
+
+from rollyard.schemas import compact
+from rollyard.server.replies import json_reply
+from rollyard.store.reading.reader import PAGE_BYTES
+from rollyard.store.reading.records import Record
+
+Closing = Callable[[int], bytes]
+"""The JSON that follows the records, given how many of them were sent."""
+
+_CHUNK_BYTES = 256 << 10
+
+
+class RecordWriter:
+    def __init__(self, request: Request) -> None:
+        self._compact = compact.MEDIA_TYPE in request.headers.get("accept", "")
+
+    def one(self, record: Record) -> Response:
+        return self._reply(b"", [record], lambda _: b"", is_page=False)
+
+    def array(self, records: list[Record]) -> Response:
+        return self._reply(b"[", records, lambda _: b"]", is_page=False)
+
+    def page(self, records: list[Record], name: str, value_after: Callable[[int], bytes]) -> Response:
+        """An object with as many of the `rollouts` as a reply should hold, and one more member."""
+
+        def closing(sent: int) -> bytes:
+            return b'],"%b":%b}' % (name.encode(), value_after(sent))
+
+        return self._reply(b'{"rollouts":[', records, closing, is_page=True)
+
+    def _reply(self, opening: bytes, records: list[Record], closing: Closing, *, is_page: bool) -> Response:
+        has_steps = any(record.steps.entries for record in records)
+        if has_steps and not self._compact:
+            return _streamed(_expanded(opening, records, closing, is_page), "application/json")
+        text = opening + b",".join(record.text for record in records) + closing(len(records))
+        if has_steps:
+            return _streamed(compact.write_reply(text, [record.steps for record in records]), compact.MEDIA_TYPE)
+        return json_reply(text)
+
+
+async def _writer(request: Request) -> RecordWriter:
+    """Async, or FastAPI would make it in a thread."""
+    return RecordWriter(request)
+
+
+Writer = Annotated[RecordWriter, Depends(_writer)]
+
+
+def _expanded(opening: bytes, records: list[Record], closing: Closing, is_page: bool) -> Iterator[bytes]:
+    yield opening
+    sent = 0
+    size = 0
+    for record in records:
+        if is_page and size > PAGE_BYTES:
+            break
+        if sent > 0:
+            yield b","
+        for part in record.expanded():
+            size += len(part)
+            yield part
+        sent += 1
+    yield closing(sent)
+
+
+def _streamed(parts: Iterable[bytes], media_type: str) -> Response:
+    # Starlette makes each chunk in a thread, and the next only once the client has taken it.
+    return StreamingResponse(_chunks(parts), media_type=media_type, headers={"vary": "accept"})
+
+
+def _chunks(parts: Iterable[bytes]) -> Iterator[bytes]:
+    chunk = bytearray()
+    for part in parts:
+        chunk += part
+        if len(chunk) >= _CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk)

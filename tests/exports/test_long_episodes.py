@@ -1,0 +1,107 @@
+"""What is built from stored steps equals what is built from whole ones, and reads each repeated part once."""
+
+import io
+from random import Random
+
+import pyarrow.parquet as pq
+import pytest
+
+from rollyard import RolloutGroup, exports, to_sequences
+from rollyard.cli.transcript import say_rollout
+from rollyard.common import deltas
+from rollyard.dialects import DIALECTS
+from rollyard.dialects.recorded import chat_request
+from rollyard.training import TokenPipeline
+from tests.support.columns import to_record, with_repeats
+from tests.support.compact import as_stored, episode
+from tests.support.conversations import conversation, rollout_of
+
+ITEMS = {
+    "chat": [{"role": "user", "content": "u"}, {"role": "assistant", "content": "a"}],
+    "messages": [
+        {"role": "user", "content": [{"type": "text", "text": "u", "cache_control": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1"}, {"type": "text", "text": "t"}]},
+        {"role": "assistant", "content": "a"},
+    ],
+    "responses": [
+        {"role": "user", "content": "u"},
+        {"role": "assistant", "content": "a"},
+        {"type": "reasoning", "summary": [{"text": "r"}]},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "o"},
+    ],
+}
+
+
+def exported(format_name, rollout):
+    exports.FORMATS[format_name]([rollout], file := io.BytesIO())
+    return file.getvalue()
+
+
+def branching(seed):
+    """Each token becomes 32 or 50, so that prompts part within blocks of ids and at their ends."""
+
+    def widened(values):
+        return [value for value in values for _ in range(50 if seed % 2 else 32)]
+
+    calls = [call for together in conversation(Random(seed), 20) for call in together]
+    wide = [call._replace(**{name: widened(getattr(call, name)) for name in call._fields[:3]}) for call in calls]
+    rollout = rollout_of(wide)
+    for step, call in zip(rollout.steps, calls, strict=True):
+        messages = [{"role": "user", "content": str(token)} for token in call.prompt]
+        step.request = {"messages": messages, "system": "".join("\u20ac" * 100 + str(token) for token in call.prompt)}
+        step.response = {"choices": [{"message": {"content": "a"}, "prompt_token_ids": step.prompt_token_ids}]}
+    return rollout
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_branching_calls_give_the_same_from_either_form(seed):
+    whole = branching(seed)
+    stored = as_stored(whole)
+    assert to_sequences(stored) == to_sequences(whole)
+    for format_name in ("jsonl", "sft", "atif"):
+        assert exported(format_name, stored) == exported(format_name, whole)
+    assert exported("jsonl", stored) == whole.model_dump_json().encode() + b"\n"
+    [row] = pq.read_table(io.BytesIO(exported("parquet-compact", stored))).to_pylist()
+    assert {step["prompt_token_ids"] for step in row["steps"]} == {None}
+    assert to_record(with_repeats(row)) == whole.model_dump(mode="json")
+
+
+@pytest.mark.parametrize("dialect", ITEMS)
+def test_a_request_translates_the_same_a_part_at_a_time(dialect):
+    chance, histories, steps = Random(0), [[]], []
+    for _ in range(150):
+        earlier = chance.choice(histories[-4:])
+        histories.append(earlier[: len(earlier) - chance.randrange(2)] + chance.choices(ITEMS[dialect], k=2))
+        if dialect == "responses":
+            request = {"input": histories[-1], "instructions": chance.choice(["", "s"])}
+        else:
+            request = {"messages": histories[-1], "system": chance.choice(["", "s"])}
+        steps.append({"kind": "model_call", "dialect": dialect, "request": request, "response": {}, "trainable": False})
+    calls = as_stored(rollout_of([], steps=steps)).steps
+    # Some are skipped, as calls that failed are.
+    for index in sorted(chance.sample(range(150), 120)):
+        assert chat_request(calls[index]) == DIALECTS[dialect].to_upstream(steps[index]["request"])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda rollout: TokenPipeline()([RolloutGroup(group_id="g", task_id="t", split="train", rollouts=[rollout])]),
+        lambda rollout: say_rollout(rollout, []),
+        lambda rollout: exported("sequences", rollout),
+        lambda rollout: exported("sft", rollout),
+        lambda rollout: exported("parquet-compact", rollout),
+    ],
+)
+def test_twice_the_turns_expand_twice_the_bytes(read, monkeypatch):
+    def counting(form, pieces):
+        expanded[-1] += sum(map(len, pieces))
+        return join(form, pieces)
+
+    join, expanded = deltas._join, []
+    monkeypatch.setattr(deltas, "_join", counting)
+    for turns in (20, 40):
+        expanded.append(0)
+        read(as_stored(rollout_of([], steps=list(episode(turns)))))
+    assert 0 < expanded[1] < 2.1 * expanded[0]
