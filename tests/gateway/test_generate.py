@@ -92,6 +92,24 @@ async def test_a_call_goes_on_from_its_own_ids_and_past_a_dead_endpoint(upstream
         assert [request["max_tokens"] for request in model.requests[-2:]] == [97, 97 - len(first.ids)]
 
 
+@pytest.mark.parametrize(
+    ("settings", "ids", "finish"), [({"stop_token_ids": [8]}, [7, 8], "stop"), ({"stop": ["?"]}, [7], "interrupted")]
+)
+async def test_an_interrupt_just_before_the_finish_does_not_run_past_a_stop(upstream, model, settings, ids, finish):
+    read = asyncio.Event()
+
+    async def sample(_):
+        yield 7
+        yield 8
+        await asyncio.sleep(0.1)
+        read.set()
+        await asyncio.Event().wait()
+
+    model.sample = sample
+    segment = await interrupt_when(read.is_set, upstream, registered(model.url), sampling=settings)
+    assert (segment.ids, len(segment.logprobs), segment.finish) == (ids, len(ids), finish)
+
+
 async def test_sglang_is_aborted_by_id_and_hands_over_what_it_has(upstream, model):
     aborted = asyncio.Event()
     spans = [{"version": "3", "start": 0, "end": 1}, {"version": "4", "start": 1, "end": 2}]

@@ -95,9 +95,7 @@ async def _served(endpoint: Endpoint, model: Model) -> Served:
         if not model.served_name or model.engine == "sglang":
             raise
         # A key may be good for sampling only. If it is not even that, the call's own error says more.
-        served = Served(model.served_name, model.adapter)
-        endpoint.remember(model, served)
-        return served
+        return Served(model.served_name, model.adapter)
 
 
 async def _look_up(endpoint: Endpoint, model: Model) -> Served:

@@ -16,8 +16,8 @@ from rollyard.schemas.records import RoutedExperts
 
 # Reading an event costs the gateway far more than reading a token. An interrupt forgoes those not yet sent.
 _TOKENS_PER_EVENT = 16
-# For a server that does not list its context's length. vLLM lowers a limit to what fits.
-_LONGEST_CONTEXT = 1 << 24
+# For a proxy that does not list the context's length. vLLM refuses a limit that is longer.
+_FALLBACK_MAX_TOKENS = 4096
 _NPY_HEADER = re.compile(
     rb"'descr': '[<|][ui](?P<item_bytes>\d)', 'fortran_order': False, 'shape': \((?P<shape>[\d, ]+)\).*\n"
 )
@@ -45,10 +45,8 @@ class Vllm(EngineApi):
         return found
 
     async def generate(self, call: Call, generation: Generation) -> Segment:
-        # Null would mean 16.
-        room = max(1, (call.served.context_length or _LONGEST_CONTEXT) - len(generation.prompt))
         settings = generation.sampling | {
-            "max_tokens": min(generation.sampling.get("max_tokens") or room, room),
+            "max_tokens": _max_tokens(generation, call.served.context_length),
             "stop_token_ids": generation.all_stop_token_ids,
             "logprobs": 0,
         }
@@ -87,11 +85,22 @@ class Vllm(EngineApi):
         if not ids and any(choice.get("text") for choice in choices):
             raise ValueError("it has no token ids")
         logprobs = [logprob for choice in choices for logprob in replies.logprobs_of(choice) or []]
-        return _segment(prompt, ids, logprobs, last, chunks[-1] if chunks else {})
+        segment = _segment(prompt, ids, logprobs, last, chunks[-1] if chunks else {})
+        if last.get("finish_reason") or not ids:
+            return segment
+        # The front end in Rust tells that a token was the last only in the next event.
+        if ids[-1] in settings["stop_token_ids"]:
+            return segment._replace(finish="stop")
+        if settings.get("stop"):
+            return segment._replace(ids=segment.ids[:-1], logprobs=segment.logprobs[:-1])
+        return segment
 
     async def _generate_with_experts(self, call: Call, prompt: list[int], settings: JsonObject) -> Segment:
         """A streamed completion has no routed experts. These two routes need `--enable-scale-out`."""
         request_id = uuid.uuid4().hex
+        if settings.get("top_k") == -1:
+            # It means the same, and the front end in Rust takes no other on this route.
+            settings["top_k"] = 0
         body = {
             "model": self.model_field(call.served),
             "request_id": request_id,
@@ -99,14 +108,22 @@ class Vllm(EngineApi):
             "sampling_params": settings,
             "cache_salt": settings.pop("cache_salt", None),
         }
-        # The front end in Python knows it by the second name.
-        abort = {"request_ids": [request_id, f"generate-tokens-{request_id}"]}
+        abort = {"request_ids": [f"generate-tokens-{request_id}"]}
         reply = await call.post_or_abort("/inference/v1/generate", body, "/inference/v1/abort_requests", abort)
         if reply is None:
             return Segment([], [], "interrupted")
         [choice] = reply["choices"]
         segment = _segment(prompt, choice["token_ids"], replies.logprobs_of(choice) or [], choice, reply)
         return replies.with_experts(segment, _experts, choice.get("routed_experts"), len(prompt) + len(segment.ids))
+
+
+def _max_tokens(generation: Generation, context_length: int | None) -> int:
+    """There must be one: left out or null, it is 16."""
+    asked: int | None = generation.sampling.get("max_tokens")
+    if context_length is None:
+        return asked or _FALLBACK_MAX_TOKENS
+    room = max(1, context_length - len(generation.prompt))
+    return min(asked or room, room)
 
 
 def _segment(
