@@ -23,6 +23,9 @@ LESS = $(if $(WITHOUT), and not $(WITHOUT))
 	$(BIN)/python -m pip install --quiet --no-deps gguf==0.19.0
 	@# Two of its modules judge our sequences, and need none of its many dependencies.
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/openenv openenv==0.10.0
+	@# vLLM's HTTP front end is one program in its wheel. The two packages are for our stand-in for its engine core.
+	$(BIN)/python scripts/extract_vllm_front_end.py 0.35.0 .venv/vllm-rs
+	$(BIN)/python -m pip install --quiet pyzmq==27.3.0 msgpack==1.2.4
 	touch $@
 
 # Collects rollouts of the math example from a small model on the CPU.

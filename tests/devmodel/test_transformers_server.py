@@ -6,9 +6,12 @@ import sys
 import openai
 import pytest
 
+from rollyard import Model
 from rollyard.devmodel.engine import Sampling
 from rollyard.devmodel.serving import serve_in_thread
+from rollyard.gateway.upstream import Upstream
 from rollyard.schemas.errors import RollyardError
+from tests.support import upstream as calls
 
 pytestmark = pytest.mark.heavy
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -100,6 +103,25 @@ async def test_a_long_reply_lets_others_in_and_stays_exact(torch, tiny, tokenize
         fresh = fresh_logprobs(torch, tiny, prompt + completion.ids)[len(prompt) - 1 :]
         assert [token.logprob for token in completion.tokens] == pytest.approx(fresh, abs=1e-3)
     assert (await generate([7], Sampling(5, seed=2))).ids == short[0].ids
+
+
+async def test_an_interrupted_reply_stops_the_model_and_goes_on_exactly(torch, tiny, tokenizer):
+    steps = []
+    tiny.register_forward_hook(lambda *_: steps.append(None))
+    with serve_in_thread(engine_of(tiny, tokenizer)) as url:
+        upstream = Upstream()
+        try:
+            model, seeded = Model(name="tiny", endpoints=[url]), calls.NEUTRAL | {"seed": 1}
+            first = await calls.interrupt_when(lambda: len(steps) > 20, upstream, model, prompt=[5], sampling=seeded)
+            await asyncio.sleep(0.5)
+            stopped_at = len(steps)
+            rest = await calls.generate(upstream, model, [5, *first.ids], seeded | {"max_tokens": 4})
+        finally:
+            await upstream.close()
+    assert (first.finish, first.problem, rest.finish, rest.problem) == ("interrupted", None, "length", None)
+    assert 0 < len(first.ids) <= stopped_at == len(steps) - 4 < 1000
+    fresh = fresh_logprobs(torch, tiny, [5, *first.ids, *rest.ids])
+    assert first.logprobs + rest.logprobs == pytest.approx(fresh, abs=1e-3)
 
 
 async def test_sampling_settings(tiny, tokenizer):

@@ -4,16 +4,16 @@ import json
 import os
 import subprocess
 import sys
+import time
 import urllib.request
-from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import pytest
 
 from rollyard import Model, TokenSequence, to_sequences
 from tests.support.jobs import Driver
-from tests.support.processes import eventually
-from tests.support.servers import free_port
-from tests.support.upstream import sdk
+from tests.support.servers import serving
+from tests.support.upstream import NEUTRAL, generate, interrupt_when, sdk, until
 
 pytestmark = pytest.mark.heavy
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,26 +48,6 @@ for text in ["What is the capital of France? Answer in one word.", "And of Italy
     if len(messages) == 2:
         chat.create(model="any", messages=[{"role": "user", "content": "Name a caf\\u00e9."}], max_tokens=8)
 """
-
-
-@contextmanager
-def serving(command, folder):
-    port, log = free_port(), folder / "log"
-    url = f"http://127.0.0.1:{port}/v1"
-
-    def ready():
-        assert process.poll() is None, log.read_text()
-        with suppress(OSError), urllib.request.urlopen(f"{url}/models", timeout=5):
-            return True
-
-    with log.open("w") as out:
-        process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=out, stderr=out)
-    try:
-        eventually(ready, seconds=150)
-        yield url
-    finally:
-        process.kill()
-        process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -211,3 +191,55 @@ async def test_llama_counts_one_of_two_choices_so_neither_can_be_checked(llama):
     reply = await client.chat.completions.create(messages=QUESTION, n=2, seed=1, **SHORT | {"temperature": 1})
     assert len(reply.choices) == 2
     assert [(step.choice, step.trainable) for step in (await read()).steps] == [(0, False), (1, False)]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return pytest.importorskip("transformers").AutoTokenizer.from_pretrained(NAME)
+
+
+def as_sequence(prompt, *segments):
+    ids = [token_id for segment in segments for token_id in segment.ids]
+    logprobs = [logprob for segment in segments for logprob in segment.logprobs]
+    mask = [0] * len(prompt) + [1] * len(ids)
+    return SimpleNamespace(token_ids=prompt + ids, logprobs=[0] * len(prompt) + logprobs, loss_mask=mask)
+
+
+def llama_get(url, route):
+    with urllib.request.urlopen(url.removesuffix("/v1") + route) as reply:
+        return json.load(reply)
+
+
+async def test_llama_from_ids_loses_no_token(upstream, llama_url, tokenizer, worst_error):
+    model = Model(name="llama", endpoints=[llama_url], engine="llamacpp")
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    parrot = "a \U0001f99c \u6f22 b"
+    for text, settings, sampled, finish in [
+        (parrot, {}, f"{parrot}<|endoftext|>", "stop"),
+        ("Paris is the capital", {"stop": ["is the"]}, "Paris is the", "stop"),
+        ("Paris is the capital", {"stop_token_ids": tokenizer.encode(" is")}, "Paris is", "stop"),
+        ("Paris is the capital", {"max_tokens": 1}, "Paris", "length"),
+    ]:
+        settings |= {"temperature": 0, "grammar": f'root ::= "{text}"'}
+        segment = await generate(upstream, model, prompt, NEUTRAL | settings)
+        assert (tokenizer.decode(segment.ids), segment.finish, segment.problem) == (sampled, finish, None)
+        assert worst_error([as_sequence(prompt, segment)]) < 1e-3
+    used = max(llama_get(llama_url, "/slots"), key=lambda slot: slot.get("id_task", -1))["params"]
+    assert [used[name] for name in ("top_k", "top_p", "min_p", "repeat_penalty", "typical_p")] == [0, 1, 0, 1, 1]
+
+
+async def test_llama_stops_at_an_interrupt_and_goes_on(upstream, llama_url, tokenizer, worst_error):
+    model = Model(name="llama", endpoints=[llama_url], engine="llamacpp")
+    prompt, endless = tokenizer.encode("Once upon a time"), NEUTRAL | {"seed": 1, "ignore_eos": True}
+
+    def decoded():
+        return [slot["next_token"][0]["n_decoded"] for slot in llama_get(llama_url, "/slots") if slot["is_processing"]]
+
+    first = await interrupt_when(lambda: sum(decoded()) > 10, upstream, model, prompt=prompt, sampling=endless)
+    interrupted_at = time.monotonic()
+    await until(lambda: not decoded())
+    assert time.monotonic() - interrupted_at < 3
+    assert (first.finish, first.problem, len(first.ids) > 5) == ("interrupted", None, True)
+    rest = await generate(upstream, model, prompt + first.ids, endless | {"max_tokens": 5})
+    assert (len(rest.ids), rest.finish, rest.problem) == (5, "length", None)
+    assert worst_error([as_sequence(prompt, first, rest)]) < 1e-3

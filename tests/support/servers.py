@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import combinations
 
 import redis
@@ -139,3 +139,25 @@ class ServerProcess(Restartable):
         assert self.process.poll() is None, self.log.read_text()
         with suppress(OSError), urllib.request.urlopen(f"{self.url}/readyz", timeout=5):
             return True
+
+
+@contextmanager
+def serving(command, folder, environment=None):
+    """Runs a model server on a free port, and gives its base URL."""
+    port, log = free_port(), folder / "log"
+    url = f"http://127.0.0.1:{port}/v1"
+
+    def ready():
+        assert process.poll() is None, log.read_text()
+        with suppress(OSError), urllib.request.urlopen(f"{url}/models", timeout=5):
+            return True
+
+    with log.open("w") as out:
+        command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+        process = subprocess.Popen(command, stdout=out, stderr=out, env=os.environ | (environment or {}))
+    try:
+        eventually(ready, seconds=150)
+        yield url
+    finally:
+        process.kill()
+        process.wait()
