@@ -37,6 +37,21 @@ async def test_an_update_waits_for_calls_in_flight_holds_new_ones_and_stops_thei
     assert await admin.get_policy_version(model.name) == 1
 
 
+async def test_an_interrupted_call_that_the_engine_renders_starts_again_once(admin, model):
+    job, _, chat = await start(admin, model)
+    released = model.hold()
+    call = asyncio.create_task(chat.create(**ASK))
+    await until(lambda: model.requests)
+    async with admin.updating_weights(model.name, version=1, interrupt=True):
+        assert len(model.requests) == 1
+    await until(lambda: len(model.requests) == 2)
+    asyncio.get_running_loop().call_later(0.3, released.set)
+    async with admin.updating_weights(model.name, version=2, interrupt=True):
+        assert released.is_set()
+    await call
+    assert await versions(job) == [(1, True)]
+
+
 async def test_every_call_on_two_replicas_carries_the_version_that_answered_it(admin, model, replica):
     job, lease, chat = await start(admin, model)
     chance, loaded, running = random.Random(3), 0, True

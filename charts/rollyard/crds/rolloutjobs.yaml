@@ -256,7 +256,8 @@ spec:
                     pattern: ^[A-Za-z0-9][-._A-Za-z0-9]*$
                     type: string
                   sampling:
-                    description: Request fields, such as temperature, that override what the agent asks for.
+                    description: Request fields, such as temperature, that override what the agent asks for. A `seed` gives
+                      each call its own.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   maxCalls:

@@ -321,16 +321,26 @@ class AsyncRolloutStore:
         return (await self._transport.fetch(PolicyVersion, "GET", path("registry", model, "version"))).version
 
     def updating_weights(
-        self, model: str, *, version: int, rolled_back: bool = False, timeout: float | None = None
+        self,
+        model: str,
+        *,
+        version: int,
+        rolled_back: bool = False,
+        timeout: float | None = None,
+        interrupt: bool = False,
     ) -> AbstractAsyncContextManager[None]:
         """Load new weights inside this block. Calls to the model are held, and those in flight have ended.
 
         Leaving commits `version`. After an exception, or the trainer's death, calls go on but are untrainable until a
         version is committed. `timeout` bounds the wait to enter. A lower version than the model's needs
         `rolled_back`, and consumers then drop the groups of the versions above it.
+
+        With `interrupt`, generations in flight are stopped and not waited for. If the model has a `tokenizer`, each
+        then goes on from its own tokens under the new weights. Otherwise it starts again.
         """
         with _checked():
-            return updating(self._transport, model, UpdateEnd(version=version, rolled_back=rolled_back), timeout)
+            end = UpdateEnd(version=version, rolled_back=rolled_back)
+        return updating(self._transport, model, end, timeout, interrupt=interrupt)
 
 
 @contextmanager

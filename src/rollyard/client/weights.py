@@ -14,11 +14,13 @@ _ABANDON_SECONDS = 5
 
 
 @asynccontextmanager
-async def updating(transport: Transport, model: str, end: UpdateEnd, timeout: float | None) -> AsyncIterator[None]:
+async def updating(
+    transport: Transport, model: str, end: UpdateEnd, timeout: float | None, *, interrupt: bool
+) -> AsyncIterator[None]:
     route = path("registry", model, "updates", uuid.uuid4().hex)
 
     async def hold(wait: float = 0) -> UpdateState:
-        asked = UpdateHold(wait_seconds=wait, **end.model_dump())
+        asked = UpdateHold(wait_seconds=wait, interrupt=interrupt, **end.model_dump())
         return await transport.fetch(UpdateState, "PUT", route, asked)
 
     async def keep_holding(pause: float) -> None:

@@ -10,6 +10,7 @@ from rollyard.dialects import DIALECTS, Dialect, model_card, model_list
 from rollyard.dialects.wire import MISSHAPEN
 from rollyard.gateway.http import Reply, parse_body, read_body, send_reply
 from rollyard.gateway.pipeline import Ask, Pipeline
+from rollyard.gateway.rendering import Renderers
 from rollyard.gateway.upstream import Upstream
 from rollyard.gateway.visit import Visit, caller_of
 from rollyard.schemas.base import JsonObject
@@ -27,9 +28,9 @@ _OTHER_PATHS = (_MODELS, *(f"{path}/" for path in _DIALECT_AT))
 
 
 class Gateway:
-    def __init__(self, store: Store, upstream: Upstream) -> None:
+    def __init__(self, store: Store, upstream: Upstream, renderers: Renderers) -> None:
         self._store = store
-        self._pipeline = Pipeline(store, upstream)
+        self._pipeline = Pipeline(store, upstream, renderers)
 
     @staticmethod
     def serves(path: str) -> bool:

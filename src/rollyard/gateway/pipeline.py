@@ -1,30 +1,32 @@
-"""An admitted call: wait for the weights, send it on, and record it before anyone sees the reply."""
+"""An admitted call: complete its request, generate, and record it before anyone sees the reply."""
 
-import functools
 import time
 from dataclasses import dataclass, field
 
 from rollyard.common import jsontext
 from rollyard.dialects import Dialect
+from rollyard.dialects.images import media_problem
 from rollyard.dialects.wire import MISSHAPEN, was_aborted
-from rollyard.gateway import engines, metrics
-from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, parse_reply, without_key
-from rollyard.gateway.engines import Tokens
+from rollyard.gateway import engine_renders, engines, metrics, sampling, token_in
+from rollyard.gateway.conversation import memory
+from rollyard.gateway.conversation.memory import Memory, Thread
+from rollyard.gateway.conversation.past import Past
+from rollyard.gateway.endpoint import Answer, ModelFailure, parse_reply
+from rollyard.gateway.engines import ENGINES, Refused, Tokens
+from rollyard.gateway.flights import Flights
+from rollyard.gateway.rendering import Renderers
+from rollyard.gateway.sampled import Choice, Sampled
 from rollyard.gateway.upstream import Upstream
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError
 from rollyard.schemas.registry import Model
 from rollyard.schemas.spec import ModelUse
-from rollyard.store.models.weights import View
 from rollyard.store.redis.keys import AttemptId
-from rollyard.store.redis.link import with_retries
-from rollyard.store.steps.model_calls import Admission, Problem
+from rollyard.store.steps.model_calls import Admission, Caller, Problem, Recording
 from rollyard.store.store import Store
 
 # The agent's request was at fault; any other error is the model server's.
 _AGENT_STATUSES = (400, 413, 422)
-_TOKEN_LIMITS = ("max_completion_tokens", "max_tokens")
-_HOLD_SECONDS = 3
 _ERROR_CHARACTERS = 500
 
 
@@ -44,142 +46,178 @@ class Outcome:
     status: int
     response: JsonObject
     retry_after: str | None = None
-    choices: list[Tokens] = field(default_factory=list)
-    usage: dict[str, int] = field(default_factory=dict)
     problem: Problem | None = None
+    sampled: Sampled | None = None
+    settings: JsonObject = field(default_factory=dict)
+    image_digests: list[str] | None = None
+    to_keep: bytes = b""
+    """For the attempt's later calls."""
 
 
 class Pipeline:
-    def __init__(self, store: Store, upstream: Upstream) -> None:
+    def __init__(self, store: Store, upstream: Upstream, renderers: Renderers) -> None:
         self._store = store
-        self._gate = store.replicas.gate
         self._upstream = upstream
+        self._renderers = renderers
+        self._memory = Memory()
 
-    async def run(self, ask: Ask, admission: Admission) -> Outcome:
-        if ask.refusal:
-            return await self._refuse(ask, admission, ask.refusal)
-        name, sampling = ask.use.name, _overridden(ask.use.sampling, admission.sampling)
-        weights = self._gate.enter(name) or await self._wait_for_weights(name, admission.attempt)
-        started, model = time.monotonic(), None
+    async def admit(self, attempt: AttemptId, ask: Ask, digest: str, caller: Caller) -> tuple[Admission, Past]:
+        past = self._memory.of(attempt)
+        admission = await self._store.calls.admit(attempt, ask.use, digest, caller, past.last_entry)
+        self._memory.catch_up(attempt, past, admission.past)
+        return admission, past
+
+    async def run(self, ask: Ask, admission: Admission, past: Past) -> Outcome:
+        flights = Flights(self._store, ask.use.name, admission.attempt)
         try:
-            try:
-                if not (model := await with_retries(self._store.registry.get, name)):
-                    raise ModelFailure(f"model {name!r} is not registered")
-                outcome = await self._sample(ask, model, admission, _overridden(ask.translated, sampling))
-            except ModelFailure as failure:
-                outcome = _failed(name, 502, ask.dialect.error(502, "model_unavailable", str(failure)))
-            weights_problem = await self._gate.problem(name, weights)
-        finally:
-            self._gate.leave(name)
+            outcome = _refused(ask, ask.refusal) if ask.refusal else await self._answer(ask, admission, past, flights)
+        except ModelFailure as failure:
+            outcome = _failed(ask.use.name, 502, ask.dialect.error(502, "model_unavailable", str(failure)))
 
-        seconds = round(time.monotonic() - started, 4)
-        details = {
-            "policy_version": weights.version,
-            "engine": model and model.engine,
-            "sampling": sampling,
-            "seconds": seconds,
-        }
-        steps = [step | details for step in _steps(ask, outcome, weights_problem)]
-        failed = bool(outcome.problem and outcome.problem.faulted)
-        trainable = all(step["trainable"] for step in steps)
-        metrics.count_call(name if model else "", seconds, outcome.usage, failed=failed, trainable=trainable)
-        return await self._record(admission, steps, outcome, weights)
-
-    async def _refuse(self, ask: Ask, admission: Admission, refusal: RollyardError) -> Outcome:
-        status = HTTP_STATUS[refusal.code]
-        outcome = Outcome(
-            status,
-            ask.dialect.error(status, refusal.code, str(refusal)),
-            choices=[Tokens(problem="the gateway refused the call")],
-            problem=Problem(f"the gateway refused a call: {_one_line(str(refusal))}", faulted=False),
-        )
-        return await self._record(admission, _steps(ask, outcome), outcome, None)
-
-    async def _record(
-        self, admission: Admission, steps: list[JsonObject], outcome: Outcome, weights: View | None
-    ) -> Outcome:
-        if not await self._store.calls.record(admission, steps, outcome.problem, outcome.usage, weights):
+        seconds = round(time.monotonic() - flights.started_at, 4) if flights.started_at else None
+        steps = _steps(ask, outcome, flights, seconds)
+        sampled = outcome.sampled
+        usage = engines.usage(sampled.reply) if sampled else {}
+        if not ask.refusal:
+            failed = bool(outcome.problem and outcome.problem.faulted)
+            trainable = all(step["trainable"] for step in steps)
+            name = ask.use.name if flights.model else ""
+            metrics.count_call(name, seconds or 0, usage, failed=failed, trainable=trainable)
+        versions = [pair for choice in sampled.choices for pair in choice.versions.items()] if sampled else []
+        if not await self._store.calls.record(
+            admission, Recording(steps, outcome.problem, usage, versions, outcome.to_keep)
+        ):
             raise RollyardError("a retry has taken this call's place", ErrorCode.UNAVAILABLE)
         return outcome
 
-    async def _wait_for_weights(self, name: str, attempt: AttemptId) -> View:
-        while True:
-            await self._store.calls.stop_clock(attempt, _HOLD_SECONDS)
-            renew_at = time.monotonic() + _HOLD_SECONDS / 2
-            while (left := renew_at - time.monotonic()) > 0:
-                if weights := self._gate.enter(name):
-                    try:
-                        await self._store.calls.stop_clock(attempt, 0)
-                    except BaseException:
-                        self._gate.leave(name)
-                        raise
-                    return weights
-                await self._gate.changed(left)
+    async def _answer(self, ask: Ask, admission: Admission, past: Past, flights: Flights) -> Outcome:
+        model, chat = await flights.registered_model(), ask.dialect.name != "completions"
+        overrides = sampling.overridden(ask.use.sampling, admission.sampling)
+        overrides = sampling.with_own_seed(overrides, admission.attempt.number, admission.number)
+        uncapped = sampling.overridden(ask.translated, overrides)
+        thread = Thread(uncapped, past)
+        # A hosted model is never trained on, and may refuse fields that are not its own.
+        if model.engine != "openai":
+            uncapped = sampling.completed(uncapped)
+            if chat:
+                uncapped["messages"] = thread.conversation.messages
 
-    async def _sample(self, ask: Ask, model: Model, admission: Admission, request: JsonObject) -> Outcome:
-        chat = ask.dialect.name != "completions"
-
-        async def send(request: JsonObject) -> tuple[Endpoint, Answer]:
-            route = "/chat/completions" if chat else "/completions"
-            prepared = engines.ENGINES[model.engine].prepare(request, chat=chat, experts_from=None)
-            return await self._upstream.complete(model, admission.attempt, route, prepared)
-
-        capped = _capped(request, admission.tokens_left, chat=chat)
-        endpoint, answer = await send(capped)
-        if answer.status == 400 and capped is not request and all(request.get(name) is None for name in _TOKEN_LIMITS):
-            # The cap left more tokens than the context has room for, so the context will keep the call under it.
-            endpoint, answer = await send(request)
-        reply = parse_reply(answer.content)
-        if answer.status != 200:
-            text = answer.content[:10_000].decode(errors="replace")
-            body = reply if isinstance(reply, dict) else ask.dialect.error(answer.status, "upstream_error", text)
-            return _failed(model.name, answer.status, body, answer.retry_after)
+        request = sampling.capped(uncapped, admission.tokens_left, chat=chat)
         try:
-            if not reply["choices"] or not all(isinstance(choice, dict) for choice in reply["choices"]):
-                raise ValueError
-            post = functools.partial(_post, endpoint, model)
-            choices = await engines.ENGINES[model.engine].extract(request, reply, post)
-            response = ask.dialect.from_upstream(ask.request, reply)
-        except (*MISSHAPEN, RollyardError) as error:
-            cause = f"{error}; " if isinstance(error, RollyardError) else ""
-            excerpt = without_key(model, answer.content)[:200]
-            raise ModelFailure(f"the reply of model {model.name} cannot be used: {cause}{excerpt!r}") from None
-        outcome = Outcome(200, response, None, choices, engines.usage(reply))
-        if any(map(was_aborted, reply["choices"])):
-            outcome.problem = Problem(f"model {model.name} aborted a call", faulted=True)
+            try:
+                sampled = await self._generate(model, flights, thread, request, chat=chat)
+            except Refused as refusal:
+                if refusal.answer.status != 400 or request is uncapped or sampling.token_limit(uncapped) is not None:
+                    raise
+                # The cap left more tokens than the context has room for, so the context will keep the call under it.
+                request = uncapped
+                sampled = await self._generate(model, flights, thread, request, chat=chat)
+            outcome = _answered(ask, model, thread, sampled)
+        except Refused as refusal:
+            outcome = _engines_error(ask, model, refusal.answer)
+        except ModelFailure:
+            raise
+        except RollyardError as error:
+            if error.code != ErrorCode.INVALID:
+                raise
+            outcome = _refused(ask, error)
+        outcome.settings = sampling.settings_in(request, overrides)
         return outcome
 
+    async def _generate(
+        self, model: Model, flights: Flights, thread: Thread, request: JsonObject, *, chat: bool
+    ) -> Sampled:
+        if not (model.tokenizer and chat and token_in.can_render(request)):
+            return await engine_renders.generate(self._upstream, flights, thread, request, chat=chat)
+        renderer = await self._renderers.get(model.tokenizer, token_in.template_options(request))
+        return await token_in.TokenIn(self._upstream, flights, renderer, request).generate(thread)
 
-def _steps(ask: Ask, outcome: Outcome, weights_problem: str | None = None) -> list[JsonObject]:
-    return [
-        {
-            "kind": "model_call",
-            "dialect": ask.dialect.name,
-            "request": ask.request,
-            "response": outcome.response,
-            "status": outcome.status,
-            "choice": index,
-            "prompt_token_ids": tokens.prompt,
-            "completion_token_ids": tokens.completion,
-            "completion_token_texts": tokens.texts,
-            "logprobs": tokens.logprobs,
-            "policy_version": None,
-            "trainable": not (tokens.problem or weights_problem),
-            "untrainable_reason": tokens.problem or weights_problem,
-            "engine": None,
-            "sampling": {},
-            "seconds": None,
-        }
-        for index, tokens in enumerate(outcome.choices)
-    ]
+
+def _answered(ask: Ask, model: Model, thread: Thread, sampled: Sampled) -> Outcome:
+    choices = sampled.reply["choices"]
+    try:
+        outcome = Outcome(200, ask.dialect.from_upstream(ask.request, sampled.reply), sampled=sampled)
+    except (*MISSHAPEN, RollyardError) as error:
+        raise engine_renders.unusable(model, jsontext.dumps(sampled.reply), error) from None
+    outcome.image_digests = thread.image_digests
+    if problem := media_problem(ask.translated):
+        for choice in sampled.choices:
+            choice.tokens = choice.tokens._replace(problem=problem)
+    if any(map(was_aborted, choices)):
+        outcome.problem = Problem(f"model {model.name} aborted a call", faulted=True)
+    elif model.engine != "openai":
+        kept = [
+            thread.to_keep(choice.tokens, given, choice.link, with_ids=bool(model.tokenizer))
+            for choice, given in zip(sampled.choices, choices, strict=True)
+        ]
+        outcome.to_keep = memory.encode(kept)
+    return outcome
+
+
+def _steps(ask: Ask, outcome: Outcome, flights: Flights, seconds: float | None) -> list[JsonObject]:
+    model, sampled = flights.model, outcome.sampled
+    step = {
+        "kind": "model_call",
+        "dialect": ask.dialect.name,
+        "request": ask.request,
+        "response": outcome.response,
+        "status": outcome.status,
+        "engine": model and model.engine,
+        "model": sampled and sampled.model,
+        "sampling": outcome.settings,
+        "image_digests": outcome.image_digests,
+        "seconds": seconds,
+    }
+    if not sampled or not model:
+        unanswered = Choice(Tokens(problem=f"the call failed with status {outcome.status}"))
+        return [step | _choice_fields(0, unanswered, {}) | {"policy_version": flights.version}]
+    step["logprobs_kind"] = ENGINES[model.engine].logprobs_kind
+    pairs = zip(sampled.choices, sampled.reply["choices"], strict=True)
+    return [step | _choice_fields(index, choice, given) for index, (choice, given) in enumerate(pairs)]
+
+
+def _choice_fields(index: int, choice: Choice, given: JsonObject) -> JsonObject:
+    tokens = choice.tokens
+    problem = tokens.problem or choice.weights_problem
+    return {
+        "choice": index,
+        "prompt_token_ids": tokens.prompt,
+        "completion_token_ids": tokens.completion,
+        "completion_token_texts": tokens.texts,
+        "logprobs": tokens.logprobs,
+        "routed_experts": tokens.routed_experts and tokens.routed_experts.model_dump(),
+        "policy_version": min(choice.versions.values(), default=None),
+        "policy_versions": [span.model_dump() for span in choice.spans] if len(choice.spans) > 1 else [],
+        "truncated": given.get("finish_reason") == "length",
+        "break_cause": None if problem else choice.link.break_cause,
+        "trainable": not problem,
+        "untrainable_reason": problem,
+    }
+
+
+def _refused(ask: Ask, refusal: RollyardError) -> Outcome:
+    status = HTTP_STATUS[refusal.code]
+    problem = Problem(f"the gateway refused a call: {_one_line(str(refusal))}")
+    return Outcome(status, ask.dialect.error(status, refusal.code, str(refusal)), problem=problem)
+
+
+def _engines_error(ask: Ask, model: Model, answer: Answer) -> Outcome:
+    body = parse_reply(answer.content)
+    if not isinstance(body, dict):
+        body = ask.dialect.error(answer.status, "upstream_error", answer.content[:10_000].decode(errors="replace"))
+    if ENGINES[model.engine].is_policys_mistake(answer.status, body):
+        # As a 400, which no SDK retries: sampling again would hide the mistake.
+        text = f"the policy wrote a malformed tool call: {_error_text(body)}"
+        return Outcome(400, ask.dialect.error(400, "malformed_tool_call", text), problem=Problem(text, policys=True))
+    return _failed(model.name, answer.status, body, answer.retry_after)
 
 
 def _failed(model: str, status: int, body: JsonObject, retry_after: str | None = None) -> Outcome:
     if status in _AGENT_STATUSES:
-        problem = Problem(f"model {model} refused a call with status {status}: {_error_text(body)}", faulted=False)
+        problem = Problem(f"model {model} refused a call with status {status}: {_error_text(body)}")
     else:
         problem = Problem(f"a call to model {model} failed with status {status}: {_error_text(body)}", faulted=True)
-    return Outcome(status, body, retry_after, [Tokens(problem=f"the call failed with status {status}")], {}, problem)
+    return Outcome(status, body, retry_after, problem)
 
 
 def _error_text(body: JsonObject) -> str:
@@ -191,27 +229,3 @@ def _error_text(body: JsonObject) -> str:
 
 def _one_line(text: str) -> str:
     return " ".join(text[:_ERROR_CHARACTERS].split())
-
-
-async def _post(endpoint: Endpoint, model: Model, route: str, body: JsonObject) -> JsonObject:
-    answer = await endpoint.post(model, endpoint.url.removesuffix("/v1") + route, jsontext.dumps(body))
-    return reply if isinstance(reply := parse_reply(answer.content), dict) else {}
-
-
-def _overridden(request: JsonObject, sampling: JsonObject) -> JsonObject:
-    """The token limit has two names, and an override of either replaces both."""
-    if any(name in sampling for name in _TOKEN_LIMITS):
-        request = {name: value for name, value in request.items() if name not in _TOKEN_LIMITS}
-    return request | sampling
-
-
-def _capped(request: JsonObject, tokens_left: int | None, *, chat: bool) -> JsonObject:
-    if tokens_left is None:
-        return request
-    samples = request.get("n")
-    each = max(1, tokens_left // (samples if type(samples) is int and samples > 0 else 1))
-    usual_name = "max_completion_tokens" if chat else "max_tokens"
-    name = next((name for name in _TOKEN_LIMITS if request.get(name) is not None), usual_name)
-    # A text completion that names no limit has one of 16.
-    asked = request.get(name, None if chat else 16)
-    return request if type(asked) is int and 0 <= asked <= each else _overridden(request, {name: each})

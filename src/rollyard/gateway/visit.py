@@ -70,10 +70,10 @@ class Visit:
     async def _answer(self, on_recorded: Callable[[], None]) -> Outcome:
         outcome = await self._outcome_of_earlier_call(on_recorded) if self._caller.retry else None
         if outcome is None:
-            admission = await self._store.calls.admit(self._attempt, self._ask.use, self._digest, self._caller)
+            admission, past = await self._pipeline.admit(self._attempt, self._ask, self._digest, self._caller)
             self._call_name = admission.name
             on_recorded()
-            outcome = await self._pipeline.run(self._ask, admission)
+            outcome = await self._pipeline.run(self._ask, admission, past)
         self._answered_at = time.monotonic()
         return outcome
 

@@ -59,6 +59,8 @@ class UpdateHold(UpdateEnd):
     """With the version that is to come, so that one that would be refused is never loaded."""
 
     wait_seconds: Wait = 0
+    interrupt: bool = False
+    """Stop the generations in flight, which go on under the new weights, in place of waiting for them."""
 
 
 class UpdateState(Reply):

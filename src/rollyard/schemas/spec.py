@@ -136,7 +136,7 @@ class ModelUse(Manifest):
     name: ModelName
     """A name in the model registry."""
     sampling: Sampling = {}
-    """Request fields, such as temperature, that override what the agent asks for."""
+    """Request fields, such as temperature, that override what the agent asks for. A `seed` gives each call its own."""
     max_calls: Count | None = None
     """Model calls that one attempt may make. Further ones are refused, and its stop reason is `limit`."""
     max_tokens: Count | None = None

@@ -58,7 +58,7 @@ def usage(response: JsonObject) -> dict[str, int]:
 def as_ids(value: Any) -> list[int] | None:
     if type(value) is not list or not set(map(type, value)) <= {int}:
         return None
-    return value if min(value, default=0) >= 0 else None
+    return value if not value or (min(value) >= 0 and max(value) < 1 << 32) else None
 
 
 def asking_for_logprobs(request: JsonObject, *, chat: bool, alternatives: int = 0) -> JsonObject:

@@ -52,7 +52,7 @@ def _fatal_refusal(facts: Facts) -> str | None:
     """Once the policy has answered, a refusal can be of what it brought about, such as a full context."""
     calls = sorted(facts.calls, key=lambda call: call.started)
     refusals = [call.problem or "its model call was refused" for call in calls if call.failed and not call.faulted]
-    if any(call.entry and not call.failed for call in calls):
+    if any(call.entry and (call.policys_mistake or not call.failed) for call in calls):
         return next((refusal for refusal in refusals if advice.is_engines_setup(refusal)), None)
     if refusals:
         return refusals[0]

@@ -1,16 +1,20 @@
 -- Begins or renews a weight update, which holds the model's calls for another `term`.
+-- Its `manner` is to wait for the calls in flight, or to interrupt them.
 -- Returns draining, loading (no call is in flight on any live replica), busy (another update holds it), ended,
 -- or the current version if that is above `least`.
 -- keys: replicas drained weights
 local model, id = ARGV[1], ARGV[2]
 local term, least = tonumber(ARGV[3]), tonumber(ARGV[4])
+local manner = ARGV[5]
 local now = now_ms()
 local weights = cjson.decode(redis.call('HGET', K.weights, model) or '{}')
 if string.find(weights.ended or '', id, 1, true) then return 'ended' end
 if weights.update ~= id then
   if least and least < (weights.version or 0) then return weights.version end
   if weights.update and weights.expires > now then return 'busy' end
-  weights.update, weights.loading = id, nil
+  weights.update = id
+  weights.manner = manner
+  weights.loading = nil
   wake('weights')
 end
 weights.expires = now + term

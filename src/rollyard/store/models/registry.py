@@ -1,5 +1,6 @@
 """The model registry, which all server replicas share."""
 
+import math
 import time
 
 from rollyard.schemas.registry import Model
@@ -29,14 +30,16 @@ class Registry:
         await self._link.call("HDEL", _MODELS, name)
         self._cache.pop(name, None)
 
-    async def get(self, name: str) -> Model | None:
-        expires, model = self._cache.get(name, (0.0, None))
-        if time.monotonic() < expires:
+    async def get(self, name: str, *, read_since: float = 0) -> Model | None:
+        """`read_since` is by `time.monotonic`."""
+        read_at, model = self._cache.get(name, (-math.inf, None))
+        now = time.monotonic()
+        if read_at > max(now - _CACHE_SECONDS, read_since):
             return model
         if (entry := await self._link.call("HGET", _MODELS, name)) is None:
             return None
         model = Model.model_validate_json(entry)
-        self._cache[name] = (time.monotonic() + _CACHE_SECONDS, model)
+        self._cache[name] = (now, model)
         return model
 
     async def all(self) -> list[Model]:

@@ -7,7 +7,7 @@ time than the replica stays listed as alive, and a trainer waits until every lis
 import asyncio
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
@@ -31,6 +31,8 @@ class View(NamedTuple):
     """An update was begun and never committed."""
     loads: int = 0
     held_by: str | None = None
+    interrupts: bool = False
+    """The update that holds them does not wait for generations to end."""
     rollbacks: tuple[tuple[int, int], ...] = ()
     """The count of loads at each rollback, and the version that it returned to."""
 
@@ -38,38 +40,56 @@ class View(NamedTuple):
         return any(loads < later and version > kept for later, kept in self.rollbacks)
 
 
+class Flight:
+    """One request to an engine."""
+
+    def __init__(self, weights: View) -> None:
+        self.weights = weights
+        self.interrupted = asyncio.Event()
+        self.on_interrupt: Callable[[], None] | None = None
+        self.problem: str | None = None
+        """Why what it sampled may not have come from those weights."""
+
+    def interrupt(self) -> None:
+        if not self.interrupted.is_set():
+            self.interrupted.set()
+            if self.on_interrupt:
+                self.on_interrupt()
+
+
 class Gate:
     """This replica's side. `Replicas` keeps it in step with Redis, at once after `on_drained`."""
 
     def __init__(self, on_drained: Callable[[], None]) -> None:
+        self.changed_at = 0.0
         self._on_drained = on_drained
         self._views: dict[str, View] = {}
         self._good_until = 0.0
-        self._in_flight: Counter[str] = Counter()
+        self._in_flight: defaultdict[str, set[Flight]] = defaultdict(set)
         self._changed = asyncio.Event()
 
-    def enter(self, model: str) -> View | None:
-        """Count a call as in flight, or return None if it must wait. Nothing awaits between the check and the count."""
+    def enter(self, model: str) -> Flight | None:
+        """Count a request as in flight, or return None if it must wait. Nothing awaits between check and count."""
         view = self._views.get(model, _INITIAL)
         if view.held_by or time.monotonic() > self._good_until:
             return None
-        self._in_flight[model] += 1
-        return view
+        flight = Flight(view)
+        self._in_flight[model].add(flight)
+        return flight
 
-    def leave(self, model: str) -> None:
-        self._in_flight[model] -= 1
+    def leave(self, model: str, flight: Flight) -> None:
+        self._in_flight[model].discard(flight)
         if not self._in_flight[model] and self._views.get(model, _INITIAL).held_by:
             self._on_drained()
 
-    async def problem(self, model: str, entered: View) -> str | None:
-        """Why a call that has just been answered may not have come from the weights that it entered under."""
+    async def check(self, model: str, flight: Flight) -> None:
+        """Set the `problem` of a flight that has just been answered."""
         while time.monotonic() > self._good_until:
             await self.changed(1)
-        if entered.unknown:
-            return "a weight update was begun and not committed, so the weights may be half loaded"
-        if self._views.get(model, _INITIAL).loads != entered.loads:
-            return "the weights were updated during the call"
-        return None
+        if flight.weights.unknown:
+            flight.problem = "a weight update was begun and not committed, so the weights may be half loaded"
+        elif self._views.get(model, _INITIAL).loads != flight.weights.loads:
+            flight.problem = "the weights were updated during the call"
 
     async def changed(self, timeout: float) -> None:
         with suppress(TimeoutError):
@@ -83,7 +103,12 @@ class Gate:
         views = {name.decode(): _view(state, now_ms) for name, state in zip(pairs[::2], pairs[1::2], strict=True)}
         news = views != self._views or time.monotonic() > self._good_until
         self._views, self._good_until = views, good_until
+        for model, view in views.items():
+            if view.interrupts:
+                for flight in self._in_flight[model]:
+                    flight.interrupt()
         if news:
+            self.changed_at = time.monotonic()
             self._changed.set()
             self._changed = asyncio.Event()
 
@@ -99,8 +124,9 @@ class Updates:
     async def hold(self, model: str, update_id: str, asked: UpdateHold) -> bool:
         """Begin or renew an update. True once its weights can be loaded."""
         least = "" if asked.rolled_back or asked.version is None else asked.version
+        manner = "interrupt" if asked.interrupt else "wait"
         async for _ in self._wakes.on_change(keys.REGISTRY_TAG, "drained", asked.wait_seconds):
-            state = await self._link.run(_HOLD, keys.REGISTRY_TAG, model, update_id, self._term_ms, least)
+            state = await self._link.run(_HOLD, keys.REGISTRY_TAG, model, update_id, self._term_ms, least, manner)
             if isinstance(state, int):
                 advice = "pass rolled_back=True if you have gone back to a checkpoint, or are starting afresh"
                 raise RollyardError(f"model {model} is at version {state}, above {least}: {advice}", ErrorCode.CONFLICT)
@@ -127,4 +153,11 @@ def _view(state: bytes, now_ms: float) -> View:
     fields = orjson.loads(state)
     held_by = fields["update"] if fields.get("expires", 0) > now_ms else None
     rollbacks = tuple(map(tuple, fields.get("rollbacks", ())))
-    return View(fields.get("version", 0), fields.get("unknown", False), fields.get("loads", 0), held_by, rollbacks)
+    return View(
+        version=fields.get("version", 0),
+        unknown=fields.get("unknown", False),
+        loads=fields.get("loads", 0),
+        held_by=held_by,
+        interrupts=held_by is not None and fields.get("manner") == "interrupt",
+        rollbacks=rollbacks,
+    )

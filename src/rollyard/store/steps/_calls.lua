@@ -11,6 +11,11 @@ local function save_call(number, name, call, old_note)
   redis.call('ZADD', K.notes, 0, number .. '|call|' .. name .. '|' .. cjson.encode(call))
 end
 
+-- What the gateway keeps of an answered call is a note that begins so, and sorts by entry.
+local function past_note(number, entry)
+  return string.format('%s|past|%06d', number, entry)
+end
+
 -- Entries never change, so a step that the agent may not have received is marked in the attempt's state.
 local function mark(try, call)
   if not call.entry or call.trainable == 0 then return end

@@ -1,11 +1,12 @@
 -- Notes a model call as pending, within the job's caps on calls and sampled tokens (0 is none) and the limits on steps.
--- Returns the task's labels, the hashes of what is stored already and the tokens used; or the cap that was reached;
--- or -1 if the attempt is over.
+-- Returns the task's labels, the hashes of what is stored already, the tokens used, the count of calls, and what was kept of
+-- the calls after `last_entry`; or the cap that was reached; or -1 if the attempt is over.
 -- keys: rollouts data notes
 -- include: rollouts/_state steps/_entries steps/_calls
 local number, fence, name, fields = unpack(ARGV)
 local max_calls, max_tokens = tonumber(ARGV[5]), tonumber(ARGV[6])
 local max_steps, max_bytes = ARGV[7], ARGV[8]
+local last_entry = tonumber(ARGV[9])
 local rollout, try = live(number, fence)
 if not rollout then return -1 end
 
@@ -28,4 +29,7 @@ if not load_call(number, name) then
   save(number, rollout)
 end
 local labels = redis.call('HGET', K.data, 'labels.' .. rollout.group)
-return {labels, table.concat(notes(number .. '|known')), try.tokens or 0}
+local past = redis.call('ZRANGEBYLEX', K.notes, '[' .. past_note(number, last_entry + 1), '(' .. number .. '|past}')
+for i, note in ipairs(past) do past[i] = string.sub(note, #(number .. '|past|') + 1) end
+local earlier_calls = (try.calls or 0) + (try.pending or 0) - 1
+return {labels, table.concat(notes(number .. '|known')), try.tokens or 0, earlier_calls, past}

@@ -38,6 +38,8 @@ class Call:
     """The outcome is an error."""
     faulted: bool = False
     """The model server was at fault, and not the request."""
+    policys_mistake: bool = False
+    """The error is about what the policy wrote."""
     problem: str = ""
     """The error or the fault, in words."""
     trainable: int = 0

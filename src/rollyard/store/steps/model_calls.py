@@ -8,7 +8,6 @@ from rollyard.common import deltas, jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.spec import ModelUse
-from rollyard.store.models.weights import View
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import Argument, Link
@@ -42,8 +41,22 @@ class Problem(NamedTuple):
     """What went wrong with a call."""
 
     text: str
-    faulted: bool
+    faulted: bool = False
     """The model server was at fault, and not the request."""
+    policys: bool = False
+    """The policy answered, and the engine could not use what it wrote."""
+
+
+class Recording(NamedTuple):
+    """A call's outcome."""
+
+    steps: list[JsonObject]
+    problem: Problem | None
+    usage: dict[str, int]
+    versions: list[tuple[int, int]]
+    """Each count of the model's loads under which it was sampled, and a version that did so."""
+    to_keep: bytes
+    """What the attempt's later calls are to be told of it."""
 
 
 class Admission(NamedTuple):
@@ -54,6 +67,10 @@ class Admission(NamedTuple):
     sampling: JsonObject
     known: bytes
     tokens_left: int | None
+    number: int
+    """How many of the attempt's calls had been answered or were pending."""
+    past: list[bytes]
+    """For each call that the gateway has not heard of: its entry, a bar, and what was to be kept of it."""
 
 
 class Calls:
@@ -65,49 +82,46 @@ class Calls:
         self._replicas = replicas
         self._recording = asyncio.Semaphore(_RECORDED_AT_ONCE)
 
-    async def admit(self, attempt: AttemptId, use: ModelUse, digest: str, caller: Caller) -> Admission:
+    async def admit(self, attempt: AttemptId, use: ModelUse, digest: str, caller: Caller, last_entry: int) -> Admission:
         name = f"{digest}|{caller.id}"
         fields = _note(owner=self._replicas.own_id, caller=caller.id, retry=caller.retry, timeout=caller.timeout)
         caps = {b"maxCalls": use.max_calls or 0, b"maxTokens": use.max_tokens or 0}
-        reply = await self._run(_ADMIT, attempt, name, fields, *caps.values(), *ATTEMPT_LIMITS)
+        reply = await self._run(_ADMIT, attempt, name, fields, *caps.values(), *ATTEMPT_LIMITS, last_entry)
         check_attempt_limits(reply)
         if isinstance(reply, bytes):
             message = f"this attempt has reached its job's model.{reply.decode()} of {caps[reply]}"
             raise RollyardError(message, ErrorCode.LIMIT_REACHED)
-        labels, known, used = reply
+        labels, known, used, number, past = reply
         tokens_left = use.max_tokens - used if use.max_tokens else None
-        return Admission(attempt, name, jsontext.loads(labels).get("sampling", {}), known, tokens_left)
+        return Admission(attempt, name, jsontext.loads(labels).get("sampling", {}), known, tokens_left, number, past)
 
     async def stop_clock(self, attempt: AttemptId, seconds: int) -> None:
         """Keep the next `seconds` from counting against the attempt's timeout; 0 starts the clock again."""
         await self._run(_EXTEND, attempt, seconds * 1000)
 
-    async def record(
-        self,
-        admission: Admission,
-        steps: list[JsonObject],
-        problem: Problem | None,
-        usage: dict[str, int],
-        weights: View | None,
-    ) -> bool:
+    async def record(self, admission: Admission, recording: Recording) -> bool:
         """False if a retry took this replica for dead and has replaced the call."""
+        steps, problem = recording.steps, recording.problem
         trainable = len([step for step in steps if step["trainable"]])
-        usage = usage | {"model_calls": len(steps), "untrainable_calls": len(steps) - trainable}
-        usage |= Counter(
-            f"breaks.{step['break_cause']}" for step in steps if step["trainable"] and step.get("break_cause")
-        )
-        counters = [part for pair in usage.items() if pair[1] for part in pair]
+        usage = recording.usage | {"model_calls": len(steps), "untrainable_calls": len(steps) - trainable}
+        usage |= Counter(f"breaks.{step['break_cause']}" for step in steps if step["break_cause"])
         fields = _note(
             trainable=trainable,
             failed=steps[0]["status"] != 200,
             faulted=problem and problem.faulted,
+            policys_mistake=problem and problem.policys,
             problem=problem and problem.text,
         )
-        sampled = (usage.get("completion_tokens", 0), weights.loads, weights.version) if weights else (0, "", "")
+        totals = _note(
+            tokens=usage.get("completion_tokens", 0),
+            versions=[(str(loads), version) for loads, version in recording.versions],
+            truncated=any(step["truncated"] for step in steps),
+        )
+        counters = [part for pair in usage.items() if pair[1] for part in pair]
         async with self._recording:
             stored = deltas.encode(steps, admission.known)
-            reply = await self._run(_RECORD, admission.attempt, admission.name, *stored, fields, *sampled, *counters)
-        return bool(reply)
+            arguments = (admission.name, *stored, fields, totals, recording.to_keep, *counters)
+            return bool(await self._run(_RECORD, admission.attempt, *arguments))
 
     async def change(
         self,
@@ -141,5 +155,5 @@ class Calls:
 
 
 def _note(**fields: object) -> bytes:
-    """Fields of a `Call`. Lua has no null, so one that does not hold is left out."""
+    """Lua has no null, so a field that does not hold is left out."""
     return jsontext.dumps({name: value for name, value in fields.items() if value is not None and value is not False})

@@ -1,9 +1,10 @@
--- Stores a pending call's steps, and adds `fields` to its note.
+-- Stores a pending call's steps, adds `fields` to its note and `totals` to its attempt, and leaves
+-- `to_keep` for the attempt's later calls.
 -- Returns 1, 0 if a retry has replaced the call, or -1 if the attempt is over.
 -- keys: job rollouts data notes
 -- include: rollouts/_state steps/_entries steps/_calls
 local number, fence, name, entry, hashes, fields = unpack(ARGV)
-local tokens, loads, version = unpack(ARGV, 7)
+local totals, to_keep = cjson.decode(ARGV[7]), ARGV[8]
 local rollout, try = live(number, fence)
 if not rollout then return -1 end
 local call, note = load_call(number, name)
@@ -18,15 +19,20 @@ call.ended = call.ended or now_ms()
 count_pending(try, -1)
 if not call.failed then
   try.calls = (try.calls or 0) + 1
-  try.tokens = (try.tokens or 0) + tokens
+  try.tokens = (try.tokens or 0) + totals.tokens
+  try.truncated = try.truncated or totals.truncated
   try.weights = try.weights or {}
   -- A version's number can come again after a rollback, but the count of loads cannot.
-  try.weights[loads] = tonumber(version)
+  for _, pair in ipairs(totals.versions) do
+    local loads, version = unpack(pair)
+    try.weights[loads] = math.min(version, try.weights[loads] or version)
+  end
 end
+if to_keep ~= '' then redis.call('ZADD', K.notes, 0, past_note(number, call.entry) .. '|' .. to_keep) end
 if hashes ~= '' then redis.call('ZADD', K.notes, 0, number .. '|known|' .. hashes) end
 mark(try, call)
 -- The rest are counter and amount pairs.
-for i = 10, #ARGV, 2 do redis.call('HINCRBY', K.job, ARGV[i], ARGV[i + 1]) end
+for i = 9, #ARGV, 2 do redis.call('HINCRBY', K.job, ARGV[i], ARGV[i + 1]) end
 save_call(number, name, call, note)
 save(number, rollout)
 return 1

@@ -1,0 +1,101 @@
+"""From an attempt's earlier calls to this one's place among them, and from its outcome to what the next will need."""
+
+from array import array
+from contextlib import suppress
+
+from cachetools import LRUCache
+
+from rollyard.common import jsontext
+from rollyard.dialects.images import image_digests
+from rollyard.dialects.turns import Turn
+from rollyard.dialects.wire import MISSHAPEN
+from rollyard.gateway.conversation import breaks
+from rollyard.gateway.conversation.past import Past, PastCall
+from rollyard.gateway.conversation.restoring import Conversation, digest, meaning_of, restore
+from rollyard.gateway.engines import Tokens
+from rollyard.schemas.base import JsonObject
+from rollyard.store.redis.keys import AttemptId
+
+# In bytes of notes. It only saves reading them from Redis again.
+_CACHE_SIZE = 32 << 20
+_SMALLEST_SIZE = 2048
+
+
+class Memory:
+    def __init__(self) -> None:
+        self._cache: LRUCache[AttemptId, Past] = LRUCache(_CACHE_SIZE, lambda past: past.size + _SMALLEST_SIZE)
+
+    def of(self, attempt: AttemptId) -> Past:
+        return self._cache.get(attempt) or Past()
+
+    def catch_up(self, attempt: AttemptId, past: Past, notes: list[bytes]) -> None:
+        past.read(notes)
+        if notes and past.size + _SMALLEST_SIZE <= _CACHE_SIZE:
+            self._cache[attempt] = past
+
+
+class Thread:
+    """One call's place in its attempt."""
+
+    def __init__(self, request: JsonObject, past: Past) -> None:
+        self.past = past
+        self.conversation = _conversation(request, past)
+        self.image_digests = image_digests(request)
+        self._text = request.get("prompt")
+
+    def previous_ids(self) -> tuple[list[int], list[int]] | None:
+        """The prompt and the reply of the call that this one only adds messages to, if there is one."""
+        conversation, previous = self.conversation, self.conversation.previous
+        if not previous or not previous.added or previous.tools != conversation.tools:
+            return None
+        if conversation.first_new == len(conversation.messages):
+            return None
+        ids = self.past.ids_of(previous)
+        return ids[: previous.prompt_length].tolist(), ids[previous.prompt_length :].tolist()
+
+    def link(self, prompt: list[int] | None) -> breaks.Link:
+        if not prompt or not self.past.calls:
+            return breaks.Link()
+        link = breaks.link(array("I", prompt), self.conversation, self.past)
+        if self.image_digests and link.continues and link.continues is not self.conversation.previous:
+            # Different images have the same placeholders, so there only the messages can tell.
+            return breaks.Link(break_cause="history_edited")
+        return link
+
+    def to_keep(self, tokens: Tokens, choice: JsonObject, link: breaks.Link, *, with_ids: bool) -> PastCall:
+        """`choice` is as the engine gave it."""
+        call = PastCall(self.conversation.history, self.conversation.opening, self.conversation.tools)
+        if isinstance(self._text, str) and "text" in choice:
+            whole = self._text + choice["text"]
+            call.meaning, call.text_length = digest(whole), len(whole)
+        else:
+            with suppress(*MISSHAPEN):
+                reply = Turn.sampled(choice).message()
+                call.reply, call.meaning = reply, meaning_of(reply)
+        if tokens.prompt and tokens.completion and not tokens.problem:
+            ids = array("I", tokens.prompt + tokens.completion)
+            call.checkpoints = breaks.checkpoints(ids, len(tokens.prompt))
+            call.continues = link.continues.id if link.continues else None
+            if with_ids:
+                call.prompt_length = len(tokens.prompt)
+                latest = next(reversed(self.past.calls.values()), None)
+                self.past.keep_ids(call, ids, like=link.continues or self.conversation.previous or latest)
+        return call
+
+
+def encode(calls: list[PastCall]) -> bytes:
+    return jsontext.dumps(calls)
+
+
+def _conversation(request: JsonObject, past: Past) -> Conversation:
+    if "messages" in request:
+        try:
+            return restore(request, past.calls.values())
+        except MISSHAPEN:
+            pass  # Whether such messages will do is for the engine to say.
+    text = request.get("prompt")
+    conversation = Conversation(request.get("messages", []), history=digest(text), opening=digest(text), tools="")
+    latest = next(reversed(past.calls.values()), None)
+    if isinstance(text, str) and latest and latest.text_length and digest(text[: latest.text_length]) == latest.meaning:
+        return conversation._replace(previous=latest)
+    return conversation

@@ -1,0 +1,101 @@
+"""What is kept of each answered call while its attempt is live. It is in Redis, so any replica can take the next."""
+
+import base64
+import zlib
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import orjson
+
+from rollyard.schemas.base import JsonObject
+
+
+@dataclass(slots=True)
+class PastCall:
+    """One choice of one call. Digests are as `restoring.py` makes them."""
+
+    history: str
+    """The digest of the messages that it answered."""
+    opening: str
+    tools: str
+    reply: JsonObject | None = None
+    """As it was sampled, in chat format. A text completion has none."""
+    meaning: str = ""
+    """The reply's digest. For a text completion, that of its prompt and reply, which are `text_length` long."""
+    text_length: int = 0
+
+    checkpoints: list[tuple[int, int]] = field(default_factory=list)
+    """The length and checksum of its prompt, of that and the reply's first tokens, and of all its tokens. Empty if it
+    cannot be trained on."""
+    continues: str | None = None
+    """The earlier call whose sequence it goes on with."""
+
+    prompt_length: int = 0
+    base: str | None = None
+    shared: int = 0
+    added: str = ""
+    """If the gateway renders: its ids are the first `shared` of the call `base`, and then these, in base64."""
+
+    id: str = ""
+    """Its entry and its choice, as text that sorts. Known once it is stored."""
+
+
+class Past:
+    """An attempt's answered calls, oldest first, as far as this replica has read them."""
+
+    def __init__(self) -> None:
+        self.calls: dict[str, PastCall] = {}
+        self.last_entry = 0
+        self.size = 0
+
+    def read(self, notes: Iterable[bytes]) -> None:
+        for note in notes:
+            entry, _, text = note.partition(b"|")
+            if int(entry) <= self.last_entry:
+                continue  # Another call of the attempt has just brought it.
+            self.last_entry = int(entry)
+            self.size += len(note)
+            for choice, fields in enumerate(orjson.loads(text)):
+                call = PastCall(**fields | {"id": f"{entry.decode()}.{choice:04}"})
+                self.calls[call.id] = call
+
+    def ids_of(self, call: PastCall) -> "array[int]":
+        """Its prompt and its reply."""
+        line = [call]
+        while base := line[-1].base:
+            line.append(self.calls[base])
+        ids = array("I")
+        for each in reversed(line):
+            del ids[each.shared :]
+            ids.frombytes(base64.b64decode(each.added))
+        return ids
+
+    def keep_ids(self, call: PastCall, ids: "array[int]", like: PastCall | None) -> None:
+        """Store them in `call` as what they add to those of an earlier call."""
+        if like and like.added:
+            call.base, call.shared = like.id, _shared_length(self.ids_of(like), ids)
+        call.added = base64.b64encode(ids[call.shared :].tobytes()).decode()
+
+
+def checksums(ids: "array[int]", lengths: Iterable[int]) -> dict[int, int]:
+    """Of each of those prefixes that `ids` has, in one pass."""
+    found, view = {}, memoryview(ids)
+    position = checksum = 0
+    for length in sorted(set(lengths)):
+        if length > len(ids):
+            break
+        checksum = found[length] = zlib.crc32(view[position:length], checksum)
+        position = length
+    return found
+
+
+def _shared_length(one: "array[int]", other: "array[int]") -> int:
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if one[low:middle] == other[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
