@@ -3,6 +3,7 @@ import pytest
 from aiohttp import web
 
 from rollyard import RollyardError
+from rollyard.gateway.sampling import NEUTRAL
 from tests.support.jobs import Driver
 from tests.support.upstream import HELLO, start, vllm_reply
 
@@ -10,10 +11,8 @@ from tests.support.upstream import HELLO, start, vllm_reply
 async def test_a_call_is_recorded_with_ids_that_the_agent_does_not_see(admin, model):
     job, _, chat = await start(admin, model, {"sampling": {"temperature": 1.0}})
     reply = (await chat.create(model="any", messages=HELLO, temperature=0)).to_dict()
-    assert model.requests == [
-        {"model": "served", "messages": HELLO, "temperature": 1, "return_token_ids": True, "logprobs": True}
-        | {"top_logprobs": 0}
-    ]
+    asks_for_tokens = {"return_token_ids": True, "logprobs": True, "top_logprobs": 0}
+    assert model.requests == [{"model": "served", "messages": HELLO} | NEUTRAL | asks_for_tokens]
     assert "token_ids" not in str(reply)
     [step] = (await job.rollouts())[0].steps
     assert (step.request, step.response) == ({"model": "any", "messages": HELLO, "temperature": 0}, reply)

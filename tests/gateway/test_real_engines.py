@@ -65,22 +65,29 @@ def worst_error():
     return lambda sequences: max(error for sequence in sequences for error in errors(sequence))
 
 
-def test_one_forward_pass_reproduces_an_exported_rollout(worst_error, tmp_path):
+def run_and_export(folder, spec, agent, *options):
+    """The export's summary, and its sequences."""
+
     def rollyard(*words):
         command = [*ROLLYARD, *words, "--data-dir", "data", "--json"]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return json.loads(done.stdout)
 
-    spec = {"config": {"command": ["python", "agent.py"]}, "tasks": {"inline": [{}]}, "model": {"name": "policy"}}
     job = {"apiVersion": "rollyard.dev/v1alpha1", "kind": "RolloutJob", "metadata": {"name": "j"}, "spec": spec}
-    (tmp_path / "job.yaml").write_text(json.dumps(job))
-    (tmp_path / "agent.py").write_text(AGENT)
-    with serving([*ROLLYARD, "model", "serve", NAME], tmp_path) as url:
-        rollyard("run", "job.yaml", "--model-url", url)
+    (folder / "job.yaml").write_text(json.dumps(job))
+    (folder / "agent.py").write_text(agent)
+    rollyard("run", "job.yaml", *options)
     summary = rollyard("export", "j", "--format", "sequences", "--out", "out.jsonl")
+    return summary, [
+        TokenSequence.model_validate_json(line) for line in (folder / "out.jsonl").read_bytes().splitlines()
+    ]
 
-    sequences = [TokenSequence.model_validate_json(line) for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
+
+def test_one_forward_pass_reproduces_an_exported_rollout(worst_error, tmp_path):
+    spec = {"config": {"command": ["python", "agent.py"]}, "tasks": {"inline": [{}]}, "model": {"name": "policy"}}
+    with serving([*ROLLYARD, "model", "serve", NAME], tmp_path) as url:
+        summary, sequences = run_and_export(tmp_path, spec, AGENT, "--model-url", url)
     assert [len(sequence.policy_versions) for sequence in sequences] == [3, 1]
     assert (summary["records"], summary["break_rate"], summary["calls_left_out"]) == (2, 1 / 3, 0)
     assert worst_error(sequences) < 1e-3
@@ -243,3 +250,31 @@ async def test_llama_stops_at_an_interrupt_and_goes_on(upstream, llama_url, toke
     rest = await generate(upstream, model, prompt + first.ids, endless | {"max_tokens": 5})
     assert (len(rest.ids), rest.finish, rest.problem) == (5, "length", None)
     assert worst_error([as_sequence(prompt, first, rest)]) < 1e-3
+
+
+CHATTER = """
+import rollyard
+
+async def agent(attempt):
+    messages = []
+    for text in [attempt.input["text"], "Go on.", "And then?"]:
+        messages.append({"role": "user", "content": text})
+        reply = await attempt.async_openai.chat.completions.create(model="any", messages=messages, max_tokens=16)
+        messages.append({"role": "assistant", "content": reply.choices[0].message.content.strip()})
+
+rollyard.run_agent(agent)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_64_sampled_rollouts_that_only_append_have_no_break(worst_error, tmp_path):
+    texts = ["Say hi.", "Write a line of Python.", "Name a caf\u00e9 in \u6771\u4eac.", "What is 17 * 23?"]
+    spec = {"config": {"command": ["python", "agent.py"]}, "tasks": {"inline": [{"text": text} for text in texts]}}
+    spec |= {"model": {"name": "policy", "sampling": {"seed": 7}}, "isolation": "Session"}
+    spec |= {"samplesPerTask": 16, "parallelism": 32}
+    with serving([*ROLLYARD, "model", "serve", NAME], tmp_path) as url:
+        summary, sequences = run_and_export(tmp_path, spec, CHATTER, "--model-url", url, "--tokenizer", NAME)
+    assert (summary["records"], summary["calls"], summary["breaks"], summary["calls_left_out"]) == (64, 192, 0, 0)
+    assert len({tuple(sequence.token_ids) for sequence in sequences}) == 64
+    assert worst_error(sequences) < 1e-3
