@@ -5,7 +5,7 @@ JUDGES := trl==1.20.0 datasets==5.2.0 lance-context==0.6.7 atif==1.8.0 ray==2.61
 # WITHOUT=long leaves the tests with that mark out of test-heavy and e2e.
 LESS = $(if $(WITHOUT), and not $(WITHOUT))
 
-.PHONY: demo test test-heavy e2e bench bench-gateway bench-scale lint
+.PHONY: demo test test-heavy e2e bench bench-episodes bench-gateway bench-scale lint
 
 .venv/base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Rollyard needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
@@ -47,6 +47,9 @@ e2e: .venv/dev
 # Needs the test cluster: see docs/benchmarks.md.
 bench: .venv/base
 	$(BIN)/python -m benchmarks.rollouts $(ARGS)
+
+bench-episodes: .venv/dev
+	$(BIN)/python -m benchmarks.episodes $(ARGS)
 
 bench-gateway: .venv/base
 	$(BIN)/python -m benchmarks.gateway $(ARGS)

@@ -10,10 +10,11 @@ import uvloop
 
 from benchmarks.gateway import contenders, model, parts
 from benchmarks.gateway.report import NAMES, Report
-from benchmarks.gateway.workload import SHAPES, stream
+from benchmarks.gateway.workload import stream
 from benchmarks.harness import hardware, positive, run, say, settle
 from rollyard import RollyardError
 
+PARTS = ("small", "large", "callers", "memory")
 _PROXIES = {"rollyard": contenders.rollyard, "peer": contenders.lightning}
 
 
@@ -58,7 +59,7 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gateway", description=__doc__)
     add = parser.add_argument
     number = positive(float)
-    add("--parts", nargs="+", choices=SHAPES, default=list(SHAPES), metavar="PART", help=", ".join(SHAPES))
+    add("--parts", nargs="+", choices=PARTS, default=list(PARTS), metavar="PART", help=", ".join(PARTS))
     add("--contenders", nargs="+", choices=NAMES, default=list(NAMES), metavar="WHO", help=", ".join(NAMES))
     add("--scale", type=number, default=1, help="multiply the numbers of calls, callers and rollouts by this")
     add("--settle", type=number, default=3, metavar="SECONDS", help="longest wait for a quiet machine before a run")

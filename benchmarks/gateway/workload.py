@@ -44,6 +44,7 @@ SHAPES = {
     "large": Shape(8192, 512),
     "callers": Shape(128, 32, model_seconds=1),
     "memory": Shape(512, 128, turns=30, observation=128),
+    "episode": Shape(384, 256, turns=200, observation=384),
 }
 
 
@@ -108,7 +109,8 @@ class Call(NamedTuple):
     def _bounds(self) -> tuple[int, int, int]:
         """Where in the stream the prompt starts, the completion starts, and the completion ends."""
         shape = SHAPES[self.part]
-        start = self.conversation * _STRIDE % (_STREAM_TOKENS - _LONGEST)
+        longest = max(_LONGEST, shape.prompt + shape.turns * (shape.completion + shape.observation))
+        start = self.conversation * _STRIDE % (_STREAM_TOKENS - longest)
         middle = start + shape.prompt + self.turn * (shape.completion + shape.observation)
         return start, middle, middle + shape.completion
 

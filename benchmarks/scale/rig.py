@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import redis
 
@@ -48,24 +48,39 @@ class Rig:
         return int(self.redis.info("memory")["used_memory"])
 
 
+class RedisServer(NamedTuple):
+    url: str
+    pid: int
+
+
 @contextmanager
 def start(redis_program: str | None) -> Iterator[Rig]:
-    redis_port = free_port()
+    with start_redis(redis_program) as store, start_server(store) as rig:
+        yield rig
+
+
+@contextmanager
+def start_redis(program: str | None) -> Iterator[RedisServer]:
     port = free_port()
-    settings = _REDIS_SETTINGS | {"port": str(redis_port)}
+    settings = _REDIS_SETTINGS | {"port": str(port)}
     flags = [word for name, value in settings.items() for word in (f"--{name}", value)]
-    redis_url = f"redis://127.0.0.1:{redis_port}"
-    env = {name: value for name, value in os.environ.items() if not name.startswith("ROLLYARD_")}
-    env |= {"ROLLYARD_PORT": str(port), "ROLLYARD_REDIS_URL": redis_url, "ROLLYARD_ADMIN_KEY": KEY}
-    env["ROLLYARD_LOG_LEVEL"] = "error"
     with (
         tempfile.TemporaryDirectory() as folder,
-        background([redis_program or _find_binary(), *flags, "--dir", folder], stdout=subprocess.DEVNULL) as store,
+        background([program or _find_binary(), *flags, "--dir", folder], stdout=subprocess.DEVNULL) as store,
     ):
-        _wait_for(store, redis_port)
-        with background([sys.executable, "-m", "rollyard.server"], env=env) as server:
-            _wait_for(server, port)
-            yield Rig(f"http://127.0.0.1:{port}", redis.Redis.from_url(redis_url), (server.pid, store.pid))
+        _wait_for(store, port)
+        yield RedisServer(f"redis://127.0.0.1:{port}", store.pid)
+
+
+@contextmanager
+def start_server(store: RedisServer, **settings: str) -> Iterator[Rig]:
+    port = free_port()
+    env = {name: value for name, value in os.environ.items() if not name.startswith("ROLLYARD_")}
+    env |= {"ROLLYARD_PORT": str(port), "ROLLYARD_REDIS_URL": store.url, "ROLLYARD_ADMIN_KEY": KEY}
+    env["ROLLYARD_LOG_LEVEL"] = "error"
+    with background([sys.executable, "-m", "rollyard.server"], env=env | settings) as server:
+        _wait_for(server, port)
+        yield Rig(f"http://127.0.0.1:{port}", redis.Redis.from_url(store.url), (server.pid, store.pid))
 
 
 def _wait_for(process: subprocess.Popen[str], port: int) -> None:

@@ -1,0 +1,1 @@
+"""What a long episode costs to read, export, archive and train on."""
