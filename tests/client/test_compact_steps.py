@@ -7,10 +7,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from rollyard import ModelCall, Rollout, RolloutGroup, to_sequences
-from rollyard.client.transport import _with_compact_steps
-from rollyard.common.deltas import CompactSteps
-from rollyard.schemas.compact import to_models, write_reply
-from tests.support.compact import as_stored, entries_of, episode
+from tests.support.compact import as_stored, entries_of, episode, with_entries
 from tests.support.conversations import rollout_of
 
 EXTRAS = {
@@ -91,12 +88,11 @@ def test_small_fields_dumps_and_pickles_leave_the_steps_compact():
 
 def test_fields_of_a_newer_server_are_ignored():
     steps = [next(episode(1)), {"kind": "event", "name": "e"}]
-    newer = CompactSteps(entries_of(step | {"later": [1]} for step in steps), {})
-    assert to_models(newer) == rollout_of([], steps=steps).steps
+    newer = with_entries(rollout_of([]), entries_of(step | {"later": [1]} for step in steps))
+    assert newer == rollout_of([], steps=steps)
 
 
 def test_a_cut_reply_that_was_stored_without_the_flag_is_truncated():
     step = next(episode(1)) | {"response": {"choices": [{"finish_reason": "length"}]}}
-    reply = write_reply(rollout_of([]).model_dump_json().encode(), [CompactSteps(entries_of([step]), {})])
-    rollout = _with_compact_steps(Rollout, b"".join(reply))
+    rollout = with_entries(rollout_of([]), entries_of([step]))
     assert (rollout.truncated, rollout.steps[0].truncated) == (True, True)

@@ -99,7 +99,13 @@ def test_twice_the_turns_expand_twice_the_bytes(read, monkeypatch):
         expanded[-1] += sum(map(len, pieces))
         return join(form, pieces)
 
-    join, expanded = deltas._join, []
+    def counting_numbers(numbers, part):
+        found = slice_of(numbers, part)
+        expanded[-1] += len(found) * found.itemsize
+        return found
+
+    join, slice_of, expanded = deltas._join, deltas.Numbers.__getitem__, []
+    monkeypatch.setattr(deltas.Numbers, "__getitem__", counting_numbers)
     monkeypatch.setattr(deltas, "_join", counting)
     for turns in (20, 40):
         expanded.append(0)

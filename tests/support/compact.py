@@ -3,7 +3,7 @@
 import random
 
 from rollyard.common import deltas
-from rollyard.schemas.compact import to_models
+from rollyard.schemas.compact import attach
 
 
 def entries_of(steps):
@@ -18,7 +18,13 @@ def entries_of(steps):
 def as_stored(rollout):
     """The same rollout, as a client would give it."""
     entries = entries_of(step.model_dump(mode="json") for step in rollout.steps)
-    return rollout.model_copy(update={"steps": to_models(deltas.CompactSteps(entries, {}))})
+    return with_entries(rollout, entries)
+
+
+def with_entries(rollout, entries):
+    stored = rollout.model_copy()
+    attach(stored, deltas.CompactSteps(entries, {}))
+    return stored
 
 
 def episode(turns, characters=1000):

@@ -9,7 +9,7 @@ from typing import Any
 from rollyard.cli.output import say, say_table
 from rollyard.cli.summary import cause, cut, reward_text
 from rollyard.exports.conversations import Message, as_text, to_conversations
-from rollyard.schemas.compact import prompt_ids
+from rollyard.schemas.compact import numbers_of
 from rollyard.schemas.records import AttemptRecord, ModelCall, Rollout
 from rollyard.sequences import TokenSequence, to_sequences
 from rollyard.sequences.breaks import explain
@@ -102,7 +102,8 @@ def _heading(message: Message) -> str:
     was_cut = "cut by a length limit, " if call.truncated else ""
     if not call.trainable:
         return f"[{role}] {was_cut}not trainable: {call.untrainable_reason}"
-    tokens = f"{len(prompt_ids(call) or ())} + {len(call.completion_token_ids or ())} tokens"
+    prompt = numbers_of(call, "prompt_token_ids") or ()
+    tokens = f"{len(prompt)} + {len(call.completion_token_ids or ())} tokens"
     versions = " then ".join(str(span.version) for span in call.policy_versions) or call.policy_version
     return f"[{role}] {was_cut}{tokens}, policy version {versions}"
 

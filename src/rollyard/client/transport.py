@@ -14,7 +14,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from rollyard.client.loop import closed_error
 from rollyard.schemas import compact
 from rollyard.schemas.errors import ErrorCode, ErrorReply, RollyardError
-from rollyard.schemas.records import Rollout
+from rollyard.schemas.records import AttemptRecord, Rollout
 
 T = TypeVar("T")
 Locate = Callable[[], AbstractContextManager[tuple[str, str | None]]]
@@ -154,14 +154,11 @@ def _with_compact_steps(kind: type[T], content: bytes) -> T:
     text, attempts = compact.read_reply(content)
     reply = _parse(kind, text)
     for record, steps in zip(_records_in(reply), attempts, strict=True):
-        record.steps = compact.to_models(steps)
-        # For the fields that it derives from its steps.
-        record.model_validate(record)
+        compact.attach(record, steps)
     return reply
 
 
-def _records_in(reply: Any) -> list[Any]:
-    """Rollouts, or attempts."""
+def _records_in(reply: Any) -> list[Rollout | AttemptRecord]:
     if isinstance(reply, Rollout):
         return [reply]
     return reply if isinstance(reply, list) else reply.rollouts

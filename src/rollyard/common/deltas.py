@@ -11,12 +11,15 @@ A run is `[step, path, form, base prefix, piece layouts]`, and fills the null at
 
 import math
 import struct
+import sys
+from array import array
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import blake2b
 from io import BytesIO
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import zstandard
 
@@ -24,12 +27,9 @@ from rollyard.common import jsontext
 from rollyard.common.pieces import HASH_BYTES as HASH_BYTES
 from rollyard.common.pieces import read_piece, write_piece
 
-TOKEN_IDS = "I"
-"""The form of a list of 32-bit integers."""
 _BLOCK_BYTES = 512
-_ID_BYTES = 4
-_BLOCK_IDS = _BLOCK_BYTES // _ID_BYTES
-_NUMBER_FORMS = {int: TOKEN_IDS, float: "d"}
+# These forms are type codes of `struct` and `array`.
+_NUMBER_FORMS = {int: "I", float: "d"}
 _HEADER_LENGTH = struct.Struct("<I")
 _COMPRESSOR = zstandard.ZstdCompressor(level=1)
 
@@ -63,7 +63,7 @@ def encode(steps: list[JsonObject], known: bytes) -> tuple[bytes, bytes]:
     return _COMPRESSOR.compress(entry), b"".join(new_hashes)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Run:
     """One list or long string of one step. Runs that begin alike share their pieces, so none is held twice."""
 
@@ -78,6 +78,9 @@ class Run:
 
     def value(self) -> Any:
         return _join(self.form, self.pieces)
+
+    def numbers(self) -> "Numbers | None":
+        return Numbers(self.form, self.pieces) if self.form in _NUMBER_FORMS.values() else None
 
     def items(self, start: int) -> list[Any]:
         """The items from `start` on, of a run of the form `items`."""
@@ -121,64 +124,87 @@ class CompactSteps:
     untrainable: dict[int, str]
     """By index in `entries`: why calls that were stored as trainable turned out not to be."""
 
-    def outlines(self) -> Iterator[tuple[JsonObject, set[str]]]:
-        """Each step with null in place of its runs, and the names of the fields that have one."""
-        for outlines, runs, _ in self._opened():
-            incomplete: list[set[str]] = [set() for _ in outlines]
-            for index, path, *_ in runs:
-                incomplete[index].add(path[0])
-            yield from zip(outlines, incomplete, strict=True)
+    def __deepcopy__(self, _: object) -> Self:
+        """It never changes, so copies of its steps can share one unpacking."""
+        return self
 
     def unpack(self) -> Iterator[PackedStep]:
         """Takes time and memory for each distinct piece, and expands no step."""
-        prefixes: dict[bytes, tuple[Run | None, int]] = {b"": (None, 0)}
+        decompressor = zstandard.ZstdDecompressor()
+        prefixes = _Prefixes()
         parts: dict[str, bytes] = {}
         steps_before = 0
-        for outlines, runs, new_pieces in self._opened():
+        for position, compressed in enumerate(self.entries):
+            entry = BytesIO(decompressor.decompress(compressed))
+            [header_length] = _HEADER_LENGTH.unpack(entry.read(_HEADER_LENGTH.size))
+            outlines, runs = jsontext.loads_stored(entry.read(header_length))
+            if reason := self.untrainable.get(position):
+                for outline in outlines:
+                    outline |= {"trainable": False, "untrainable_reason": outline["untrainable_reason"] or reason}
             steps = [PackedStep(jsontext.dumps(outline), {}) for outline in outlines]
-            for index, path, form, base_hex, layouts in runs:
+            for index, path_list, form, base_hex, layouts in runs:
+                path = tuple(path_list)
                 base_name = bytes.fromhex(base_hex)
-                base, shared = prefixes[base_name]
-                added = [read_piece(layout, new_pieces, parts) for layout in layouts]
+                base, shared = prefixes.find(base_name, path)
+                added = [read_piece(layout, entry, parts) for layout in layouts]
                 pieces = base.pieces[:shared] + added if base else added
-                run = Run(steps_before + index, tuple(path), form, pieces, base, shared)
-                for count, name in enumerate(_prefix_hashes(base_name, added), shared + 1):
-                    prefixes[name] = (run, count)
-                steps[index].runs[run.path] = run
+                run = Run(steps_before + index, path, form, pieces, base, shared)
+                prefixes.add(run, base_name)
+                steps[index].runs[path] = run
             steps_before += len(steps)
             yield from steps
 
-    def _opened(self) -> Iterator[tuple[list[JsonObject], list[Any], BytesIO]]:
-        """Each entry's outlines, runs and new pieces."""
-        for index, compressed in enumerate(self.entries):
-            entry = BytesIO(zstandard.decompress(compressed))
-            [header_length] = _HEADER_LENGTH.unpack(entry.read(_HEADER_LENGTH.size))
-            outlines, runs = jsontext.loads_stored(entry.read(header_length))
-            if reason := self.untrainable.get(index):
-                for outline in outlines:
-                    outline |= {"trainable": False, "untrainable_reason": outline["untrainable_reason"] or reason}
-            yield outlines, runs, entry
+
+class _Prefixes:
+    """Finds a prefix by its name. Most runs are no other's base, so one is hashed only when a search reaches it."""
+
+    def __init__(self) -> None:
+        self._named: dict[bytes, tuple[Run | None, int]] = {b"": (None, 0)}
+        self._unhashed: defaultdict[Path, list[tuple[Run, bytes]]] = defaultdict(list)
+
+    def add(self, run: Run, base_name: bytes) -> None:
+        self._unhashed[run.path].append((run, base_name))
+
+    def find(self, name: bytes, likely_path: Path) -> tuple[Run | None, int]:
+        """A run, and how many of its pieces the prefix has."""
+        if name not in self._named:
+            self._hash(likely_path)
+        if name not in self._named:
+            for path in list(self._unhashed):
+                self._hash(path)
+        return self._named[name]
+
+    def _hash(self, path: Path) -> None:
+        for run, base_name in self._unhashed.pop(path, ()):
+            for count, name in enumerate(_prefix_hashes(base_name, run.pieces[run.shared :]), run.shared + 1):
+                self._named[name] = (run, count)
 
 
-class TokenIds:
-    """The pieces of a run of the form `TOKEN_IDS`, of which only those that are asked for are read."""
+class Numbers:
+    """A run of token ids or logprobs. A slice reads only its own blocks, and makes no object for each number."""
 
-    def __init__(self, blocks: list[bytes]) -> None:
+    def __init__(self, form: str, blocks: list[bytes]) -> None:
+        self._form = form
         self._blocks = blocks
+        size = struct.calcsize(form)
+        self._per_block = _BLOCK_BYTES // size
+        self._length = (len(blocks) - 1) * self._per_block + len(blocks[-1]) // size
 
     def __len__(self) -> int:
-        return (len(self._blocks) - 1) * _BLOCK_IDS + len(self._blocks[-1]) // _ID_BYTES
+        return self._length
 
-    def __getitem__(self, part: slice) -> list[int]:
-        start, stop, _ = part.indices(len(self))
-        first_block, skipped = divmod(start, _BLOCK_IDS)
-        ids: list[int] = _join(TOKEN_IDS, self._blocks[first_block : math.ceil(stop / _BLOCK_IDS)])
-        return ids[skipped : skipped + stop - start]
+    def __getitem__(self, part: slice) -> "array[Any]":
+        start, stop, _ = part.indices(self._length)
+        first_block, skipped = divmod(start, self._per_block)
+        numbers = array(self._form, b"".join(self._blocks[first_block : math.ceil(stop / self._per_block)]))
+        if sys.byteorder == "big":
+            numbers.byteswap()
+        return numbers[skipped : skipped + stop - start]
 
-    def same_start(self, earlier: "TokenIds") -> int | None:
-        """How many ids `earlier` has before its last block, if this begins with them. None if it does not."""
+    def same_start(self, earlier: "Numbers") -> int | None:
+        """How many numbers `earlier` has before its last block, if this begins with them. None if it does not."""
         count = len(earlier._blocks) - 1
-        return count * _BLOCK_IDS if self._blocks[:count] == earlier._blocks[:count] else None
+        return count * self._per_block if self._blocks[:count] == earlier._blocks[:count] else None
 
 
 def _outline(holder: JsonObject, path: Path, lifted: list[tuple[Path, Any]]) -> JsonObject:

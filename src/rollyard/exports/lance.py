@@ -10,7 +10,7 @@ from rollyard.exports.conversations import Message, as_text, to_conversations
 from rollyard.exports.tally import Tally
 from rollyard.exports.written import Written
 from rollyard.schemas.base import JsonObject
-from rollyard.schemas.compact import prompt_ids
+from rollyard.schemas.compact import numbers_of
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import ModelCall, Rollout
 from rollyard.sequences import unfit
@@ -83,7 +83,7 @@ def _rows(rollout: Rollout, tally: Tally) -> Iterator[JsonObject]:
         place = {"id": f"{rollout.id}/{order}", "sequence_order": order}
         row["metadata"] = row.get("metadata", {}) | {"split": rollout.split}
         # A prompt is expanded only now, so that a rollout's are never all in memory.
-        prompt = {"input_tokens": row["input_tokens"][:]} if "input_tokens" in row else {}
+        prompt = {"input_tokens": list(row["input_tokens"][:])} if "input_tokens" in row else {}
         yield shared | place | {"include_in_training": "output_tokens" in row} | row | prompt | flag
 
 
@@ -104,9 +104,9 @@ def _message_row(message: Message, conversation_index: int, tools: list[JsonObje
         return row | {"exclude_reason": call.untrainable_reason}
     if digests_of(call):
         return row | {"exclude_reason": "its prompt has images, which lance-context's token columns cannot carry"}
-    prompt = prompt_ids(call) or []
+    prompt = numbers_of(call, "prompt_token_ids") or []
     completion = call.completion_token_ids or []
-    token_ids = prompt[:] + completion
+    token_ids = [*prompt[:], *completion]
     if min(token_ids, default=0) < 0 or max(token_ids, default=0) > _MAX_TOKEN_ID:
         return row | {"exclude_reason": "a token id is outside the range that lance-context stores"}
     return row | {

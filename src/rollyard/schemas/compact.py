@@ -8,22 +8,29 @@ import struct
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from io import BytesIO
-from typing import Any, NamedTuple, Self, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 from pydantic import TypeAdapter
 
 from rollyard.common import jsontext
-from rollyard.common.deltas import TOKEN_IDS, CompactSteps, PackedStep, TokenIds
+from rollyard.common.deltas import CompactSteps, Numbers, PackedStep
 from rollyard.schemas.deferred import defer, peek, source_of
-from rollyard.schemas.records import ModelCall, Step
+from rollyard.schemas.records import AttemptRecord, ModelCall, Rollout, Step, any_truncated
 
 MEDIA_TYPE = "application/vnd.rollyard.compact.v1"
 
 _LENGTH = struct.Struct("<I")
 _STEP: TypeAdapter[Step] = TypeAdapter(Step)
-_CALL_FIELDS = frozenset(ModelCall.model_fields)
-# Deferred even when they hold no run, since they can be large without one.
-_LARGE_FIELDS = ("request", "response", "routed_experts")
+_LARGE_FIELDS = (
+    "request",
+    "response",
+    "prompt_token_ids",
+    "image_digests",
+    "completion_token_ids",
+    "completion_token_texts",
+    "logprobs",
+    "routed_experts",
+)
 
 
 def write_reply(text: bytes, attempts: list[CompactSteps]) -> Iterator[bytes]:
@@ -48,18 +55,12 @@ def read_reply(content: bytes) -> tuple[bytes, list[CompactSteps]]:
     return text, attempts
 
 
-def to_models(steps: CompactSteps) -> list[Step]:
-    """The steps, with the large fields of each model call deferred."""
-    models = []
-    for position, (outline, incomplete) in enumerate(steps.outlines()):
-        given = {name: value for name, value in outline.items() if value is not None or name not in incomplete}
-        # Fields that a newer server has added are ignored.
-        step = _STEP.validate_python(given, extra="ignore")
-        if isinstance(step, ModelCall):
-            large = {name for name in _LARGE_FIELDS if given.get(name)}
-            defer(step, (incomplete | large) & _CALL_FIELDS, _StoredCall(steps, position))
-        models.append(step)
-    return models
+def attach(record: Rollout | AttemptRecord, steps: CompactSteps) -> None:
+    """Gives the record these steps, which are not opened until something looks at them."""
+    names = {"steps"}
+    if isinstance(record, Rollout) and not record.truncated:
+        names.add("truncated")  # Of an attempt that was stored without the flag, only the steps tell.
+    defer(record, names, _StoredAttempt(steps))
 
 
 def packed(call: ModelCall, name: str) -> PackedStep | None:
@@ -68,13 +69,31 @@ def packed(call: ModelCall, name: str) -> PackedStep | None:
     return _unpacked(source.steps)[source.position] if isinstance(source, _StoredCall) else None
 
 
-def prompt_ids(call: ModelCall) -> TokenIds | list[int] | None:
-    """The call's `prompt_token_ids`, to measure or slice without expanding them."""
-    step = packed(call, "prompt_token_ids")
-    if step and (run := step.runs.get(("prompt_token_ids",))) and run.form == TOKEN_IDS:
-        return TokenIds(run.pieces)
-    ids: list[int] | None = peek(call, "prompt_token_ids")
-    return ids
+def numbers_of(call: ModelCall, name: str) -> Numbers | list[Any] | None:
+    """One of the call's lists of token ids or logprobs, to measure or slice without expanding it."""
+    step = packed(call, name)
+    if step and (run := step.runs.get((name,))) and (numbers := run.numbers()):
+        return numbers
+    values: list[Any] | None = peek(call, name)
+    return values
+
+
+class _StoredAttempt(NamedTuple):
+    steps: CompactSteps
+
+    def read(self, name: str) -> Any:
+        models = [self._model(position, step) for position, step in enumerate(_unpacked(self.steps))]
+        return any_truncated(models) if name == "truncated" else models
+
+    def _model(self, position: int, step: PackedStep) -> Step:
+        small = {path: run.value() for path, run in step.runs.items() if path[0] not in _LARGE_FIELDS}
+        text = jsontext.dumps(step.filled(small)) if small else step.outline
+        # Fields that a newer server has added are ignored.
+        model = _STEP.validate_json(text, extra="ignore")
+        if isinstance(model, ModelCall):
+            large = {name for name in _LARGE_FIELDS if (name,) in step.runs or getattr(model, name)}
+            defer(model, large, _StoredCall(self.steps, position))
+        return model
 
 
 class _StoredCall(NamedTuple):
@@ -83,9 +102,6 @@ class _StoredCall(NamedTuple):
 
     def read(self, name: str) -> Any:
         return _field_type(name).validate_python(_unpacked(self.steps)[self.position].field(name))
-
-    def __deepcopy__(self, _: object) -> Self:
-        return self
 
 
 # Unpacked, an attempt is several times its stored size, so a batch does not keep all of its own that way.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rollyard.schemas.base import JsonObject, Metric, Number, Reply, Request, Stage
-from rollyard.schemas.deferred import Deferring
+from rollyard.schemas.deferred import Deferring, source_of
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 FailureKind = Literal["agent", "timeout", "verifier", "model", "infrastructure"]
@@ -132,7 +132,11 @@ class Event(Request):
 Step = Annotated[ModelCall | EnvStep | Event, Field(discriminator="kind")]
 
 
-class Rollout(Reply):
+def any_truncated(steps: list[Step]) -> bool:
+    return any(isinstance(step, ModelCall) and step.truncated for step in steps)
+
+
+class Rollout(Deferring):
     """One sample of one task."""
 
     id: str
@@ -172,12 +176,12 @@ class Rollout(Reply):
     @model_validator(mode="after")
     def _derive_truncated(self) -> Self:
         """For an attempt that was stored without the flag."""
-        if any(isinstance(step, ModelCall) and step.truncated for step in self.steps):
+        if not source_of(self, "steps") and any_truncated(self.steps):
             self.truncated = True
         return self
 
 
-class AttemptRecord(Reply):
+class AttemptRecord(Deferring):
     """One try at one stage of a rollout."""
 
     stage: Stage

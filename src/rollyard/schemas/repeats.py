@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import Any
 
-from rollyard.common.deltas import TOKEN_IDS, PackedStep, Run, TokenIds
+from rollyard.common.deltas import Numbers, PackedStep, Run
 from rollyard.schemas.base import JsonObject
 
 DELTA_FIELDS = ("request", "response", "prompt_token_ids")
@@ -36,9 +36,9 @@ def _split(run: Run) -> tuple[int, Any]:
     if run.form == "items":
         return run.shared, run.items(run.shared)
     shared = run.pieces[: run.shared]
-    if run.form == TOKEN_IDS:
-        length = len(TokenIds(shared))
-        return length, TokenIds(run.pieces)[length:]
+    if numbers := run.numbers():
+        length = len(Numbers(run.form, shared))
+        return length, list(numbers[length:])
     if run.form == "text":
         # The last block may end inside a character, which then belongs to the rest.
         length = len(b"".join(shared).decode(errors="ignore"))

@@ -1,13 +1,14 @@
 """Model calls merged into sequences to train on. Pure."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from rollyard.common.deltas import TokenIds
+from rollyard.common.deltas import Numbers
 from rollyard.schemas.base import Reply
-from rollyard.schemas.compact import prompt_ids
-from rollyard.schemas.deferred import peek
+from rollyard.schemas.compact import numbers_of
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import BreakCause, LogprobsKind, ModelCall, Rollout, RoutedExperts
 from rollyard.schemas.records import PolicySpan as PolicySpan
@@ -60,24 +61,49 @@ class TokenSequence(Reply):
     """For each token but the last. Null unless all of them were recorded."""
 
 
+class Merged(NamedTuple):
+    """A sequence with its numbers apart, in arrays where they can be. Lists of them would be most of the cost."""
+
+    outline: TokenSequence
+    """With no `token_ids`, `loss_mask` or `logprobs`."""
+    token_ids: Sequence[int]
+    logprobs: list[Sequence[float]]
+    """For each of the outline's `calls`."""
+
+
 @dataclass
 class _Chain:
     break_cause: BreakCause | Literal["unknown"] | None
-    prompt: TokenIds | list[int] = field(default_factory=list)
-    """Of its last call."""
-    token_ids: list[int] = field(default_factory=list)
-    loss_mask: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    prompt: Numbers | list[int] = field(default_factory=list)
+    completion: Sequence[int] = ()
+    """These two of its last call."""
+    logprobs: list[Sequence[float]] = field(default_factory=list)
     image_digests: list[str] = field(default_factory=list)
     calls: list[ModelCall] = field(default_factory=list)
     call_spans: list[CallSpan] = field(default_factory=list)
     policy_spans: list[PolicySpan] = field(default_factory=list)
 
-    def tokens_lead_to(self, prompt: TokenIds | list[int]) -> bool:
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.completion)
+
+    def token_ids(self, start: int = 0) -> Sequence[int]:
+        """`start` is within the last prompt."""
+        context = self.prompt[start:]
+        if isinstance(context, array) and isinstance(self.completion, array):
+            return context + self.completion
+        return [*context, *self.completion]
+
+    def tokens_lead_to(self, prompt: Numbers | list[int]) -> bool:
         checked: int | None = 0
-        if isinstance(prompt, TokenIds) and isinstance(self.prompt, TokenIds):
+        if isinstance(prompt, Numbers) and isinstance(self.prompt, Numbers):
             checked = prompt.same_start(self.prompt)
-        return checked is not None and prompt[checked : len(self.token_ids)] == self.token_ids[checked:]
+        if checked is None:
+            return False
+        ours = self.token_ids(checked)
+        theirs = prompt[checked : self.length]
+        # An array never equals a list.
+        return ours == theirs if type(ours) is type(theirs) else list(ours) == list(theirs)
 
     def images_lead_to(self, digests: list[str]) -> bool:
         """Images of one size have the same placeholder ids, so the tokens alone cannot tell."""
@@ -97,7 +123,21 @@ def to_sequences(rollout: Rollout) -> list[TokenSequence]:
     Each token that such a call sampled has mask 1 in exactly one sequence, after exactly the tokens that it was
     sampled after. No other token has. The rollout's state is not looked at.
     """
-    return [_sequence(rollout, index, chain) for index, chain in enumerate(_chains(rollout))]
+    return [_with_lists(merged) for merged in merge_calls(rollout)]
+
+
+def merge_calls(rollout: Rollout) -> list[Merged]:
+    return [_merged(rollout, index, chain) for index, chain in enumerate(_chains(rollout))]
+
+
+def _with_lists(merged: Merged) -> TokenSequence:
+    loss_mask = [0] * len(merged.token_ids)
+    logprobs = [0.0] * len(merged.token_ids)
+    for call, sampled in zip(merged.outline.calls, merged.logprobs, strict=True):
+        loss_mask[call.start : call.end] = [1] * len(sampled)
+        logprobs[call.start : call.end] = sampled
+    lists = {"token_ids": list(merged.token_ids), "loss_mask": loss_mask, "logprobs": logprobs}
+    return TokenSequence.model_validate(dict(merged.outline) | lists)
 
 
 def _chains(rollout: Rollout) -> list[_Chain]:
@@ -105,10 +145,11 @@ def _chains(rollout: Rollout) -> list[_Chain]:
     for index, step in enumerate(rollout.steps):
         if not isinstance(step, ModelCall) or not step.trainable:
             continue
-        prompt = prompt_ids(step)
-        completion = peek(step, "completion_token_ids")
-        logprobs = peek(step, "logprobs") or []
-        if not prompt or completion is None or len(completion) != len(logprobs) or None in logprobs:
+        prompt = numbers_of(step, "prompt_token_ids")
+        completion = numbers_of(step, "completion_token_ids")
+        logprobs = numbers_of(step, "logprobs") or []
+        has_gaps = isinstance(logprobs, list) and None in logprobs
+        if not prompt or completion is None or len(completion) != len(logprobs) or has_gaps:
             raise _unusable(rollout, index, "lacks token ids or a logprob for each sampled token")
         if not completion:
             continue
@@ -118,14 +159,12 @@ def _chains(rollout: Rollout) -> list[_Chain]:
         digests = digests_of(step)
 
         chain = _chain_for(step, prompt, digests, chains)
-        context = prompt[len(chain.token_ids) :]
         chain.prompt = prompt
-        chain.token_ids += context + completion
-        chain.loss_mask += [0] * len(context) + [1] * len(completion)
-        chain.logprobs += [0.0] * len(context) + logprobs
+        chain.completion = completion[:]
+        chain.logprobs.append(logprobs[:])
         chain.image_digests = digests
         chain.calls.append(step)
-        chain.call_spans.append(CallSpan(step=index, start=len(prompt), end=len(chain.token_ids), images=len(digests)))
+        chain.call_spans.append(CallSpan(step=index, start=len(prompt), end=chain.length, images=len(digests)))
         chain.policy_spans += [
             PolicySpan(start=len(prompt) + span.start, end=len(prompt) + span.end, version=span.version)
             for span in versions
@@ -134,13 +173,13 @@ def _chains(rollout: Rollout) -> list[_Chain]:
     return chains
 
 
-def _chain_for(call: ModelCall, prompt: TokenIds | list[int], digests: list[str], chains: list[_Chain]) -> _Chain:
+def _chain_for(call: ModelCall, prompt: Numbers | list[int], digests: list[str], chains: list[_Chain]) -> _Chain:
     """The chain that the call continues, or a new one, which is added to `chains`."""
     same_tokens = [chain for chain in chains if chain.tokens_lead_to(prompt)]
     matches = [chain for chain in same_tokens if chain.images_lead_to(digests)]
     if matches:
         # The longest, since a shorter match stays open to every prompt that this one would have been.
-        return max(matches, key=lambda match: len(match.token_ids))
+        return max(matches, key=lambda match: match.length)
     if not chains:
         chain = _Chain(None)
     elif call.break_cause:
@@ -158,14 +197,15 @@ def _cover(spans: list[PolicySpan], length: int) -> bool:
     return in_a_row and spans[0].start == 0 and spans[-1].end == length
 
 
-def _sequence(rollout: Rollout, index: int, chain: _Chain) -> TokenSequence:
+def _merged(rollout: Rollout, index: int, chain: _Chain) -> Merged:
     last_step = chain.call_spans[-1].step
     images = urls_of(chain.calls[-1]) if chain.image_digests else []
     if len(images) != len(chain.image_digests):
         raise _unusable(rollout, last_step, "its request lacks the images that its `image_digests` name")
     earlier_calls = [step for step in rollout.steps[:last_step] if isinstance(step, ModelCall)]
     kinds = {call.logprobs_kind for call in chain.calls}
-    return TokenSequence(
+    token_ids = chain.token_ids()
+    outline = TokenSequence(
         rollout_id=rollout.id,
         task_id=rollout.task_id,
         group_id=rollout.group_id,
@@ -177,13 +217,14 @@ def _sequence(rollout: Rollout, index: int, chain: _Chain) -> TokenSequence:
         truncated=any(call.truncated for call in chain.calls),
         calls=chain.call_spans,
         policy_versions=chain.policy_spans,
-        token_ids=chain.token_ids,
-        loss_mask=chain.loss_mask,
-        logprobs=chain.logprobs,
+        token_ids=[],
+        loss_mask=[],
+        logprobs=[],
         logprobs_kind=kinds.pop() if len(kinds) == 1 else None,
         images=images,
-        routed_experts=join_experts(chain.token_ids, chain.image_digests, chain.calls, earlier_calls),
+        routed_experts=join_experts(token_ids, chain.image_digests, chain.calls, earlier_calls),
     )
+    return Merged(outline, token_ids, chain.logprobs)
 
 
 def _unusable(rollout: Rollout, step: int, problem: str) -> RollyardError:

@@ -1,6 +1,7 @@
 """A sequence's routed experts, joined from the parts that its calls hold."""
 
 import base64
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rollyard.schemas.deferred import peek
@@ -19,7 +20,7 @@ class _Part(NamedTuple):
 
 
 def join_experts(
-    token_ids: list[int], digests: list[str], own: list[ModelCall], others: list[ModelCall]
+    token_ids: Sequence[int], digests: list[str], own: list[ModelCall], others: list[ModelCall]
 ) -> RoutedExperts | None:
     """A row for each token but the last, which the model never read. None unless every one of them was recorded.
 
@@ -30,7 +31,7 @@ def join_experts(
     covered = 0
     for experts in filter(None, (peek(call, "routed_experts") for call in own)):
         while covered < experts.start:
-            borrowed = _borrow(others, token_ids[: experts.start], digests, covered)
+            borrowed = _borrow(others, list(token_ids[: experts.start]), digests, covered)
             if borrowed is None:
                 return None
             parts.append(borrowed)

@@ -79,6 +79,8 @@ async def _serve(settings: Settings) -> None:
     gc.freeze()
     # Calls in flight hold many objects and leave few cycles: at the default, collecting took a fifth of the CPU.
     gc.set_threshold(50_000, 10, 10)
+    # While a thread expands or archives steps, the event loop waits this long for its turn, a dozen times a model call.
+    sys.setswitchinterval(0.0005)
     try:
         await server.serve([listener])
         if background.done():

@@ -5,7 +5,7 @@ from typing import cast
 
 from rollyard.exports.conversations import to_conversations
 from rollyard.schemas.base import JsonObject
-from rollyard.schemas.compact import prompt_ids, to_models
+from rollyard.schemas.compact import attach, numbers_of
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.records import AttemptRecord, ModelCall, Rollout
 from rollyard.schemas.transcript import CallOutline, Dialogue, Sample, TokenRun, Transcript, TranscriptQuery, Turn
@@ -30,7 +30,8 @@ async def read_transcript(reader: Reader, job: StoredJob, number: int, query: Tr
 
     def arrange() -> bytes:
         rollout = Rollout.model_validate_json(record.text)
-        whole = Rollout.model_validate({**dict(rollout), "steps": to_models(stored.steps(shown))})
+        whole = rollout.model_copy()
+        attach(whole, stored.steps(shown))
         transcript = Transcript(
             rollout=rollout, attempts=attempts, attempt=shown, group=group, **_readings(whole, query.tokens)
         )
@@ -58,11 +59,12 @@ def _readings(rollout: Rollout, tokens: bool) -> JsonObject:
 
 
 def _outline(call: ModelCall, in_a_conversation: bool) -> CallOutline:
-    prompt = prompt_ids(call)
+    prompt = numbers_of(call, "prompt_token_ids")
+    completion = numbers_of(call, "completion_token_ids")
     return CallOutline(
         status=call.status,
         prompt_tokens=None if prompt is None else len(prompt),
-        completion_tokens=None if call.completion_token_ids is None else len(call.completion_token_ids),
+        completion_tokens=None if completion is None else len(completion),
         policy_version=call.policy_version,
         untrainable_reason=call.untrainable_reason,
         seconds=call.seconds,

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import LogprobsKind, PolicySpan, Rollout, RoutedExperts
-from rollyard.sequences import TokenSequence, to_sequences
+from rollyard.sequences import Merged, merge_calls
 from rollyard.training.connectors import LearnerConnector
-from rollyard.training.pipeline import Batch, Content, Pipeline, Row, check_whole, pad
+from rollyard.training.pipeline import Batch, Columns, Content, Pipeline, Row, check_whole, pad
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -61,7 +61,7 @@ class TokenPipeline(Pipeline[TokenBatch]):
         )
 
     def _rows_of(self, rollout: Rollout) -> list[Content]:
-        return [_content(sequence) for sequence in to_sequences(rollout)]
+        return [_content(merged) for merged in merge_calls(rollout)]
 
     def _cut(self, row: Content, length: int) -> Content:
         images = row.details["images"]
@@ -93,13 +93,18 @@ class TokenPipeline(Pipeline[TokenBatch]):
         )
 
 
-def _content(sequence: TokenSequence) -> Content:
-    columns = {
-        "token_ids": np.array(sequence.token_ids),
-        "attention_mask": np.ones(len(sequence.token_ids), np.bool_),
-        "loss_mask": np.array(sequence.loss_mask, np.bool_),
-        "logprobs": np.array(sequence.logprobs),
+def _content(merged: Merged) -> Content:
+    sequence = merged.outline
+    length = len(merged.token_ids)
+    columns: Columns = {
+        "token_ids": np.array(merged.token_ids),
+        "attention_mask": np.ones(length, np.bool_),
+        "loss_mask": np.zeros(length, np.bool_),
+        "logprobs": np.zeros(length, np.float32),
     }
+    for call, logprobs in zip(sequence.calls, merged.logprobs, strict=True):
+        columns["loss_mask"][call.start : call.end] = True
+        columns["logprobs"][call.start : call.end] = logprobs
     if sequence.routed_experts:
         columns["routed_experts"] = _as_array(sequence.routed_experts)
     details = {
