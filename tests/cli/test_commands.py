@@ -12,7 +12,9 @@ import pytest
 
 from rollyard import RolloutStore, RollyardError
 from rollyard.exports import export
+from rollyard.local.model import local_model
 from rollyard.tasks.jobfile import job_tasks, read_job_file
+from tests.support.tokenizers import stub_folder
 
 POLICY = {"model": {"name": "policy"}}
 
@@ -126,6 +128,22 @@ def test_a_job_from_submit_to_delete_on_a_running_server(shell):
     assert shell.json("cancel", "j")["phase"] == "Cancelled"
     shell.run("delete", "j")
     assert [job["job_id"] for job in shell.json("list")] == [summary["job_id"]]
+
+
+@pytest.mark.heavy
+@pytest.mark.long
+def test_a_tokenizer_is_checked_and_its_relative_folder_reaches_the_server(shell):
+    folder = stub_folder(shell.folder)
+    with local_model("stub", shell.folder) as url, RolloutStore.open(shell.folder / ".rollyard"):
+        add = ("model", "add", "policy", url)
+        assert "not a folder on the server" in shell.run(*add, "--tokenizer", "./missing", code=2)[1]
+        assert "takes token ids" in shell.run(*add, "--tokenizer", folder.name, "--engine", "openai", code=2)[1]
+        shell.run(*add, "--adapter", "lora", "--routed-experts", "--no-check")
+        assert shell.run("model", "list")[0].splitlines()[1].split() == ["policy", "vllm", "-", "lora", "yes", url]
+        shell.run(*add)
+        shell.write_job(**POLICY)
+        shell.run("run", "job.yaml", "--model-url", url, "--tokenizer", folder.name)
+        assert [model["tokenizer"] for model in shell.json("model", "list")] == [str(folder)]
 
 
 def test_a_failed_export_leaves_the_old_file(tmp_path):

@@ -36,13 +36,19 @@ ENDS = {
     "llama3_1": ["<|eot_id|>", "<|end_of_text|>", "<|eom_id|>"],
     "gemma": ["<eos>"],
     "gemma3": ["<eos>"],
+    "gemma4_v6": ["<eos>", "<turn|>", "<|tool_response>"],
+    "mistral_medium_3_5": ["</s>"],
     "phi3": ["<|endoftext|>"],
     "glm4moe": ["<|endoftext|>", "<|user|>", "<|observation|>"],
     "gptoss": ["<|return|>", "<|call|>"],
     "deepseek_r1_distill": ["<\uff5cend\u2581of\u2581sentence\uff5c>"],
     "olmo3_instruct": ["<|endoftext|>", "<|im_end|>"],
 }
-MORE_TOKENS = {"llama3_1": ["<|begin_of_text|>", "<|python_tag|>"], "gptoss": ["<|constrain|>"]}
+MORE_TOKENS = {
+    "llama3_1": ["<|begin_of_text|>", "<|python_tag|>"],
+    "gptoss": ["<|constrain|>"],
+    "gemma4_v6": ["<|image>", "<image|>"],
+}
 
 
 class Model:
@@ -78,7 +84,9 @@ def load(tmp_path_factory):
         if name.startswith("qwen"):
             return str(qwen_folder(root, name))
         template = trl_template(name)
-        special = re.findall(r"<[|\uff5c][^<>' ]+[|\uff5c]>|<\w+_of_turn>", template) + MORE_TOKENS.get(name, [])
+        special = re.findall(
+            r"<[|\uff5c][^<>' ]+[|\uff5c]>|<\w+_of_turn>|<\|\w+>|<\w+\|>|\[/?[A-Z_]+\]", template
+        ) + MORE_TOKENS.get(name, [])
         tags = re.findall(r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>|\[gMASK\]|<sop>", template)
         bos = "<|begin_of_text|>" if name.startswith("llama") else "<bos>"
         return str(template_folder(root / name, template, ENDS[name], special, tags, bos))
@@ -160,6 +168,13 @@ def qwen_replies(start, call):
             [f"\n<think></think>\n{GLM_CALL}<|observation|>", "\n<think></think>\nOne.<|user|>"],
         ),
         (
+            "mistral_medium_3_5",
+            {},
+            None,
+            "mistral_medium_3_5",
+            [f"[TOOL_CALLS]run[ARGS]{json.dumps(ARGUMENTS)}" * 2 + "</s>", "One.</s>"],
+        ),
+        (
             "olmo3_instruct",
             {},
             None,
@@ -219,6 +234,15 @@ async def test_reasoning_that_only_the_prompt_opens_is_read_and_kept(load):
     prompt, _, turns = converse(model, [f"{OPENED}One.{end}"] * 2, None)
     assert turns == [Turn("Hm.", "One.")] * 2
     assert model.tokenizer.decode(prompt).count(f"<think>\n{OPENED}One.{end}") == 2
+
+
+async def test_a_tool_result_inside_the_models_own_turn(load):
+    model = await load("gemma4_v6")
+    call = '<|tool_call>call:run{code:<|"|>print(1)<|"|>,seconds:5}<tool_call|><|tool_response>'
+    prompt, _, (called, answered) = converse(model, [call, "One.<turn|>"], TOOLS)
+    assert (json.loads(called.calls[0].arguments), answered) == (ARGUMENTS, Turn(text="One."))
+    result = 'response:run{value:<|"|>1<|"|>}<tool_response|><|channel>thought\n<channel|>'
+    assert f"{call}{result}One.<turn|>\n<|turn>user\nMerci" in model.tokenizer.decode(prompt)
 
 
 async def test_harmony_channels(load):

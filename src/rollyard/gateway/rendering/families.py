@@ -17,9 +17,8 @@ from rollyard.gateway.rendering.extension import Extender
 from rollyard.gateway.rendering.harmony import HarmonyParser
 from rollyard.gateway.rendering.reading import is_probe_call
 from rollyard.gateway.rendering.template import Template, normalized
-from rollyard.gateway.rendering.tokenizer import before_stop
+from rollyard.gateway.rendering.tokenizer import before_stop, shared_start
 from rollyard.schemas.base import JsonObject
-from rollyard.schemas.errors import RollyardError
 
 # Engines pass on a call to an unknown tool, or with an argument of the wrong type, for the agent to refuse.
 _CALLED = ("ok", "unknown_tool", "invalid_json")
@@ -103,14 +102,16 @@ class Family:
     def _sample(self, reply: JsonObject, tools: list[JsonObject]) -> tuple[list[int], list[int], list[int]]:
         """A prompt, then the reply and its stop token as a model that follows the template would sample them."""
         prompt = self._template.prompt([probes.USER], tools)
-        # A prompt that turns reasoning off does not lead to a reply that has some.
-        for candidate in (probes.with_reasoning(reply), reply):
-            finished = self._template.finished([probes.USER, candidate], tools)
-            if finished.startswith(prompt):
-                ids = self._tokenizer.encode(finished.removeprefix(prompt))
-                written = before_stop(ids, self.stop_ids)
-                return self._tokenizer.encode(prompt), written, ids[len(written) :][:1]
-        raise RollyardError("the template does not show how a reply follows its prompt")
+        prompt_ids = self._tokenizer.encode(prompt)
+        finished = self._template.finished([probes.USER, probes.with_reasoning(reply)], tools)
+        if finished.startswith(prompt):
+            ids = self._tokenizer.encode(finished.removeprefix(prompt))
+        else:
+            # The prompt turns reasoning off, with an empty block that the finished turn may not have.
+            ids = self._tokenizer.encode(self._template.finished([probes.USER, reply], tools))
+            ids = ids[len(shared_start(prompt_ids, ids)) :]
+        written = before_stop(ids, self.stop_ids)
+        return prompt_ids, written, ids[len(written) :][:1]
 
     def _last_turn(self, prompt: list[int]) -> list[int]:
         """The library copies the prompt several times over, and needs only its end."""
