@@ -36,7 +36,7 @@ ENDS = {
     "llama3_1": ["<|eot_id|>", "<|end_of_text|>", "<|eom_id|>"],
     "gemma": ["<eos>"],
     "gemma3": ["<eos>"],
-    "gemma4_v6": ["<eos>", "<turn|>", "<|tool_response>"],
+    "gemma4_v7": ["<eos>", "<turn|>", "<|tool_response>"],
     "mistral_medium_3_5": ["</s>"],
     "phi3": ["<|endoftext|>"],
     "glm4moe": ["<|endoftext|>", "<|user|>", "<|observation|>"],
@@ -47,7 +47,7 @@ ENDS = {
 MORE_TOKENS = {
     "llama3_1": ["<|begin_of_text|>", "<|python_tag|>"],
     "gptoss": ["<|constrain|>"],
-    "gemma4_v6": ["<|image>", "<image|>"],
+    "gemma4_v7": ["<|image>", "<image|>"],
 }
 
 
@@ -237,11 +237,11 @@ async def test_reasoning_that_only_the_prompt_opens_is_read_and_kept(load):
 
 
 async def test_a_tool_result_inside_the_models_own_turn(load):
-    model = await load("gemma4_v6")
+    model = await load("gemma4_v7")
     call = '<|tool_call>call:run{code:<|"|>print(1)<|"|>,seconds:5}<tool_call|><|tool_response>'
     prompt, _, (called, answered) = converse(model, [call, "One.<turn|>"], TOOLS)
     assert (json.loads(called.calls[0].arguments), answered) == (ARGUMENTS, Turn(text="One."))
-    result = 'response:run{value:<|"|>1<|"|>}<tool_response|><|channel>thought\n<channel|>'
+    result = 'response:run{value:<|"|>1<|"|>}<tool_response|>'
     assert f"{call}{result}One.<turn|>\n<|turn>user\nMerci" in model.tokenizer.decode(prompt)
 
 

@@ -1,6 +1,6 @@
 """Tokenizer folders with real chat templates, which trl ships. They need the `tokens` and `trl` extras.
 
-Only SmolLM2's vocabulary is downloaded. Each folder adds to it the tokens that its template's family has.
+Only SmolLM2's vocabulary is downloaded. Qwen's folders add their family's tokens to it.
 """
 
 import functools
@@ -33,30 +33,31 @@ def trl_template(name):
 
 def qwen_folder(tmp_path, family):
     """`family` names one of trl's templates, such as qwen2_5, qwen3, qwen3_coder, qwen3_5_think or qwen3_6."""
-    tags = _QWEN2_5_TAGS if family.startswith("qwen2") else _QWEN3_TAGS
-    return template_folder(
-        tmp_path / family, trl_template(family), ["<|im_end|>", "<|endoftext|>"], _QWEN_SPECIAL, tags
-    )
-
-
-def template_folder(folder, template, ends, special=(), tags=(), bos=None):
-    """`ends` are the tokens at which the model stops. `tags` are whole tokens that decoding does not skip."""
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_str(_smollm2_vocabulary())
-    tokenizer.add_special_tokens([*ends, *special, *([bos] if bos else [])])
+    tokenizer.add_special_tokens(_QWEN_SPECIAL)
+    tokenizer.add_tokens(_QWEN2_5_TAGS if family.startswith("qwen2") else _QWEN3_TAGS)
+    return _save(tmp_path / family, tokenizer, trl_template(family), ["<|im_end|>", "<|endoftext|>"], None)
+
+
+def template_folder(folder, template, ends, special=(), tags=(), bos=None):
+    """A token for each byte, which is quick to load, and then the template's own.
+
+    `ends` are the tokens at which the model stops. `tags` are whole tokens that decoding does not skip.
+    """
+    from tokenizers import Tokenizer, decoders, models
+
+    tokenizer = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens([*special, *ends, *([bos] if bos else [])])
     tokenizer.add_tokens(list(tags))
     return _save(folder, tokenizer, template, ends, bos)
 
 
 def stub_folder(tmp_path):
-    """The stub model's own ids: one for each byte, then the start and the end of a turn. Nothing is downloaded."""
-    from tokenizers import Tokenizer, decoders, models
-
-    tokenizer = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
-    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
-    return _save(tmp_path / "stub-tokenizer", tokenizer, _STUB_TEMPLATE, ["<|end|>"], None)
+    """The stub model's own ids."""
+    return template_folder(tmp_path / "stub-tokenizer", _STUB_TEMPLATE, ["<|end|>"], ["<|start|>"])
 
 
 @functools.cache
