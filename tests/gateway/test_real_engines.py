@@ -1,5 +1,6 @@
 """The gateway before real model servers. A fresh forward pass in transformers judges what it records."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -217,12 +218,17 @@ def llama_get(url, route):
         return json.load(reply)
 
 
+def llama_progress(url):
+    """How many tokens each running request has sampled."""
+    return [slot["next_token"][0]["n_decoded"] for slot in llama_get(url, "/slots") if slot["is_processing"]]
+
+
 async def test_llama_from_ids_loses_no_token(upstream, llama_url, tokenizer, worst_error):
     model = Model(name="llama", endpoints=[llama_url], engine="llamacpp")
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
-    parrot = "a \U0001f99c \u6f22 b"
+    parrot = "a \U0001f99c b"
     for text, settings, sampled, finish in [
-        (parrot, {}, f"{parrot}<|endoftext|>", "stop"),
+        (parrot, {"logit_bias": {"0": False}}, f"{parrot}<|im_end|>", "stop"),
         ("Paris is the capital", {"stop": ["is the"]}, "Paris is the", "stop"),
         ("Paris is the capital", {"stop_token_ids": tokenizer.encode(" is")}, "Paris is", "stop"),
         ("Paris is the capital", {"max_tokens": 1}, "Paris", "length"),
@@ -239,12 +245,12 @@ async def test_llama_stops_at_an_interrupt_and_goes_on(upstream, llama_url, toke
     model = Model(name="llama", endpoints=[llama_url], engine="llamacpp")
     prompt, endless = tokenizer.encode("Once upon a time"), NEUTRAL | {"seed": 1, "ignore_eos": True}
 
-    def decoded():
-        return [slot["next_token"][0]["n_decoded"] for slot in llama_get(llama_url, "/slots") if slot["is_processing"]]
+    def well_begun():
+        return sum(llama_progress(llama_url)) > 10
 
-    first = await interrupt_when(lambda: sum(decoded()) > 10, upstream, model, prompt=prompt, sampling=endless)
+    first = await interrupt_when(well_begun, upstream, model, prompt=prompt, sampling=endless)
     interrupted_at = time.monotonic()
-    await until(lambda: not decoded())
+    await until(lambda: not llama_progress(llama_url))
     assert time.monotonic() - interrupted_at < 3
     assert (first.finish, first.problem, len(first.ids) > 5) == ("interrupted", None, True)
     rest = await generate(upstream, model, prompt + first.ids, endless | {"max_tokens": 5})
@@ -278,3 +284,22 @@ def test_64_sampled_rollouts_that_only_append_have_no_break(worst_error, tmp_pat
     assert (summary["records"], summary["calls"], summary["breaks"], summary["calls_left_out"]) == (64, 192, 0, 0)
     assert len({tuple(sequence.token_ids) for sequence in sequences}) == 64
     assert worst_error(sequences) < 1e-3
+
+
+async def test_llama_from_ids_through_the_gateway_with_a_weight_update(admin, llama_url, worst_error):
+    await admin.add_model(Model(name="llama-ids", endpoints=[llama_url], engine="llamacpp", tokenizer=NAME))
+    job = await Driver.start(admin, model={"name": "llama-ids"})
+    chat = sdk(job.runner.url, await job.next()).chat.completions
+    story = [{"role": "user", "content": "Tell a long story about a dog."}]
+    call = asyncio.create_task(chat.create(model="any", messages=story, max_tokens=48, temperature=0))
+    await until(lambda: call.done() or sum(llama_progress(llama_url)) > 5)
+    async with admin.updating_weights("llama-ids", version=1, interrupt=True):
+        await until(lambda: not llama_progress(llama_url))
+    told = {"role": "assistant", "content": (await call).choices[0].message.content}
+    await chat.create(model="any", messages=[*story, told, *QUESTION], max_tokens=8, seed=1)
+
+    [rollout] = await job.rollouts()
+    assert reasons(rollout) == [None] * 2
+    [sequence] = to_sequences(rollout)
+    assert [span.version for span in sequence.policy_versions] == [0, 1, 1]
+    assert worst_error([sequence]) < 1e-3

@@ -1,16 +1,19 @@
 """vLLM's real HTTP front end, vllm-rs, before a stand-in for its engine core. No model runs."""
 
+import asyncio
 import base64
 import json
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
 
-from rollyard import Model
+from rollyard import Model, to_sequences
 from rollyard.gateway.engines import ENGINES, Refused
+from tests.support.jobs import Driver
 from tests.support.servers import free_port, serving
-from tests.support.upstream import ATTEMPT, HELLO, NEUTRAL, generate, interrupt_when, until
+from tests.support.upstream import ATTEMPT, HELLO, NEUTRAL, generate, interrupt_when, sdk, until
 
 pytestmark = pytest.mark.heavy
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -133,3 +136,55 @@ async def test_an_interrupt_stops_the_core_and_keeps_what_it_sampled(upstream, c
     assert first.ids + rest.ids == core.script
     assert first.logprobs + rest.logprobs == list(map(stand_in.logprob, core.script))
     assert [(span.version, span.end) for span in rest.versions] == [(8, len(rest.ids))]
+
+
+async def start_job(admin, core, **fields):
+    """A job on a model of its own, so that its policy version is 0. Gives the name, the job and an attempt's chat."""
+    name = f"vllm-{uuid.uuid4().hex[:8]}"
+    await admin.add_model(registered(core, name=name, adapter="lora", **fields))
+    job = await Driver.start(admin, model={"name": name})
+    return name, job, sdk(job.runner.url, await job.next()).chat.completions
+
+
+@pytest.mark.parametrize("rendered_by", ["engine", "gateway"])
+async def test_a_conversation_through_the_gateway_is_one_sequence(admin, core, stand_in, rendered_by):
+    core.reports_experts = True
+    tokenizer = NAME if rendered_by == "gateway" else None
+    _, job, chat = await start_job(admin, core, tokenizer=tokenizer, routed_experts=True)
+    messages = list(HELLO)
+    for _ in range(3):
+        reply = await chat.create(model="any", messages=messages)
+        assert reply.choices[0].message.content == "Paris \U0001f99c is the capital."
+        messages += [{"role": "assistant", "content": reply.choices[0].message.content}, *HELLO]
+
+    [rollout] = await job.rollouts()
+    assert [step.prompt_token_ids for step in rollout.steps] == [request.prompt for request in core.requests]
+    assert {(step.model, step.logprobs_kind) for step in rollout.steps} == {("base:lora", "raw")}
+    assert [(request.adapter, cut_offs(request)) for request in core.requests] == [("lora", [0, 1, 1])] * 3
+    [sequence] = to_sequences(rollout)
+    assert sequence.token_ids == core.requests[-1].prompt + core.script
+    assert base64.b64decode(sequence.routed_experts.data) == b"".join(map(stand_in.experts, sequence.token_ids[:-1]))
+    assert sum(step.routed_experts.shape[0] for step in rollout.steps) == len(sequence.token_ids) - 1
+
+
+@pytest.mark.parametrize("routed_experts", [False, True])
+async def test_a_weight_update_interrupts_a_call_through_the_gateway(admin, core, stand_in, tokenizer, routed_experts):
+    core.script, core.step_seconds = [*tokenizer.encode(LONG), END_OF_TURN], 0.03
+    core.reports_experts = routed_experts
+    name, job, chat = await start_job(admin, core, tokenizer=NAME, routed_experts=routed_experts)
+    call = asyncio.create_task(chat.create(model="any", messages=HELLO))
+    await until(lambda: call.done() or (core.requests and len(core.requests[0].said) > 20))
+    async with admin.updating_weights(name, version=1, interrupt=True):
+        await until(lambda: not core.running)
+        assert len(core.requests[0].said) < len(core.script)
+        core.step_seconds = 0
+    assert (await call).choices[0].message.content == LONG
+
+    [sequence] = to_sequences((await job.rollouts())[0])
+    assert sequence.token_ids == core.requests[0].prompt + core.script
+    spans = [(span.version, span.start) for span in sequence.policy_versions]
+    assert spans == [(version, len(request.prompt)) for version, request in enumerate(core.requests)]
+    assert len(spans) == 2
+    if routed_experts:
+        routed = b"".join(map(stand_in.experts, sequence.token_ids[:-1]))
+        assert base64.b64decode(sequence.routed_experts.data) == routed
