@@ -12,9 +12,9 @@ from rollyard import Model
 from rollyard.devmodel.engine import Completion, Token
 from rollyard.devmodel.serving import serve_in_thread
 from rollyard.devmodel.stub import END_OF_TURN, stub_engine
-from rollyard.gateway import experts
 from rollyard.gateway.endpoint import ModelFailure
 from rollyard.gateway.engines import ENGINES, Refused
+from rollyard.schemas import experts
 from tests.support.upstream import ATTEMPT, NEUTRAL, generate, interrupt_when, until, vllm_reply
 
 BASE_AND_LORA = [{"id": "base", "max_model_len": 100}, {"id": "lora", "parent": "base"}]

@@ -5,7 +5,6 @@ import functools
 
 from rollyard.common import jsontext
 from rollyard.dialects.wire import MISSHAPEN
-from rollyard.gateway import experts
 from rollyard.gateway.conversation.breaks import Link
 from rollyard.gateway.conversation.memory import Thread
 from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, parse_reply, without_key
@@ -13,6 +12,7 @@ from rollyard.gateway.engines import ENGINES, Refused
 from rollyard.gateway.flights import Flights
 from rollyard.gateway.sampled import Choice, Sampled
 from rollyard.gateway.upstream import Upstream
+from rollyard.schemas import experts
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.registry import Model

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from rollyard.dialects.turns import new_id
 from rollyard.dialects.wire import MISSHAPEN, pick, without
-from rollyard.gateway import experts, sampling
+from rollyard.gateway import sampling
 from rollyard.gateway.conversation.breaks import Link
 from rollyard.gateway.conversation.memory import Thread
 from rollyard.gateway.endpoint import ModelFailure
@@ -15,6 +15,7 @@ from rollyard.gateway.flights import Flights
 from rollyard.gateway.rendering import Renderer
 from rollyard.gateway.sampled import Choice, Sampled
 from rollyard.gateway.upstream import Upstream
+from rollyard.schemas import experts
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 

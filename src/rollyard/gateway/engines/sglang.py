@@ -4,12 +4,12 @@ import base64
 import uuid
 
 from rollyard.dialects.wire import pick, without
-from rollyard.gateway import experts
 from rollyard.gateway.endpoint import ModelFailure, Served
 from rollyard.gateway.engines import replies
 from rollyard.gateway.engines.api import EngineApi, Generation, Listing, Post
 from rollyard.gateway.engines.call import Call
 from rollyard.gateway.engines.replies import Finish, Segment, Tokens
+from rollyard.schemas import experts
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.records import RoutedExperts
 from rollyard.schemas.registry import Model

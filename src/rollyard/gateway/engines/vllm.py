@@ -6,11 +6,11 @@ import uuid
 from contextlib import aclosing
 
 from rollyard.dialects.wire import was_aborted
-from rollyard.gateway import experts
 from rollyard.gateway.engines import replies
 from rollyard.gateway.engines.api import EngineApi, Generation, Post
 from rollyard.gateway.engines.call import Call, unless_interrupted
 from rollyard.gateway.engines.replies import Finish, Segment, Tokens
+from rollyard.schemas import experts
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.records import RoutedExperts
 
