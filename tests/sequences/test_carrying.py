@@ -20,6 +20,7 @@ from tests.support.jobs import http
 from tests.support.upstream import ScriptedModel, start, vllm_reply
 
 CAT, DOG, OWL = (f"data:image/png;base64,{base64.b64encode(Random(n).randbytes(900)).decode()}" for n in range(3))
+LOOK = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
 
 
 def call(prompt, completion, images=(), finish="stop", **fields):
@@ -129,9 +130,8 @@ def asking(dialect, asked, result):
     """A request with one image from the user and, if there is a `result`, another from a tool."""
     if dialect == "chat/completions":
         parts = [[{"type": "image_url", "image_url": {"url": url}}] for url in (asked, result)]
-        used = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
         later = [
-            {"role": "assistant", "tool_calls": [used]},
+            {"role": "assistant", "tool_calls": [LOOK]},
             {"role": "tool", "tool_call_id": "c", "content": parts[1]},
         ]
     elif dialect == "responses":
@@ -152,7 +152,11 @@ def asking(dialect, asked, result):
 @pytest.mark.parametrize("dialect", ["chat/completions", "responses", "messages"])
 async def test_images_reach_the_sequences_and_keep_calls_with_the_same_ids_apart(admin, dialect):
     async def answer(request):
-        return vllm_reply(prompt=[1, 1] if len(request["messages"]) == 1 else [1, 1, 4, 5, 1, 1])
+        if len(request["messages"]) > 1:
+            return vllm_reply(prompt=[1, 1, 4, 5, 1, 1])
+        reply = vllm_reply(None, prompt=[1, 1])
+        reply["choices"][0]["message"]["tool_calls"] = [LOOK]
+        return reply
 
     requests = [asking(dialect, CAT, ""), asking(dialect, OWL, DOG), asking(dialect, CAT, DOG)]
     async with ScriptedModel().serving() as model:
@@ -164,6 +168,8 @@ async def test_images_reach_the_sequences_and_keep_calls_with_the_same_ids_apart
 
     [recorded] = await job.rollouts()
     assert [step.request for step in recorded.steps] == requests
+    assert [len(step.image_digests) for step in recorded.steps] == [1, 2, 2]
+    assert (await admin.get_job(job.id)).breaks == {"history_edited": 1}
     assert [[each.step for each in sequence.calls] for sequence in to_sequences(recorded)] == [[0, 2], [1]]
     assert batch_of(recorded).images == [[CAT, DOG], [OWL, DOG]]
     # The cut falls inside the second image's placeholders.

@@ -41,6 +41,16 @@ def since(experts: RoutedExperts, position: int) -> RoutedExperts:
     )
 
 
+def until(experts: RoutedExperts, position: int) -> RoutedExperts:
+    """Only the tokens before `position`."""
+    tokens, layers, chosen = experts.shape
+    kept = max(0, position - experts.start)
+    if kept >= tokens:
+        return experts
+    data = base64.b64decode(experts.data)[: kept * layers * chosen * _ITEM_BYTES[experts.dtype]]
+    return experts.model_copy(update={"shape": (kept, layers, chosen), "data": base64.b64encode(data).decode()})
+
+
 def joined(parts: list[RoutedExperts]) -> RoutedExperts:
     """An earlier part wins where two overlap. The result ends at a gap, so that every row stays at its position."""
     first = parts[0]
