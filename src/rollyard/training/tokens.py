@@ -1,7 +1,7 @@
 """Batches of token sequences."""
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,17 +23,17 @@ class TokenBatch(Batch):
     """False on padding."""
     logprobs: NDArray[np.float32]
     """The engine's logprob of the token at the same position where `loss_mask` is true, and 0 elsewhere."""
-    logprobs_kinds: list[LogprobsKind | None]
+    logprobs_kinds: list[LogprobsKind | None] = field(default_factory=list)
     """For each row."""
-    policy_versions: list[list[PolicySpan]]
+    policy_versions: list[list[PolicySpan]] = field(default_factory=list)
     """For each row, the spans that cover its `loss_mask`."""
-    truncated: NDArray[np.bool_]
+    truncated: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, np.bool_))
     """(rows,): a length limit cut one of the sequence's replies. The pipeline's `max_length` does not set it."""
-    images: list[list[str]]
+    images: list[list[str]] = field(default_factory=list)
     """For each row, the URL of each image that its `token_ids` have placeholders for."""
-    routed_experts: NDArray[np.unsignedinteger[Any]] | None
+    routed_experts: NDArray[np.unsignedinteger[Any]] | None = None
     """(rows, length, layers, experts for each token), or None if no row has them."""
-    routed_experts_mask: NDArray[np.bool_] | None
+    routed_experts_mask: NDArray[np.bool_] | None = None
     """Where `routed_experts` were recorded: not on padding, a sequence's last token, or a row that has none."""
 
 
