@@ -11,7 +11,7 @@ from tests.support.upstream import HELLO, start, vllm_reply
 async def test_a_call_is_recorded_with_ids_that_the_agent_does_not_see(admin, model):
     job, _, chat = await start(admin, model, {"sampling": {"temperature": 1.0}})
     reply = (await chat.create(model="any", messages=HELLO, temperature=0)).to_dict()
-    asks_for_tokens = {"return_token_ids": True, "logprobs": True, "top_logprobs": 0}
+    asks_for_tokens = {"return_token_ids": True, "logprobs": True, "top_logprobs": 0, "return_weight_versions": True}
     assert model.requests == [{"model": "served", "messages": HELLO} | NEUTRAL | asks_for_tokens]
     assert "token_ids" not in str(reply)
     [step] = (await job.rollouts())[0].steps
