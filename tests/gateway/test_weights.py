@@ -52,6 +52,21 @@ async def test_an_interrupted_call_that_the_engine_renders_starts_again_once(adm
     assert await versions(job) == [(1, True)]
 
 
+async def test_versions_that_the_engine_reports_are_recorded_in_place_of_ours(admin, model):
+    job, _, chat = await start(admin, model)
+
+    async def answer(_):
+        reply = vllm_reply()
+        spans = [{"start": 0, "end": 1, "version": "3"}, {"start": 1, "end": 2, "version": "4"}]
+        reply["choices"][0]["weight_versions"] = spans
+        return reply
+
+    model.answer = answer
+    await chat.create(**ASK)
+    (rollout,) = await job.rollouts()
+    assert (rollout.policy_version, [span.version for span in rollout.steps[0].policy_versions]) == (3, [3, 4])
+
+
 async def test_every_call_on_two_replicas_carries_the_version_that_answered_it(admin, model, replica):
     job, lease, chat = await start(admin, model)
     chance, loaded, running = random.Random(3), 0, True
