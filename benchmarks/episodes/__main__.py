@@ -1,6 +1,7 @@
 import argparse
 import asyncio
 import sys
+from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.util import find_spec
 
@@ -55,7 +56,8 @@ async def _targets(bench: Bench, episodes: list[Episode], batch_size: int) -> st
     add("Server's memory while it archives", (await bench.archive(episodes)).server_mebibytes, 64, "MiB")
     add("A trainer that takes two", trainer.client_mebibytes, 64, "MiB")
     add("A `jsonl` export of two", (await bench.read("export-jsonl", episodes)).client_mebibytes, 64, "MiB")
-    meanwhile = {
+    meanwhile: dict[str, Callable[[list[float]], Awaitable[object]]] = {
+        "nothing is read": bench.rest,
         "a trainer reads": partial(bench.read, "trainer", episodes, 32),
         "JSON is sent": partial(bench.read, "json-route", episodes, GROUP_SIZE),
         "transcripts are read": partial(bench.read, "transcript", episodes, GROUP_SIZE),

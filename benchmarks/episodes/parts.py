@@ -96,6 +96,10 @@ class Bench:
                     expect(len(rollout.steps), len(episodes[0]), f"the count of steps of archived {rollout.id}")
                 return Cost(seconds / _ARCHIVED, cpu_seconds / _ARCHIVED, rise.mebibytes(), None)
 
+    async def rest(self, calls: list[float]) -> None:
+        async with self._server() as (_, store), _other_job(store, calls):
+            await asyncio.sleep(self.seconds)
+
     @asynccontextmanager
     async def _server(self, **settings: str) -> AsyncIterator[tuple[Rig, AsyncRolloutStore]]:
         with start_server(self.redis, **settings) as rig:
@@ -105,7 +109,7 @@ class Bench:
                     await store.delete_job(job.job_id)
 
 
-async def p99_meanwhile(measure: Callable[[list[float]], Awaitable[Cost]]) -> float:
+async def p99_meanwhile(measure: Callable[[list[float]], Awaitable[object]]) -> float:
     calls: list[float] = []
     await measure(calls)
     return statistics.quantiles(calls, n=100, method="inclusive")[-1]

@@ -15,6 +15,7 @@ from benchmarks.episodes.memory import Rise
 from benchmarks.scale.rig import KEY, expect
 from rollyard import RolloutStore, exports
 from rollyard.cli.transcript import say_rollout
+from rollyard.common.arrow import use_system_allocator
 from rollyard.training import TokenPipeline
 
 Reader = Callable[[RolloutStore, str, str], object]
@@ -43,6 +44,7 @@ def _show(store: RolloutStore, _: str, job: str) -> None:
 
 
 def _export(format_name: str, store: RolloutStore, _: str, job: str) -> None:
+    use_system_allocator()
     with tempfile.TemporaryDirectory() as folder:
         exports.export(store.iter_rollouts(job), Path(folder, "out"), exports.FORMATS[format_name])
 

@@ -16,6 +16,7 @@ from rollyard.cli.progress import progress
 from rollyard.cli.server import Server
 from rollyard.cli.summary import duration_text, exit_code, job_text, reward_text, say_job
 from rollyard.cli.transcript import say_logs, say_rollout
+from rollyard.common.arrow import use_system_allocator
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import ROLLOUT_ID, Job
 from rollyard.schemas.queries import Filters, RolloutQuery
@@ -117,6 +118,7 @@ def checked_filters(**flags: object) -> Filters:
 
 
 def export_job(server: Server, name: str, out: Path, format_name: str, filters: Filters, as_json: bool) -> None:
+    use_system_allocator()
     write = exports.writer_for(format_name)
     exports.check_writable(out, write)
     with server.store() as store:

@@ -30,6 +30,7 @@ _GRADE = {
     "metrics",
 }
 _MAX_TOKEN_ID = 2**31 - 1
+_TOKEN_BYTES = 100
 
 
 def write_lance(rollouts: Iterable[Rollout], folder: Path) -> Written:
@@ -45,14 +46,18 @@ def write_lance(rollouts: Iterable[Rollout], folder: Path) -> Written:
     rows = (row for rollout in rollouts for row in _rows(rollout, tally))
     try:
         store = RolloutStore.open(str(folder))
-        # The library holds several copies of a batch at once.
-        for batch in batches(rows, lambda row: 4 * len(jsontext.dumps(row))):
+        for batch in batches(rows, _bytes_in_memory):
             store.add(batch)
             store.flush()
             count += len(batch)
     except RuntimeError as error:
         raise RollyardError(f"lance-context could not write the store: {error}") from None
     return tally.written(count)
+
+
+def _bytes_in_memory(row: JsonObject) -> int:
+    """The library holds several copies of a batch at once, and each token id is a Python object besides."""
+    return 4 * len(jsontext.dumps(row)) + _TOKEN_BYTES * len(row.get("input_tokens", ()))
 
 
 def _rows(rollout: Rollout, tally: Tally) -> Iterator[JsonObject]:

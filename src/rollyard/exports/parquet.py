@@ -36,7 +36,8 @@ def _write(rollouts: Iterable[Rollout], file: IO[bytes], dump_step: Callable[[St
     rows = (to_batch([to_row(record)]) for record in records)
     count = 0
     with pq.ParquetWriter(file, SCHEMA, compression="zstd") as writer:
-        for batch in batches(rows, lambda row: row.nbytes):
+        # Joining and encoding a batch make several copies of it.
+        for batch in batches(rows, lambda row: 4 * row.nbytes):
             writer.write_table(pa.Table.from_batches(batch).combine_chunks())
             count += len(batch)
     return Written(count)

@@ -92,7 +92,7 @@ _JSON_TEXT = frozenset(
 
 
 _NO_STEPS = pa.array([], _STEP)
-_TOKENS_AT_ONCE = 50_000
+_TOKENS_AT_ONCE = 10_000
 
 
 def _defaults(model: type[BaseModel]) -> JsonObject:

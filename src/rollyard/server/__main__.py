@@ -14,6 +14,7 @@ from prometheus_client import disable_created_metrics
 from pydantic import ValidationError
 from pydantic_settings import SettingsError
 
+from rollyard.common.arrow import use_system_allocator
 from rollyard.common.logs import log_as_json
 from rollyard.local.network import listen
 from rollyard.schemas.errors import ErrorCode, RollyardError, explain
@@ -92,6 +93,7 @@ async def _serve(settings: Settings) -> None:
 
 def main() -> None:
     disable_created_metrics()  # type: ignore[no-untyped-call]
+    use_system_allocator()
     # Each model call in flight holds two sockets.
     with suppress(ValueError, OSError):
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
