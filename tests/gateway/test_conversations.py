@@ -1,8 +1,11 @@
 """Putting turns back, and the causes of breaks, where the engine renders."""
 
+import base64
+import io
 import json
 
 import anthropic
+import numpy as np
 import pytest
 
 from rollyard import to_sequences
@@ -94,6 +97,7 @@ GOES_ON = [*FIRST, assistant("Hi."), user("More.")]
         ({"messages": GOES_ON}, {"keeps_reasoning": False}, "reasoning_dropped"),
         ({"messages": GOES_ON}, {"respells": True}, "retokenized"),
         ({"messages": GOES_ON, "tools": TOOLS}, {}, "tools_changed"),
+        ({"messages": GOES_ON, "reasoning_effort": "low"}, {"respells": True}, "tools_changed"),
         ({"messages": [*FIRST, assistant("Bye."), user("More.")]}, {}, "history_edited"),
         ({"messages": [user("Hullo."), *GOES_ON[1:]]}, {}, "history_edited"),
         ({"messages": [user("A title, please.")]}, {}, "new_conversation"),
@@ -106,6 +110,27 @@ async def test_every_break_has_its_cause(admin, model, second, engine, cause):
     await chat.create(model="any", messages=FIRST)
     await chat.create(model="any", **second)
     assert await causes(job) == [None, cause]
+
+
+async def test_routed_experts_are_stored_once_though_every_call_breaks(admin, model):
+    job, _, chat = await start(admin, model, routed_experts=True)
+    templated(model, {"reasoning": "A greeting.", "content": "Hi."}, keeps_reasoning=False)
+    render = model.answer
+
+    async def answer(request):
+        reply = await render(request)
+        read = (reply["prompt_token_ids"] + reply["choices"][0]["token_ids"])[:-1]
+        np.save(file := io.BytesIO(), np.array(read, "uint8").reshape(-1, 1, 1))
+        reply["choices"][0]["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+        return reply
+
+    model.answer = answer
+    for turns in range(6):
+        await chat.create(model="any", messages=FIRST + GOES_ON[1:] * turns)
+    (rollout,) = await job.rollouts()
+    assert len({step.routed_experts.shape for step in rollout.steps[1:]}) == 1
+    rows = [(list(base64.b64decode(each.routed_experts.data)), each.token_ids[:-1]) for each in to_sequences(rollout)]
+    assert [found == wanted for found, wanted in rows] == [True] * 6
 
 
 async def test_a_turn_whose_meaning_changed_is_sent_as_it_came(admin, model):

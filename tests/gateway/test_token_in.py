@@ -138,13 +138,28 @@ async def test_two_choices_are_two_steps_and_a_cut_reply_can_be_gone_on_from(adm
     assert len(to_sequences(rollout)) == 2
 
 
+async def test_a_stop_string_put_back_and_a_repeated_reply_are_gone_on_from(admin, model, stub):
+    job, _, chat = await start(admin, model, tokenizer=stub)
+    model.speak([*b"<code>1</code>"])
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"maximum": 2**64}}}]
+    ask = {"model": "any", "stop": "</code>", "tools": tools}
+    for _ in range(2):
+        assert (await chat.create(messages=HELLO, **ask)).choices[0].message.content == "<code>1"
+    more = [*HELLO, {"role": "assistant", "content": "<code>1</code>"}, *HELLO]
+    await chat.create(messages=more, **ask)
+    assert [step.break_cause for step in (await job.rollouts())[0].steps] == [None, "resampled", None]
+    assert "".join(map(chr, model.requests[2]["prompt"])).count("<code>1</code>") == 1
+
+
 async def test_what_only_the_engine_can_do_goes_to_its_chat_route(admin, model, stub):
     _, _, chat = await start(admin, model, tokenizer=stub)
     await chat.create(**ASK, response_format={"type": "json_object"})
     assert model.requests[-1]["messages"] == HELLO
 
 
-@pytest.mark.parametrize("field", [{"max_tokens": "9"}, {"n": 0}, {"stop": [1]}, {"chat_template_kwargs": 1}])
+@pytest.mark.parametrize(
+    "field", [{"max_tokens": "9"}, {"n": 0}, {"stop": [1]}, {"stop_token_ids": 5}, {"chat_template_kwargs": 1}]
+)
 async def test_a_bad_setting_is_refused_by_name(admin, model, stub, field):
     job, _, chat = await start(admin, model, tokenizer=stub)
     with pytest.raises(openai.BadRequestError, match=next(iter(field))):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rollyard.common import jsontext
 from rollyard.dialects.messages_request import RAW_ARGUMENTS, assistant_message
 from rollyard.dialects.turns import Turn, Usage, new_id
-from rollyard.dialects.wire import as_object, named_events
+from rollyard.dialects.wire import as_object, matched_stop, named_events
 from rollyard.schemas.base import JsonObject
 
 # Clients expect thinking to be signed. Nothing checks this one.
@@ -49,8 +49,7 @@ def _stop(request: JsonObject, choice: JsonObject, turn: Turn) -> tuple[str, str
         return "refusal", None
     if turn.calls:
         return "tool_use", None
-    matched = choice.get("stop_reason") or choice.get("matched_stop")  # vLLM's name, and SGLang's.
-    if isinstance(matched, str) and matched in (request.get("stop_sequences") or ()):
+    if (matched := matched_stop(choice)) and matched in (request.get("stop_sequences") or ()):
         return "stop_sequence", matched
     return "end_turn", None
 

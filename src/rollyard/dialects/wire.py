@@ -19,6 +19,12 @@ def was_aborted(choice: JsonObject) -> bool:
     return choice.get("finish_reason") in ("abort", "server_interrupted", "error")
 
 
+def matched_stop(choice: JsonObject) -> str | None:
+    """The stop string that ended a reply, if the engine says: by vLLM's name, or by SGLang's."""
+    matched = choice.get("stop_reason") or choice.get("matched_stop")
+    return matched if isinstance(matched, str) else None
+
+
 def as_object(arguments: str) -> JsonObject | None:
     """A tool call's arguments, if the model wrote them as an object."""
     with suppress(ValueError):

@@ -6,7 +6,7 @@ import functools
 from rollyard.common import jsontext
 from rollyard.dialects.wire import MISSHAPEN
 from rollyard.gateway.conversation.breaks import Link
-from rollyard.gateway.conversation.memory import Thread
+from rollyard.gateway.conversation.memory import Context
 from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, parse_reply, without_key
 from rollyard.gateway.engines import ENGINES, Refused
 from rollyard.gateway.flights import Flights
@@ -19,7 +19,9 @@ from rollyard.schemas.registry import Model
 from rollyard.store.models.weights import Flight
 
 
-async def generate(upstream: Upstream, flights: Flights, thread: Thread, request: JsonObject, *, chat: bool) -> Sampled:
+async def generate(
+    upstream: Upstream, flights: Flights, context: Context, request: JsonObject, *, chat: bool
+) -> Sampled:
     """With no ids to go on from, an interrupted call starts again. Only once, or a long one might never end."""
     route = "/chat/completions" if chat else "/completions"
     may_start_again = True
@@ -39,7 +41,7 @@ async def generate(upstream: Upstream, flights: Flights, thread: Thread, request
                 flight.on_interrupt = None
         if answer.status != 200:
             raise Refused(answer)
-        return await _read(endpoint, model, flight, thread, request, answer)
+        return await _read(endpoint, model, flight, context, request, answer)
 
 
 def _cut_off_at_interrupt(cut_off: asyncio.Timeout, flight: Flight) -> None:
@@ -49,7 +51,7 @@ def _cut_off_at_interrupt(cut_off: asyncio.Timeout, flight: Flight) -> None:
 
 
 async def _read(
-    endpoint: Endpoint, model: Model, flight: Flight, thread: Thread, request: JsonObject, answer: Answer
+    endpoint: Endpoint, model: Model, flight: Flight, context: Context, request: JsonObject, answer: Answer
 ) -> Sampled:
     reply = parse_reply(answer.content)
     try:
@@ -63,7 +65,7 @@ async def _read(
     for tokens in found:
         # Only one choice can go on with a sequence.
         is_sibling = any(choice.tokens.prompt == tokens.prompt for choice in choices)
-        link = Link(break_cause="resampled") if is_sibling else thread.link(tokens.prompt)
+        link = Link(None, "resampled", choices[0].link.covered) if is_sibling else context.link(tokens.prompt)
         if tokens.routed_experts:
             tokens = tokens._replace(routed_experts=experts.since(tokens.routed_experts, link.covered))
         choices.append(Choice(tokens, link))

@@ -9,7 +9,7 @@ from rollyard.dialects.images import media_problem
 from rollyard.dialects.wire import MISSHAPEN, was_aborted
 from rollyard.gateway import engine_renders, engines, metrics, sampling, token_in
 from rollyard.gateway.conversation import memory
-from rollyard.gateway.conversation.memory import Memory, Thread
+from rollyard.gateway.conversation.memory import Context, Memory
 from rollyard.gateway.conversation.past import Past
 from rollyard.gateway.endpoint import Answer, ModelFailure, parse_reply
 from rollyard.gateway.engines import ENGINES, Refused, Tokens
@@ -95,24 +95,24 @@ class Pipeline:
         overrides = sampling.overridden(ask.use.sampling, admission.sampling)
         overrides = sampling.with_own_seed(overrides, admission.attempt.number, admission.number)
         uncapped = sampling.overridden(ask.translated, overrides)
-        thread = Thread(uncapped, past)
+        context = Context(uncapped, past)
         # A hosted model is never trained on, and may refuse fields that are not its own.
         if model.engine != "openai":
             uncapped = sampling.completed(uncapped)
             if chat:
-                uncapped["messages"] = thread.conversation.messages
+                uncapped["messages"] = context.conversation.messages
 
         request = sampling.capped(uncapped, admission.tokens_left, chat=chat)
         try:
             try:
-                sampled = await self._generate(model, flights, thread, request, chat=chat)
+                sampled = await self._generate(model, flights, context, request, chat=chat)
             except Refused as refusal:
                 if refusal.answer.status != 400 or request is uncapped or sampling.token_limit(uncapped) is not None:
                     raise
                 # The cap left more tokens than the context has room for, so the context will keep the call under it.
                 request = uncapped
-                sampled = await self._generate(model, flights, thread, request, chat=chat)
-            outcome = _answered(ask, model, thread, sampled)
+                sampled = await self._generate(model, flights, context, request, chat=chat)
+            outcome = _answered(ask, model, context, sampled)
         except Refused as refusal:
             outcome = _engines_error(ask, model, refusal.answer)
         except ModelFailure:
@@ -125,21 +125,21 @@ class Pipeline:
         return outcome
 
     async def _generate(
-        self, model: Model, flights: Flights, thread: Thread, request: JsonObject, *, chat: bool
+        self, model: Model, flights: Flights, context: Context, request: JsonObject, *, chat: bool
     ) -> Sampled:
         if not (model.tokenizer and chat and token_in.can_render(request)):
-            return await engine_renders.generate(self._upstream, flights, thread, request, chat=chat)
+            return await engine_renders.generate(self._upstream, flights, context, request, chat=chat)
         renderer = await self._renderers.get(model.tokenizer, token_in.template_options(request))
-        return await token_in.TokenIn(self._upstream, flights, renderer, request).generate(thread)
+        return await token_in.TokenIn(self._upstream, flights, renderer, request).generate(context)
 
 
-def _answered(ask: Ask, model: Model, thread: Thread, sampled: Sampled) -> Outcome:
+def _answered(ask: Ask, model: Model, context: Context, sampled: Sampled) -> Outcome:
     choices = sampled.reply["choices"]
     try:
         outcome = Outcome(200, ask.dialect.from_upstream(ask.request, sampled.reply), sampled=sampled)
     except (*MISSHAPEN, RollyardError) as error:
         raise engine_renders.unusable(model, jsontext.dumps(sampled.reply), error) from None
-    outcome.image_digests = thread.image_digests
+    outcome.image_digests = context.image_digests
     if problem := media_problem(ask.translated):
         for choice in sampled.choices:
             choice.tokens = choice.tokens._replace(problem=problem)
@@ -147,7 +147,7 @@ def _answered(ask: Ask, model: Model, thread: Thread, sampled: Sampled) -> Outco
         outcome.problem = Problem(f"model {model.name} aborted a call", faulted=True)
     elif model.engine != "openai":
         kept = [
-            thread.to_keep(choice.tokens, given, choice.link, with_ids=bool(model.tokenizer))
+            context.to_keep(choice.tokens, given, choice.link, with_ids=bool(model.tokenizer))
             for choice, given in zip(sampled.choices, choices, strict=True)
         ]
         outcome.to_keep = memory.encode(kept)
@@ -208,7 +208,9 @@ def _engines_error(ask: Ask, model: Model, answer: Answer) -> Outcome:
     if ENGINES[model.engine].is_policys_mistake(answer.status, body):
         # As a 400, which no SDK retries: sampling again would hide the mistake.
         text = f"the policy wrote a malformed tool call: {_error_text(body)}"
-        return Outcome(400, ask.dialect.error(400, "malformed_tool_call", text), problem=Problem(text, policys=True))
+        return Outcome(
+            400, ask.dialect.error(400, "malformed_tool_call", text), problem=Problem(text, policys_mistake=True)
+        )
     return _failed(model.name, answer.status, body, answer.retry_after)
 
 

@@ -1,6 +1,9 @@
 """What either way of generating gives the pipeline."""
 
+import functools
 from dataclasses import dataclass, field
+
+import structlog
 
 from rollyard.gateway.conversation.breaks import Link
 from rollyard.gateway.engines import Tokens
@@ -21,6 +24,8 @@ class Choice:
 
     def add_flight(self, flight: Flight, count: int, reported: list[PolicySpan]) -> None:
         """It has sampled `count` more tokens. Versions that the engine has `reported` come before our own."""
+        if reported and flight.weights.loads and reported[0].version != flight.weights.version:
+            _warn_once(reported[0].version, flight.weights.version)
         offset = self.spans[-1].end if self.spans else 0
         for span in reported or [PolicySpan(start=0, end=count, version=flight.weights.version)]:
             if self.spans and self.spans[-1].version == span.version:
@@ -38,3 +43,9 @@ class Sampled:
     """In the shape of the engine's chat or text completions."""
     choices: list[Choice]
     model: str
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(reported: int | None, committed: int) -> None:
+    """Either the engine missed an update, or it numbers its weights in another way than the trainer does."""
+    structlog.get_logger().warning("engine_version_differs", reported=reported, committed=committed)

@@ -8,7 +8,7 @@ from rollyard.dialects.turns import new_id
 from rollyard.dialects.wire import MISSHAPEN, pick, without
 from rollyard.gateway import sampling
 from rollyard.gateway.conversation.breaks import Link
-from rollyard.gateway.conversation.memory import Thread
+from rollyard.gateway.conversation.memory import Context
 from rollyard.gateway.endpoint import ModelFailure
 from rollyard.gateway.engines import Generation, Refused, Segment, Tokens
 from rollyard.gateway.flights import Flights
@@ -107,12 +107,16 @@ class TokenIn:
         self._stop: list[str] = [stop] if isinstance(stop, str) else stop
         if not isinstance(self._stop, list) or not all(isinstance(text, str) for text in self._stop):
             raise RollyardError("`stop` must be a string or a list of strings")
+        stop_ids = request.get("stop_token_ids") or []
+        if not isinstance(stop_ids, list) or not all(type(token_id) is int for token_id in stop_ids):
+            raise RollyardError("`stop_token_ids` must be a list of whole numbers")
         self._model_name = ""
 
-    async def generate(self, thread: Thread) -> Sampled:
-        prompt = await self._prompt(thread)
+    async def generate(self, context: Context) -> Sampled:
+        prompt = await self._prompt(context)
         # Only one choice can go on with a sequence.
-        links = [thread.link(prompt), *[Link(break_cause="resampled")] * (self._count - 1)]
+        first = context.link(prompt)
+        links = [first] + [Link(None, "resampled", first.covered)] * (self._count - 1)
         tasks = [asyncio.create_task(self._sample(prompt, link, index)) for index, link in enumerate(links)]
         try:
             replies = await asyncio.gather(*tasks)
@@ -136,11 +140,11 @@ class TokenIn:
             body["prompt_token_ids"] = prompt
         return Sampled(body, [reply.choice for reply in replies], self._model_name)
 
-    async def _prompt(self, thread: Thread) -> list[int]:
+    async def _prompt(self, context: Context) -> list[int]:
         """In a thread, since a long text takes a while to tokenize."""
-        renderer, conversation = self._renderer, thread.conversation
+        renderer, conversation = self._renderer, context.conversation
         is_prefilled = bool(self._request.get("continue_final_message"))
-        if not is_prefilled and (previous := thread.previous_ids()):
+        if not is_prefilled and (previous := context.previous_ids()):
             prompt, completion = previous
             added = await asyncio.to_thread(
                 renderer.extend, prompt, completion, conversation.messages, conversation.first_new, self._tools

@@ -9,6 +9,7 @@ from rollyard.schemas.base import Manifest, ModelName, Reply, Request
 from rollyard.schemas.runner import Wait
 
 Engine = Literal["vllm", "sglang", "llamacpp", "openai"]
+MAX_VERSION = 10**12
 
 
 def _base_url(url: str) -> str:
@@ -49,7 +50,7 @@ class Model(Manifest):
 
 
 class UpdateEnd(Request):
-    version: int | None = Field(None, ge=0, le=10**12, strict=True)
+    version: int | None = Field(None, ge=0, le=MAX_VERSION, strict=True)
     """The version that is now loaded; null abandons the update."""
     rolled_back: bool = False
     """Allows a lower version than the model's. Consumers then drop the groups of the versions above it."""

@@ -23,7 +23,7 @@ _EXPLANATIONS = {
         "To avoid it, register the model with --tokenizer.",
     ),
     "tools_changed": Explanation(
-        "the agent offered other tools than before",
+        "the agent offered other tools than before, or changed the chat template's options",
         "To avoid it, send the same tools, in the same order, with every call.",
     ),
     "new_conversation": Explanation(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rollyard.common.prefixes import shared_length
 from rollyard.schemas.deferred import peek
 from rollyard.schemas.experts import joined, until
 from rollyard.schemas.records import ModelCall, RoutedExperts
@@ -39,10 +40,10 @@ def _borrow(calls: list[ModelCall], token_ids: list[int], digests: list[str], po
         experts = peek(call, "routed_experts")
         if experts is None or not experts.start <= position < _end(experts):
             continue
-        end = min(_end(experts), len(token_ids))
         theirs = (peek(call, "prompt_token_ids") or []) + (peek(call, "completion_token_ids") or [])
         same_images = all(ours == other for ours, other in zip(digests, digests_of(call), strict=False))
-        if same_images and theirs[:end] == token_ids[:end]:
+        end = min(_end(experts), shared_length(theirs, token_ids))
+        if same_images and end > position:
             return until(experts, end)
     return None
 

@@ -7,60 +7,70 @@ from rollyard.gateway.conversation.past import Past, PastCall, checksums
 from rollyard.gateway.conversation.restoring import Conversation
 from rollyard.schemas.records import BreakCause
 
-# Enough of a reply to show whether a template has kept the reasoning that it began with.
-_FIRST_TOKENS = 4
-
 
 class Link(NamedTuple):
     continues: PastCall | None = None
     break_cause: BreakCause | None = None
-
-    @property
-    def covered(self) -> int:
-        """How many of the prompt's tokens the engine had read by the end of that call: all but the last sampled."""
-        return self.continues.checkpoints[-1][0] - 1 if self.continues else 0
+    covered: int = 0
+    """How many of the prompt's first tokens the engine has read in earlier calls."""
 
 
-def checkpoints(ids: "array[int]", prompt_length: int) -> list[tuple[int, int]]:
-    lengths = [prompt_length, min(prompt_length + _FIRST_TOKENS, len(ids)), len(ids)]
-    found = checksums(ids, lengths)
-    return [(length, found[length]) for length in lengths]
+class _Kept(NamedTuple):
+    """What a new prompt begins with, of an earlier call's tokens."""
+
+    prompt: bool
+    first_tokens: bool
+    all: bool
 
 
 def link(prompt: "array[int]", conversation: Conversation, past: Past) -> Link:
     """The rule for going on is that of `to_sequences`: a prompt begins with all the tokens of a sequence."""
-    calls = [call for call in past.calls.values() if call.checkpoints]
+    calls = [call for call in past.calls.values() if call.length]
     if not calls:
         return Link()
-    found = checksums(prompt, (length for call in calls for length, _ in call.checkpoints))
-
-    def kept(call: PastCall) -> list[bool]:
-        return [found.get(length) == checksum for length, checksum in call.checkpoints]
+    found = checksums(prompt, (length for call in calls for length in call.checked_lengths))
+    kept: dict[str, _Kept] = {}
+    covered = 0
+    for call in calls:
+        pairs = zip(call.checked_lengths, call.checksums, strict=True)
+        kept[call.id] = _Kept(*(found.get(length) == checksum for length, checksum in pairs))
+        if kept[call.id].all:
+            covered = max(covered, call.length - 1)  # It never read the last token that it sampled.
+        elif kept[call.id].prompt:
+            covered = max(covered, call.prompt_length - 1)
 
     continued = {call.continues for call in calls}
-    ends = [call for call in calls if call.id not in continued and all(kept(call))]
+    ends = [call for call in calls if kept[call.id].all and call.id not in continued]
     if ends:
-        return Link(continues=max(ends, key=lambda call: call.checkpoints[-1][0]))
-    if any(call.checkpoints[0][0] == len(prompt) and kept(call)[0] for call in calls):
-        return Link(break_cause="resampled")
-
+        return Link(max(ends, key=lambda call: call.length), None, covered)
+    if any(kept[call.id].prompt and call.prompt_length == len(prompt) for call in calls):
+        return Link(None, "resampled", covered)
     previous = conversation.previous
-    if previous is None and not conversation.has_moved_turn:
-        same = [call for call in calls if call.history == conversation.history]
-        if same:
-            return Link(break_cause="resampled" if same[-1].tools == conversation.tools else "tools_changed")
-        if all(call.opening != conversation.opening for call in calls):
-            return Link(break_cause="new_conversation")
     if previous is None or conversation.has_moved_turn or previous.id in continued:
-        return Link(break_cause="history_edited")
-    if previous.tools != conversation.tools:
-        return Link(break_cause="tools_changed")
-    if not previous.checkpoints:
-        return Link()
+        return Link(None, _change_of_messages(conversation, calls), covered)
+    return Link(None, _change_of_rendering(conversation, previous, kept.get(previous.id)), covered)
+
+
+def _change_of_messages(conversation: Conversation, calls: list[PastCall]) -> BreakCause:
+    """For a conversation that does not only add to the end of a sequence."""
+    for call in reversed(calls):
+        if call.history == conversation.history:
+            return "resampled" if call.setup == conversation.setup else "tools_changed"
+    has_our_turn = conversation.previous or conversation.has_moved_turn
+    if has_our_turn or any(call.opening == conversation.opening for call in calls):
+        return "history_edited"
+    return "new_conversation"
+
+
+def _change_of_rendering(conversation: Conversation, previous: PastCall, kept: _Kept | None) -> BreakCause | None:
+    """For one that only adds to `previous`. None if that call cannot be trained on, which leaves nothing to compare."""
+    if previous.setup != conversation.setup:
+        return "tools_changed"
+    if kept is None:
+        return None
     if not previous.reply:
-        return Link(break_cause="retokenized")
-    has_prompt, has_first_tokens, _ = kept(previous)
+        return "retokenized"
     has_reasoning = "reasoning" in previous.reply or "</think>" in (previous.reply["content"] or "")
-    if not has_prompt or (has_reasoning and not has_first_tokens):
-        return Link(break_cause="reasoning_dropped")
-    return Link(break_cause="retokenized")
+    if not kept.prompt or (has_reasoning and not kept.first_tokens):
+        return "reasoning_dropped"
+    return "retokenized"

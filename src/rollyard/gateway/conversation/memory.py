@@ -8,10 +8,10 @@ from cachetools import LRUCache
 from rollyard.common import jsontext
 from rollyard.dialects.images import image_digests
 from rollyard.dialects.turns import Turn
-from rollyard.dialects.wire import MISSHAPEN
+from rollyard.dialects.wire import MISSHAPEN, matched_stop
 from rollyard.gateway.conversation import breaks
-from rollyard.gateway.conversation.past import Past, PastCall
-from rollyard.gateway.conversation.restoring import Conversation, digest, meaning_of, restore
+from rollyard.gateway.conversation.past import Past, PastCall, checksums
+from rollyard.gateway.conversation.restoring import Conversation, digest, meaning_of, restore, with_stop
 from rollyard.gateway.engines import Tokens
 from rollyard.schemas.base import JsonObject
 from rollyard.store.redis.keys import AttemptId
@@ -34,8 +34,8 @@ class Memory:
             self._cache[attempt] = past
 
 
-class Thread:
-    """One call's place in its attempt."""
+class Context:
+    """One call, among its attempt's earlier ones."""
 
     def __init__(self, request: JsonObject, past: Past) -> None:
         self.past = past
@@ -46,7 +46,7 @@ class Thread:
     def previous_ids(self) -> tuple[list[int], list[int]] | None:
         """The prompt and the reply of the call that this one only adds messages to, if there is one."""
         conversation, previous = self.conversation, self.conversation.previous
-        if not previous or not previous.added or previous.tools != conversation.tools:
+        if not previous or not previous.has_ids or previous.setup != conversation.setup:
             return None
         if conversation.first_new == len(conversation.messages):
             return None
@@ -57,14 +57,14 @@ class Thread:
         if not prompt or not self.past.calls:
             return breaks.Link()
         link = breaks.link(array("I", prompt), self.conversation, self.past)
-        if self.image_digests and link.continues and link.continues is not self.conversation.previous:
+        if self.image_digests and not (link.continues and link.continues is self.conversation.previous):
             # Different images have the same placeholders, so there only the messages can tell.
-            return breaks.Link(break_cause="history_edited")
+            return breaks.Link(break_cause="history_edited" if link.continues else link.break_cause)
         return link
 
     def to_keep(self, tokens: Tokens, choice: JsonObject, link: breaks.Link, *, with_ids: bool) -> PastCall:
         """`choice` is as the engine gave it."""
-        call = PastCall(self.conversation.history, self.conversation.opening, self.conversation.tools)
+        call = PastCall(self.conversation.history, self.conversation.opening, self.conversation.setup)
         if isinstance(self._text, str) and "text" in choice:
             whole = self._text + choice["text"]
             call.meaning, call.text_length = digest(whole), len(whole)
@@ -72,12 +72,15 @@ class Thread:
             with suppress(*MISSHAPEN):
                 reply = Turn.sampled(choice).message()
                 call.reply, call.meaning = reply, meaning_of(reply)
+                if stop := matched_stop(choice):
+                    call.stop, call.meaning_with_stop = stop, meaning_of(with_stop(reply, stop))
         if tokens.prompt and tokens.completion and not tokens.problem:
             ids = array("I", tokens.prompt + tokens.completion)
-            call.checkpoints = breaks.checkpoints(ids, len(tokens.prompt))
+            call.prompt_length, call.length = len(tokens.prompt), len(ids)
+            found = checksums(ids, call.checked_lengths)
+            call.checksums = [found[length] for length in call.checked_lengths]
             call.continues = link.continues.id if link.continues else None
             if with_ids:
-                call.prompt_length = len(tokens.prompt)
                 latest = next(reversed(self.past.calls.values()), None)
                 self.past.keep_ids(call, ids, like=link.continues or self.conversation.previous or latest)
         return call
@@ -94,7 +97,7 @@ def _conversation(request: JsonObject, past: Past) -> Conversation:
         except MISSHAPEN:
             pass  # Whether such messages will do is for the engine to say.
     text = request.get("prompt")
-    conversation = Conversation(request.get("messages", []), history=digest(text), opening=digest(text), tools="")
+    conversation = Conversation(request.get("messages", []), history=digest(text), opening=digest(text), setup="")
     latest = next(reversed(past.calls.values()), None)
     if isinstance(text, str) and latest and latest.text_length and digest(text[: latest.text_length]) == latest.meaning:
         return conversation._replace(previous=latest)

@@ -8,7 +8,11 @@ from dataclasses import dataclass, field
 
 import orjson
 
+from rollyard.common.prefixes import shared_length
 from rollyard.schemas.base import JsonObject
+
+# Enough of a reply to show whether a template has kept the reasoning that it began with.
+_FIRST_TOKENS = 4
 
 
 @dataclass(slots=True)
@@ -18,20 +22,25 @@ class PastCall:
     history: str
     """The digest of the messages that it answered."""
     opening: str
-    tools: str
+    setup: str
     reply: JsonObject | None = None
     """As it was sampled, in chat format. A text completion has none."""
     meaning: str = ""
     """The reply's digest. For a text completion, that of its prompt and reply, which are `text_length` long."""
     text_length: int = 0
+    stop: str = ""
+    """The stop string that ended the reply, which is among its tokens and not in its text."""
+    meaning_with_stop: str = ""
 
-    checkpoints: list[tuple[int, int]] = field(default_factory=list)
-    """The length and checksum of its prompt, of that and the reply's first tokens, and of all its tokens. Empty if it
-    cannot be trained on."""
+    prompt_length: int = 0
+    length: int = 0
+    """Of its prompt and reply together, in tokens; 0 if it cannot be trained on."""
+    checksums: list[int] = field(default_factory=list)
+    """Of the prefixes that `checked_lengths` names."""
     continues: str | None = None
     """The earlier call whose sequence it goes on with."""
 
-    prompt_length: int = 0
+    has_ids: bool = False
     base: str | None = None
     shared: int = 0
     added: str = ""
@@ -39,6 +48,11 @@ class PastCall:
 
     id: str = ""
     """Its entry and its choice, as text that sorts. Known once it is stored."""
+
+    @property
+    def checked_lengths(self) -> list[int]:
+        """Its prompt; that and the first tokens of its reply; and all of it."""
+        return [self.prompt_length, min(self.prompt_length + _FIRST_TOKENS, self.length), self.length]
 
 
 class Past:
@@ -73,8 +87,9 @@ class Past:
 
     def keep_ids(self, call: PastCall, ids: "array[int]", like: PastCall | None) -> None:
         """Store them in `call` as what they add to those of an earlier call."""
-        if like and like.added:
-            call.base, call.shared = like.id, _shared_length(self.ids_of(like), ids)
+        call.has_ids = True
+        if like and like.has_ids:
+            call.base, call.shared = like.id, shared_length(self.ids_of(like), ids)
         call.added = base64.b64encode(ids[call.shared :].tobytes()).decode()
 
 
@@ -88,14 +103,3 @@ def checksums(ids: "array[int]", lengths: Iterable[int]) -> dict[int, int]:
         checksum = found[length] = zlib.crc32(view[position:length], checksum)
         position = length
     return found
-
-
-def _shared_length(one: "array[int]", other: "array[int]") -> int:
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if one[low:middle] == other[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low

@@ -10,8 +10,7 @@ from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-import orjson
-
+from rollyard.common import jsontext
 from rollyard.gateway.conversation.past import PastCall
 from rollyard.schemas.base import JsonObject
 
@@ -24,7 +23,7 @@ class Conversation(NamedTuple):
     history: str
     opening: str
     """The digest of its messages up to the first of the user's."""
-    tools: str
+    setup: str
     """The digest of its tools, and of the chat template's options."""
     previous: PastCall | None = None
     """The latest call that it holds unchanged, with all that came before."""
@@ -39,6 +38,8 @@ def restore(request: JsonObject, past: Iterable[PastCall]) -> Conversation:
     by_meaning: defaultdict[str, list[PastCall]] = defaultdict(list)
     for call in past:
         by_meaning[call.meaning].append(call)
+        if call.stop:
+            by_meaning[call.meaning_with_stop].append(call)
 
     # A prefilled reply is the agent's to word.
     prefill = len(messages) - 1 if request.get("continue_final_message") else None
@@ -52,8 +53,8 @@ def restore(request: JsonObject, past: Iterable[PastCall]) -> Conversation:
         if not opening and message.get("role") == "user":
             opening = history.hexdigest()
 
-    tools = digest([request.get("tools") or None, request.get("chat_template_kwargs") or None])
-    conversation = Conversation(messages, history.hexdigest(), opening, tools)
+    setup = digest([request.get(name) or None for name in ("tools", "chat_template_kwargs", "reasoning_effort")])
+    conversation = Conversation(messages, history.hexdigest(), opening, setup)
     # From the end, since a turn can only be of a call that came before the one which answered it. Otherwise a worked
     # example would change on the day that the policy happened to say the same.
     answered_by = None
@@ -75,7 +76,7 @@ def restore(request: JsonObject, past: Iterable[PastCall]) -> Conversation:
 
 
 def digest(value: Any) -> str:
-    return blake2b(orjson.dumps(value, option=orjson.OPT_SORT_KEYS), digest_size=_DIGEST_BYTES).hexdigest()
+    return blake2b(jsontext.dumps(value), digest_size=_DIGEST_BYTES).hexdigest()
 
 
 def meaning_of(message: JsonObject) -> str:
@@ -87,6 +88,10 @@ def meaning_of(message: JsonObject) -> str:
     answer = text.rpartition("</think>")[2].strip()
     functions = [call.get("function") or {} for call in message.get("tool_calls") or ()]
     return digest([answer, [[function.get("name"), _arguments(function.get("arguments"))] for function in functions]])
+
+
+def with_stop(reply: JsonObject, stop: str) -> JsonObject:
+    return reply | {"content": (reply["content"] or "") + stop}
 
 
 def _parts(content: Any) -> list[Any]:
@@ -130,6 +135,9 @@ def _likeliest(message: JsonObject, calls: list[PastCall]) -> PastCall:
 def _as_sampled(message: JsonObject, call: PastCall) -> JsonObject:
     """It keeps the agent's ids for its tool calls, which the tools' results name."""
     sampled = dict(call.reply or message)
+    if call.stop and meaning_of(message) != call.meaning:
+        # Agents that stop at a closing tag put it back.
+        sampled = with_stop(sampled, call.stop)
     if "name" in message:
         sampled["name"] = message["name"]
     if "tool_calls" in sampled:

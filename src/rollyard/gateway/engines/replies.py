@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from rollyard.dialects.wire import MISSHAPEN, was_aborted
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.records import PolicySpan, RoutedExperts
+from rollyard.schemas.registry import MAX_VERSION
 
 Finish = Literal["stop", "length", "interrupted"]
 
@@ -111,7 +112,7 @@ def version_spans(reported: Any, length: int) -> list[PolicySpan]:
     end = 0
     try:
         for span in reported:
-            if span["start"] != end or not span["version"].isdecimal():
+            if span["start"] != end or not span["version"].isdecimal() or int(span["version"]) > MAX_VERSION:
                 return []
             end = min(span["end"], length)
             if end > span["start"]:

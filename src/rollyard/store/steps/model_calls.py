@@ -43,7 +43,7 @@ class Problem(NamedTuple):
     text: str
     faulted: bool = False
     """The model server was at fault, and not the request."""
-    policys: bool = False
+    policys_mistake: bool = False
     """The policy answered, and the engine could not use what it wrote."""
 
 
@@ -109,7 +109,7 @@ class Calls:
             trainable=trainable,
             failed=steps[0]["status"] != 200,
             faulted=problem and problem.faulted,
-            policys_mistake=problem and problem.policys,
+            policys_mistake=problem and problem.policys_mistake,
             problem=problem and problem.text,
         )
         totals = _note(
