@@ -1,6 +1,6 @@
 """Replies that hold records: compact for a client that accepts that, or else JSON, expanded a step at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Annotated
 
 from fastapi import Depends, Request, Response
@@ -15,6 +15,7 @@ Closing = Callable[[int], bytes]
 """The JSON that follows the records, given how many of them were sent."""
 
 _CHUNK_BYTES = 256 << 10
+_HEADERS = {"vary": "accept"}
 
 
 class RecordWriter:
@@ -38,10 +39,12 @@ class RecordWriter:
     def _reply(self, opening: bytes, records: list[Record], closing: Closing, *, is_page: bool) -> Response:
         has_steps = any(record.steps.entries for record in records)
         if has_steps and not self._compact:
-            return _streamed(_expanded(opening, records, closing, is_page), "application/json")
+            # Starlette makes each chunk of a plain iterator in a thread, once the client has taken the one before.
+            chunks = _chunks(_expanded(opening, records, closing, is_page))
+            return StreamingResponse(chunks, media_type="application/json", headers=_HEADERS)
         text = opening + b",".join(record.text for record in records) + closing(len(records))
         if has_steps:
-            return _streamed(compact.write_reply(text, [record.steps for record in records]), compact.MEDIA_TYPE)
+            return StreamingResponse(_compact(text, records), media_type=compact.MEDIA_TYPE, headers=_HEADERS)
         return json_reply(text)
 
 
@@ -69,16 +72,20 @@ def _expanded(opening: bytes, records: list[Record], closing: Closing, is_page: 
     yield closing(sent)
 
 
-def _streamed(parts: Iterable[bytes], media_type: str) -> Response:
-    # Starlette makes each chunk in a thread, and the next only once the client has taken it.
-    return StreamingResponse(_chunks(parts), media_type=media_type, headers={"vary": "accept"})
+async def _compact(text: bytes, records: list[Record]) -> AsyncIterator[bytes]:
+    """Async, since it only copies bytes, which costs less than going to a thread."""
+    for chunk in _chunks(compact.write_reply(text, [record.steps for record in records])):
+        yield chunk
 
 
 def _chunks(parts: Iterable[bytes]) -> Iterator[bytes]:
-    chunk = bytearray()
+    chunk = []
+    size = 0
     for part in parts:
-        chunk += part
-        if len(chunk) >= _CHUNK_BYTES:
-            yield bytes(chunk)
-            chunk.clear()
-    yield bytes(chunk)
+        chunk.append(part)
+        size += len(part)
+        if size >= _CHUNK_BYTES:
+            yield b"".join(chunk)
+            chunk = []
+            size = 0
+    yield b"".join(chunk)

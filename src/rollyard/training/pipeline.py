@@ -1,10 +1,12 @@
 """What tokens and episodes share: filter, advantages, truncate, pad."""
 
+import gc
 import math
 import statistics
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -71,6 +73,18 @@ class Row(NamedTuple):
     advantage: float
     columns: Columns
     details: Mapping[str, Any]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Opening a long rollout makes many objects and no cycles. Collecting among them took a sixth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Pipeline(ABC, Generic[BatchT]):
@@ -144,6 +158,7 @@ class Pipeline(ABC, Generic[BatchT]):
             dropped["connector"] = removed.total()
         return groups
 
+    @_collector_paused()
     def _filter(self, group: RolloutGroup, dropped: Counter[str]) -> list[_Scored]:
         usable = []
         for rollout in group.rollouts:
