@@ -8,6 +8,7 @@ import pytest
 
 from rollyard import AsyncRolloutStore, RollyardError
 from rollyard.store.redis.keys import FORMAT
+from tests.formats.long_job import digest_of_calls
 from tests.support.jobs import Driver
 from tests.support.sample_job import TASKS, everything
 
@@ -39,6 +40,13 @@ async def test_a_data_directory_reads_whole_and_its_jobs_go_on(number, tmp_path,
                 await job.finish(await job.next(stage="verifier"), {"reward": 1})
             batch = await store.take_groups(job_id, "trainer", 9, on_failure="keep")
             assert [group.task_id for group in batch.groups] == ["t0", "t2", "t3"]
+
+
+@pytest.mark.parametrize("number", range(2, FORMAT + 1))
+async def test_a_long_episode_with_an_image_reads_whole(number, tmp_path):
+    digests = json.loads((HERE / f"{number}/long/expected.json").read_text())
+    async with AsyncRolloutStore.open(shutil.copytree(HERE / f"{number}/long/data", tmp_path / "data")) as store:
+        assert {job_id: await digest_of_calls(store, job_id) for job_id in digests} == digests
 
 
 async def test_a_newer_format_is_refused(tmp_path):

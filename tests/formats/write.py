@@ -9,10 +9,11 @@ from pathlib import Path
 
 from rollyard import AsyncRolloutStore
 from rollyard.store.redis.keys import FORMAT
+from tests.formats.long_job import digest_of_calls, long_job
 from tests.support.sample_job import everything, sample_job
 
 
-async def write(target):
+async def write(target, make_job, read):
     target.mkdir()
     expected = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -20,13 +21,15 @@ async def write(target):
         for after_seconds in ("0", "1e9"):
             os.environ["ROLLYARD_ARCHIVE_AFTER_SECONDS"] = after_seconds
             async with AsyncRolloutStore.open(folder) as store:
-                job = await sample_job(store)
+                job = await make_job(store)
                 await asyncio.sleep(10)
-                expected[job.id] = await everything(store, job.id)
+                expected[job.id] = await read(store, job.id)
         for part in ("redis", "archive"):
             shutil.copytree(Path(folder, part), target / "data" / part)
     (target / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
 if __name__ == "__main__":
-    asyncio.run(write(Path(__file__).with_name(str(FORMAT))))
+    folder = Path(__file__).with_name(str(FORMAT))
+    asyncio.run(write(folder, sample_job, everything))
+    asyncio.run(write(folder / "long", long_job, digest_of_calls))

@@ -98,7 +98,7 @@ async def test_a_job_says_when_redis_has_no_room_for_its_tasks(own, store):
 
 def test_data_of_a_newer_format_is_refused(tmp_path):
     with RedisProcess(tmp_path) as redis:
-        redis.client.set("rollyard:format", 2)
+        redis.client.set("rollyard:format", 99)
         env = ServerProcess(redis.url, None).env
         ended = subprocess.run([sys.executable, "-m", "rollyard.server"], env=env, capture_output=True, text=True)
     assert ended.returncode == 2

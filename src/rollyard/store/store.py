@@ -1,6 +1,7 @@
 """The store's parts on one connection, and the work that it does in the background."""
 
 import asyncio
+from contextlib import suppress
 
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.registry import Model
@@ -13,7 +14,7 @@ from rollyard.store.models.weights import Updates
 from rollyard.store.reading.queries import Queries
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
-from rollyard.store.redis.link import Link
+from rollyard.store.redis.link import Link, RedisFullError
 from rollyard.store.redis.wakes import Wakes
 from rollyard.store.servers.replicas import Replicas
 from rollyard.store.steps.model_calls import Calls
@@ -53,10 +54,13 @@ class Store:
         version = str((await self.link.call("INFO", "server"))["redis_version"])
         if int(version.partition(".")[0]) < 7:
             raise RollyardError(f"Redis {version} is too old: Rollyard needs Redis 7.0 or Valkey 8")
-        if (found := await self.link.call("GET", keys.FORMAT_KEY)) is None:
-            await self.link.call("SETNX", keys.FORMAT_KEY, keys.FORMAT)
-        else:
-            keys.check_format(found)
+        found = await self.link.call("GET", keys.FORMAT_KEY) or b"0"
+        keys.check_format(found)
+        if int(found) < keys.FORMAT:
+            # From now on an older server, which could not read all that we write, refuses to start.
+            # A full Redis must not keep us from starting, since it is through us that jobs are deleted.
+            with suppress(RedisFullError):
+                await self.link.call("SET", keys.FORMAT_KEY, keys.FORMAT)
         await self.registry.seed(models)
         await self.replicas.sync()
 

@@ -12,9 +12,10 @@ from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import ROLLOUT_ID
 
-FORMAT = 1
+FORMAT = 2
+"""2 adds steps that hold an image once, and archive files with compact steps. Data of 1 is read as it is."""
 FORMAT_KEY = "rollyard:format"
-PREFIX = f"rollyard:{FORMAT}"
+PREFIX = "rollyard:1"
 WAKE_CHANNEL = f"{PREFIX}:wake"
 JOB_INDEX = f"{PREFIX}:jobs"
 ACTIVE_JOBS = f"{PREFIX}:active"
