@@ -30,7 +30,7 @@ _GRADE = {
     "metrics",
 }
 _MAX_TOKEN_ID = 2**31 - 1
-_TOKEN_BYTES = 100
+_TOKEN_BYTES = 200
 
 
 def write_lance(rollouts: Iterable[Rollout], folder: Path) -> Written:

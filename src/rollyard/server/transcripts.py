@@ -9,7 +9,7 @@ from rollyard.schemas.compact import attach, numbers_of
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.records import AttemptRecord, ModelCall, Rollout
 from rollyard.schemas.transcript import CallOutline, Dialogue, Sample, TokenRun, Transcript, TranscriptQuery, Turn
-from rollyard.sequences import to_sequences
+from rollyard.sequences import merge_calls
 from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.reading.reader import Reader
 from rollyard.store.reading.records import attempt_record
@@ -35,10 +35,18 @@ async def read_transcript(reader: Reader, job: StoredJob, number: int, query: Tr
         transcript = Transcript(
             rollout=rollout, attempts=attempts, attempt=shown, group=group, **_readings(whole, query.tokens)
         )
-        return transcript.model_dump_json().encode()
+        return _as_json(transcript)
 
     # A long conversation takes a while, which heartbeats and model calls must not wait for.
     return await asyncio.to_thread(arrange)
+
+
+def _as_json(transcript: Transcript) -> bytes:
+    """A run of tokens at a time, since the event loop cannot run during any one call of pydantic's."""
+    sequences = (",".join(run.model_dump_json() for run in runs) for runs in transcript.sequences)
+    listed = ",".join(f"[{runs}]" for runs in sequences)
+    others = transcript.model_dump_json(exclude={"sequences"}).removesuffix("}")
+    return f'{others},"sequences":[{listed}]}}'.encode()
 
 
 def _readings(rollout: Rollout, tokens: bool) -> JsonObject:
@@ -75,16 +83,15 @@ def _outline(call: ModelCall, in_a_conversation: bool) -> CallOutline:
 
 def _token_runs(rollout: Rollout) -> list[list[TokenRun]]:
     sequences = []
-    for sequence in to_sequences(rollout):
+    for outline, token_ids, logprobs_by_call in merge_calls(rollout):
         runs = []
         position = 0
-        for span in sequence.calls:
+        for span, sampled in zip(outline.calls, logprobs_by_call, strict=True):
             if span.start > position:
-                runs.append(TokenRun(token_ids=sequence.token_ids[position : span.start]))
-            ids = sequence.token_ids[span.start : span.end]
-            logprobs = sequence.logprobs[span.start : span.end]
+                runs.append(TokenRun(token_ids=list(token_ids[position : span.start])))
+            ids = list(token_ids[span.start : span.end])
             texts = cast(ModelCall, rollout.steps[span.step]).completion_token_texts
-            runs.append(TokenRun(step=span.step, token_ids=ids, texts=texts, logprobs=logprobs))
+            runs.append(TokenRun(step=span.step, token_ids=ids, texts=texts, logprobs=list(sampled)))
             position = span.end
         sequences.append(runs)
     return sequences
