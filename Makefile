@@ -35,7 +35,7 @@ demo: .venv/base
 test: .venv/dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m 'not e2e and not heavy'
 
-# The tests that need torch, a downloaded model, helm, or minutes of CPU.
+# The tests that need torch, a downloaded model, helm, or a long time.
 test-heavy: .venv/heavy
 	$(BIN)/pytest -m 'heavy and not e2e$(LESS)'
 

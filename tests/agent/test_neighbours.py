@@ -53,6 +53,7 @@ async def test_errors_and_a_blocked_loop_are_charged_to_their_own_sessions(run_j
     assert [(rollout.reward, rollout.attempt) for rollout in (impatient, one, other)] == [(1, 2), (1, 1), (1, 1)]
 
 
+@pytest.mark.heavy
 async def test_a_loop_blocked_for_good_is_left_behind(run_job):
     config = {"timeoutSeconds": 2, "maxLostAttempts": 1}
     blocker, *others = await run_job(MISBEHAVES, [{"how": "block", "seconds": 600}, {}, {}], config)

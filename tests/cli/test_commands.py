@@ -59,6 +59,7 @@ def test_the_starter_environment_runs_without_a_warning(shell):
     assert all(record["steps"][0]["trainable"] for record in records)
 
 
+@pytest.mark.heavy
 def test_ctrl_c_stops_the_agent_and_resume_redoes_no_finished_rollout(shell):
     script = """
         echo "$ROLLYARD_INPUT" >> ran
@@ -100,6 +101,7 @@ def test_resume_finishes_an_upload_and_rows_arrive_unchanged(shell):
     assert [record["input"] for record in shell.records("out.jsonl")] == shell.records("seen") == rows
 
 
+@pytest.mark.heavy
 def test_a_job_from_submit_to_delete_on_a_running_server(shell):
     shell.env["ROLLYARD_ADMIN_KEY"] = "a-key-for-this-test"
     server = shell.start("serve", "--port", "0", "--data-dir", "data", "--json")

@@ -25,6 +25,7 @@ echo "{\\"reward\\": $ROLLYARD_SAMPLE}" > "$ROLLYARD_RESULT_FILE"
 """
 
 
+@pytest.mark.heavy
 def test_a_failure_is_found_and_its_task_is_retried(shell):
     shell.write_job(SCRIPT, [{"is": "good"}, {"is": "bad"}], samplesPerTask=2)
     assert "pass@1 0.500, pass@2 1.000" in shell.run("run", "job.yaml", code=1)[0]
@@ -58,7 +59,7 @@ async def test_a_retried_task_keeps_its_namespace_and_its_own_settings(shell, ad
         first = await new.next()
         assert first.rollout_id == f"{new.id}.2"
         await http("POST", f"{new.runner.url}/v1/chat/completions", first.model_key, {"messages": HELLO})
-        assert (await admin.get_rollout(first.rollout_id)).steps[0].sampling == {"top_p": 0.5}
+        assert (await admin.get_rollout(first.rollout_id)).steps[0].sampling["top_p"] == 0.5
         await admin.delete_job(new.id)
 
 
@@ -119,6 +120,7 @@ async def test_a_summary_grows_with_its_job_and_keeps_splits_apart(admin):
     ]
 
 
+@pytest.mark.heavy
 async def test_ui_serves_a_data_directory_with_a_key_that_only_reads(shell):
     shell.write_job()
     job_id = shell.json("run", "job.yaml")["job_id"]

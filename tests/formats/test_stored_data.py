@@ -35,9 +35,12 @@ async def test_a_data_directory_reads_whole_and_its_jobs_go_on(number, tmp_path,
             assert (await store.add_tasks(job_id, TASKS))[1].rollout_ids == [f"{job_id}.2", f"{job_id}.3"]
 
             job = Driver(store, await store.get_job(job_id))
-            for lease in [*await job.runner.live_leases(), await job.next()]:
-                await job.finish(lease)
-                await job.finish(await job.next(stage="verifier"), {"reward": 1})
+            # It may be lost and run again, since it was live while no server was.
+            (live,) = await job.runner.live_leases()
+            await job.finish(live)
+            while (await job.status()).counts.queued:
+                await job.finish(await job.next(), {"reward": 1})
+            assert [rollout.reward for rollout in await job.rollouts()][-2:] == [1, 1]
             batch = await store.take_groups(job_id, "trainer", 9, on_failure="keep")
             assert [group.task_id for group in batch.groups] == ["t0", "t2", "t3"]
 

@@ -133,6 +133,7 @@ async def test_after_a_failed_update_calls_are_untrainable_until_a_commit(admin,
     assert await versions(job) == [(0, False), (1, True)]
 
 
+@pytest.mark.heavy
 async def test_a_dead_trainers_hold_lapses_and_a_live_ones_does_not(shared_redis, model, tmp_path):
     with ServerProcess(shared_redis.url, tmp_path / "log", lease_seconds=2) as server:
         async with AsyncRolloutStore.connect(server.url, key=ADMIN_KEY) as store:

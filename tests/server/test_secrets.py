@@ -41,6 +41,7 @@ async def read_only(server, *words):
     return (await process.communicate())[0].decode(), process.returncode
 
 
+@pytest.mark.heavy
 async def test_a_run_shows_no_key_to_whoever_reads_it(model, tmp_path, monkeypatch, capfd):
     secrets = {"ADMIN_KEY": ADMIN_KEY, "READ_KEY": READ_KEY, "REDIS_PASSWORD": PASSWORD}
     for name, value in secrets.items():

@@ -119,6 +119,7 @@ def test_a_segment_of_long_episodes_ends_early_and_between_groups():
 
 
 @pytest.mark.parametrize("crash", ["before the commit", "during the eviction"])
+@pytest.mark.heavy
 async def test_a_crash_mid_move_loses_and_doubles_nothing(serving, redis, tmp_path, crash):
     async with serving(archive_url="") as store:
         job = await sample_job(store)
@@ -137,6 +138,7 @@ async def test_a_crash_mid_move_loses_and_doubles_nothing(serving, redis, tmp_pa
     assert pq.read_table(tmp_path / "archive" / job.id).num_rows == 6
 
 
+@pytest.mark.heavy
 async def test_a_full_redis_says_why_and_the_archive_frees_it(serving, redis, tmp_path):
     async def message():
         return (await job.status()).message or ""
@@ -193,8 +195,8 @@ async def test_retention_deletes_an_ended_job_and_a_lost_file_is_named(serving, 
             with pytest.raises(RollyardError, match=f"{Path(path).name} is missing or damaged"):
                 await job.rollouts()
         table = pq.read_table(tmp_path / "aside")
-        pq.write_table(table.replace_schema_metadata({keys.FORMAT_KEY: "2"}), path)
-        with pytest.raises(RollyardError, match=r"format 2.*upgrade"):
+        pq.write_table(table.replace_schema_metadata({keys.FORMAT_KEY: "99"}), path)
+        with pytest.raises(RollyardError, match=r"format 99.*upgrade"):
             await job.rollouts()
         await store.close_job(job.id)
         await until(lambda: not redis.client.keys(f"*{job.id}*"))

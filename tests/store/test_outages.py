@@ -102,7 +102,7 @@ def test_data_of_a_newer_format_is_refused(tmp_path):
         env = ServerProcess(redis.url, None).env
         ended = subprocess.run([sys.executable, "-m", "rollyard.server"], env=env, capture_output=True, text=True)
     assert ended.returncode == 2
-    assert "format 2" in ended.stderr
+    assert "format 99" in ended.stderr
     assert "Traceback" not in ended.stderr
 
 

@@ -116,6 +116,7 @@ def test_printing_and_forking_harm_nothing_else(shell, isolation):
     assert not any(map(is_alive, pids_in(shell.folder / "pids", 50)))
 
 
+@pytest.mark.heavy
 def test_a_session_past_a_limit_fails_with_the_cause(shell):
     write_agent(shell, PAST_LIMITS, [*CAUSES, "0.5"], "Session")
     shell.run("run", "job.yaml", "--out", "out.jsonl", code=1)
