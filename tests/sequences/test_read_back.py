@@ -48,7 +48,10 @@ async def test_random_conversations_read_back_exactly_and_mask_rightly(admin, se
     await job.finish(lease, {"reward": 1})
 
     [rollout] = await job.rollouts()
+    unopened = to_sequences(rollout)
+    assert "steps" not in vars(rollout)
     assert len(rollout.steps) == len(calls)
+    assert to_sequences(rollout) == unopened
     assert {step.response["id"]: (step.request, step.response) for step in rollout.steps} == exchanges
     for step in rollout.steps:
         call = calls[int(step.response["id"].removeprefix("call"))]

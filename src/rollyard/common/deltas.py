@@ -14,7 +14,7 @@ import struct
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from hashlib import blake2b
 from io import BytesIO
@@ -25,11 +25,12 @@ import zstandard
 
 from rollyard.common import jsontext
 from rollyard.common.pieces import HASH_BYTES as HASH_BYTES
-from rollyard.common.pieces import read_piece, write_piece
+from rollyard.common.pieces import read_pieces, write_piece
 
 _BLOCK_BYTES = 512
 # These forms are type codes of `struct` and `array`.
 _NUMBER_FORMS = {int: "I", float: "d"}
+_NUMBER_BYTES = {"I": 4, "d": 8}
 _HEADER_LENGTH = struct.Struct("<I")
 _COMPRESSOR = zstandard.ZstdCompressor(level=1)
 
@@ -80,7 +81,9 @@ class Run:
         return _join(self.form, self.pieces)
 
     def numbers(self) -> "Numbers | None":
-        return Numbers(self.form, self.pieces) if self.form in _NUMBER_FORMS.values() else None
+        if self.form not in _NUMBER_BYTES:
+            return None
+        return Numbers(self.form, self.pieces, self.base.pieces if self.base else None, self.shared)
 
     def items(self, start: int) -> list[Any]:
         """The items from `start` on, of a run of the form `items`."""
@@ -130,6 +133,13 @@ class CompactSteps:
 
     def unpack(self) -> Iterator[PackedStep]:
         """Takes time and memory for each distinct piece, and expands no step."""
+        return (PackedStep(jsontext.dumps(outline), runs) for outline, runs in self.outlines())
+
+    def outlines(self, only: Container[str] | None = None) -> Iterator[tuple[JsonObject, dict[Path, Run]]]:
+        """Each step with null in place of its runs, and those runs.
+
+        With `only`, the runs of other fields are passed over. Raises KeyError if a run begins with one of those.
+        """
         decompressor = zstandard.ZstdDecompressor()
         prefixes = _Prefixes()
         parts: dict[str, bytes] = {}
@@ -137,35 +147,36 @@ class CompactSteps:
         for position, compressed in enumerate(self.entries):
             entry = BytesIO(decompressor.decompress(compressed))
             [header_length] = _HEADER_LENGTH.unpack(entry.read(_HEADER_LENGTH.size))
-            outlines, runs = jsontext.loads_stored(entry.read(header_length))
+            outlines, described = jsontext.loads_stored(entry.read(header_length))
             if reason := self.untrainable.get(position):
                 for outline in outlines:
                     outline |= {"trainable": False, "untrainable_reason": outline["untrainable_reason"] or reason}
-            steps = [PackedStep(jsontext.dumps(outline), {}) for outline in outlines]
-            for index, path_list, form, base_hex, layouts in runs:
-                path = tuple(path_list)
-                base_name = bytes.fromhex(base_hex)
-                base, shared = prefixes.find(base_name, path)
-                added = [read_piece(layout, entry, parts) for layout in layouts]
-                pieces = base.pieces[:shared] + added if base else added
-                run = Run(steps_before + index, path, form, pieces, base, shared)
+            runs: list[dict[Path, Run]] = [{} for _ in outlines]
+            for index, path_list, form, base_hex, layouts in described:
+                added = read_pieces(layouts, entry, parts)
+                if only is not None and path_list[0] not in only:
+                    continue
+                path, base_name = tuple(path_list), bytes.fromhex(base_hex)
+                base, shared = prefixes.find(base_name, path) if base_name else (None, 0)
+                pieces = base.pieces[:shared] if base else []
+                pieces += added
+                runs[index][path] = run = Run(steps_before + index, path, form, pieces, base, shared)
                 prefixes.add(run, base_name)
-                steps[index].runs[path] = run
-            steps_before += len(steps)
-            yield from steps
+            steps_before += len(outlines)
+            yield from zip(outlines, runs, strict=True)
 
 
 class _Prefixes:
     """Finds a prefix by its name. Most runs are no other's base, so one is hashed only when a search reaches it."""
 
     def __init__(self) -> None:
-        self._named: dict[bytes, tuple[Run | None, int]] = {b"": (None, 0)}
+        self._named: dict[bytes, tuple[Run, int]] = {}
         self._unhashed: defaultdict[Path, list[tuple[Run, bytes]]] = defaultdict(list)
 
     def add(self, run: Run, base_name: bytes) -> None:
         self._unhashed[run.path].append((run, base_name))
 
-    def find(self, name: bytes, likely_path: Path) -> tuple[Run | None, int]:
+    def find(self, name: bytes, likely_path: Path) -> tuple[Run, int]:
         """A run, and how many of its pieces the prefix has."""
         if name not in self._named:
             self._hash(likely_path)
@@ -183,10 +194,15 @@ class _Prefixes:
 class Numbers:
     """A run of token ids or logprobs. A slice reads only its own blocks, and makes no object for each number."""
 
-    def __init__(self, form: str, blocks: list[bytes]) -> None:
+    __slots__ = ("_base", "_blocks", "_form", "_length", "_per_block", "_shared")
+
+    def __init__(self, form: str, blocks: list[bytes], base: list[bytes] | None = None, shared: int = 0) -> None:
+        """Its first `shared` blocks are known to be those of `base`."""
+        self._base = base
+        self._shared = shared
         self._form = form
         self._blocks = blocks
-        size = struct.calcsize(form)
+        size = _NUMBER_BYTES[form]
         self._per_block = _BLOCK_BYTES // size
         self._length = (len(blocks) - 1) * self._per_block + len(blocks[-1]) // size
 
@@ -197,13 +213,17 @@ class Numbers:
         start, stop, _ = part.indices(self._length)
         first_block, skipped = divmod(start, self._per_block)
         numbers = array(self._form, b"".join(self._blocks[first_block : math.ceil(stop / self._per_block)]))
+        del numbers[skipped + stop - start :], numbers[:skipped]
         if sys.byteorder == "big":
             numbers.byteswap()
-        return numbers[skipped : skipped + stop - start]
+        return numbers
 
     def same_start(self, earlier: "Numbers") -> int | None:
         """How many numbers `earlier` has before its last block, if this begins with them. None if it does not."""
         count = len(earlier._blocks) - 1
+        # Slicing both lists would touch every block, and be most of the cost of merging a long episode.
+        if self._base is earlier._blocks and self._shared >= count:
+            return count * self._per_block
         return count * self._per_block if self._blocks[:count] == earlier._blocks[:count] else None
 
 

@@ -34,10 +34,12 @@ def write_piece(piece: bytes, stored: set[bytes], new_bytes: list[bytes], new_ha
     return layout
 
 
-def read_piece(layout: Layout, entry: BytesIO, earlier_parts: dict[str, bytes]) -> bytes:
+def read_pieces(layouts: list[Layout], entry: BytesIO, earlier_parts: dict[str, bytes]) -> list[bytes]:
     """Adds the parts that it reads from `entry` to `earlier_parts`."""
-    if isinstance(layout, int):
-        return entry.read(layout)
+    return [entry.read(each) if isinstance(each, int) else _read_parts(each, entry, earlier_parts) for each in layouts]
+
+
+def _read_parts(layout: list[int | str], entry: BytesIO, earlier_parts: dict[str, bytes]) -> bytes:
     parts = []
     for name_or_length in layout:
         if isinstance(name_or_length, str):

@@ -63,6 +63,12 @@ def attach(record: Rollout | AttemptRecord, steps: CompactSteps) -> None:
     defer(record, names, _StoredAttempt(steps))
 
 
+def unopened_steps(record: Rollout | AttemptRecord) -> CompactSteps | None:
+    """The stored form of the record's steps, as long as nothing has looked at them, and so might have changed them."""
+    source = source_of(record, "steps")
+    return source.steps if isinstance(source, _StoredAttempt) else None
+
+
 def packed(call: ModelCall, name: str) -> PackedStep | None:
     """The call's stored form, as long as that is sure to hold the value of the field `name`."""
     source = source_of(call, name)

@@ -1,19 +1,19 @@
 """Model calls merged into sequences to train on. Pure."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from rollyard.common.deltas import Numbers
 from rollyard.schemas.base import Reply
-from rollyard.schemas.compact import numbers_of
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import BreakCause, LogprobsKind, ModelCall, Rollout, RoutedExperts
 from rollyard.schemas.records import PolicySpan as PolicySpan
+from rollyard.sequences.calls import TrainableCall, trainable_calls
 from rollyard.sequences.experts import join_experts
-from rollyard.sequences.images import digests_of, urls_of
+from rollyard.sequences.images import urls_of
 
 
 class CallSpan(Reply):
@@ -79,7 +79,7 @@ class _Chain:
     """These two of its last call."""
     logprobs: list[Sequence[float]] = field(default_factory=list)
     image_digests: list[str] = field(default_factory=list)
-    calls: list[ModelCall] = field(default_factory=list)
+    calls: list[TrainableCall] = field(default_factory=list)
     call_spans: list[CallSpan] = field(default_factory=list)
     policy_spans: list[PolicySpan] = field(default_factory=list)
 
@@ -101,7 +101,7 @@ class _Chain:
         if checked is None:
             return False
         ours = self.token_ids(checked)
-        theirs = prompt[checked : self.length]
+        theirs = prompt[checked : checked + len(ours)]
         # An array never equals a list.
         return ours == theirs if type(ours) is type(theirs) else list(ours) == list(theirs)
 
@@ -142,41 +142,42 @@ def _with_lists(merged: Merged) -> TokenSequence:
 
 def _chains(rollout: Rollout) -> list[_Chain]:
     chains: list[_Chain] = []
-    for index, step in enumerate(rollout.steps):
-        if not isinstance(step, ModelCall) or not step.trainable:
-            continue
-        prompt = numbers_of(step, "prompt_token_ids")
-        completion = numbers_of(step, "completion_token_ids")
-        logprobs = numbers_of(step, "logprobs") or []
+    for call in trainable_calls(rollout):
+        prompt = call.prompt
+        completion = None if call.completion is None else call.completion[:]
+        logprobs = [] if call.logprobs is None else call.logprobs[:]
         has_gaps = isinstance(logprobs, list) and None in logprobs
         if not prompt or completion is None or len(completion) != len(logprobs) or has_gaps:
-            raise _unusable(rollout, index, "lacks token ids or a logprob for each sampled token")
+            raise _unusable(rollout, call.step, "lacks token ids or a logprob for each sampled token")
         if not completion:
             continue
-        versions = step.policy_versions or [PolicySpan(start=0, end=len(completion), version=step.policy_version)]
-        if not _cover(versions, len(completion)):
-            raise _unusable(rollout, index, "its `policy_versions` do not cover each sampled token once")
-        digests = digests_of(step)
+        if call.policy_versions and not _cover(call.policy_versions, len(completion)):
+            raise _unusable(rollout, call.step, "its `policy_versions` do not cover each sampled token once")
 
-        chain = _chain_for(step, prompt, digests, chains)
+        chain = _chain_for(call, prompt, chains)
         chain.prompt = prompt
-        chain.completion = completion[:]
-        chain.logprobs.append(logprobs[:])
-        chain.image_digests = digests
-        chain.calls.append(step)
-        chain.call_spans.append(CallSpan(step=index, start=len(prompt), end=chain.length, images=len(digests)))
-        chain.policy_spans += [
-            PolicySpan(start=len(prompt) + span.start, end=len(prompt) + span.end, version=span.version)
-            for span in versions
-            if span.end > span.start
-        ]
+        chain.completion = completion
+        chain.logprobs.append(logprobs)
+        chain.image_digests = call.image_digests
+        chain.calls.append(call)
+        start = len(prompt)
+        end = start + len(completion)
+        chain.call_spans.append(CallSpan(step=call.step, start=start, end=end, images=len(call.image_digests)))
+        chain.policy_spans += _policy_spans(call, start, end)
     return chains
 
 
-def _chain_for(call: ModelCall, prompt: Numbers | list[int], digests: list[str], chains: list[_Chain]) -> _Chain:
+def _policy_spans(call: TrainableCall, start: int, end: int) -> list[PolicySpan]:
+    if not call.policy_versions:
+        return [PolicySpan(start=start, end=end, version=call.policy_version)]
+    spans = [span for span in call.policy_versions if span.end > span.start]
+    return [PolicySpan(start=start + span.start, end=start + span.end, version=span.version) for span in spans]
+
+
+def _chain_for(call: TrainableCall, prompt: Numbers | list[int], chains: list[_Chain]) -> _Chain:
     """The chain that the call continues, or a new one, which is added to `chains`."""
     same_tokens = [chain for chain in chains if chain.tokens_lead_to(prompt)]
-    matches = [chain for chain in same_tokens if chain.images_lead_to(digests)]
+    matches = [chain for chain in same_tokens if chain.images_lead_to(call.image_digests)]
     if matches:
         # The longest, since a shorter match stays open to every prompt that this one would have been.
         return max(matches, key=lambda match: match.length)
@@ -199,12 +200,15 @@ def _cover(spans: list[PolicySpan], length: int) -> bool:
 
 def _merged(rollout: Rollout, index: int, chain: _Chain) -> Merged:
     last_step = chain.call_spans[-1].step
-    images = urls_of(chain.calls[-1]) if chain.image_digests else []
+    images = urls_of(_model_calls(rollout, [last_step])[0]) if chain.image_digests else []
     if len(images) != len(chain.image_digests):
         raise _unusable(rollout, last_step, "its request lacks the images that its `image_digests` name")
-    earlier_calls = [step for step in rollout.steps[:last_step] if isinstance(step, ModelCall)]
     kinds = {call.logprobs_kind for call in chain.calls}
     token_ids = chain.token_ids()
+    routed_experts = None
+    if any(call.has_experts for call in chain.calls):
+        own = _model_calls(rollout, (call.step for call in chain.calls))
+        routed_experts = join_experts(token_ids, chain.image_digests, own, _model_calls(rollout, range(last_step)))
     outline = TokenSequence(
         rollout_id=rollout.id,
         task_id=rollout.task_id,
@@ -222,9 +226,13 @@ def _merged(rollout: Rollout, index: int, chain: _Chain) -> Merged:
         logprobs=[],
         logprobs_kind=kinds.pop() if len(kinds) == 1 else None,
         images=images,
-        routed_experts=join_experts(token_ids, chain.image_digests, chain.calls, earlier_calls),
+        routed_experts=routed_experts,
     )
     return Merged(outline, token_ids, chain.logprobs)
+
+
+def _model_calls(rollout: Rollout, positions: Iterable[int]) -> list[ModelCall]:
+    return [step for position in positions if isinstance(step := rollout.steps[position], ModelCall)]
 
 
 def _unusable(rollout: Rollout, step: int, problem: str) -> RollyardError:
