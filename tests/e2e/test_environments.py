@@ -48,7 +48,7 @@ def coding(release):
     def follow(plan, **tasks):
         job = example("coding/job.yaml")
         job["metadata"]["name"] += f"-{plan}"
-        job["spec"]["model"] = {"name": "coder", "sampling": {"seed": plan}}
+        job["spec"]["model"] = {"name": "coder", "sampling": {"top_k": plan}}
         job["spec"]["tasks"] |= tasks
         return [(each, release.store.get_artifact(each.id, "patch.diff").decode()) for each in run(release, job)]
 

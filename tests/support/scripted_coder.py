@@ -1,4 +1,4 @@
-"""A scripted model for examples/coding. The request's seed picks what it does. In a pod, it runs as a program."""
+"""A scripted model for examples/coding. The request's top_k picks what it does. In a pod, it runs as a program."""
 
 import asyncio
 
@@ -30,7 +30,7 @@ def coder_engine(result_file):
     async def generate(prompt, sampling):
         issue, *replies = tokenizer.decode(prompt).split("<tool_response>")
         [module] = [module for module in FIXES if module in issue.lower()]
-        left = commands(sampling.seed, module, result_file)[len(replies) :]
+        left = commands(sampling.top_k, module, result_file)[len(replies) :]
         text = write_call("shell", {"command": left[0]}) if left else "Done."
         return Completion([Token(token_id, -1.0) for token_id in [*tokenizer.encode(text), END_OF_TURN]], text, "stop")
 
