@@ -36,6 +36,8 @@ def test_suspend_parallelism_and_ttl(release):
     for pod in running:
         finish(release, pod)
     assert release.wait("paced", progress="2/3")["counts"]["queued"] == 1
+    # Or one that has ended, and is not yet shown so, could be taken for the next.
+    release.no_pods("paced")
     release.patch("paced", suspend=False)
     finish(release, *release.running_pods("paced", 1))
     release.wait("paced", phase="Complete")
