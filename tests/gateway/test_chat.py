@@ -3,7 +3,7 @@ import pytest
 from aiohttp import web
 
 from rollyard import RollyardError
-from rollyard.gateway.sampling import NEUTRAL
+from rollyard.common.sampling import NEUTRAL
 from tests.support.jobs import Driver
 from tests.support.upstream import HELLO, start, vllm_reply
 

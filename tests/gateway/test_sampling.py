@@ -4,7 +4,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from rollyard.gateway.sampling import NEUTRAL
+from rollyard.common.sampling import NEUTRAL
 from tests.support.jobs import Driver
 from tests.support.upstream import HELLO, sdk, start, vllm_reply
 

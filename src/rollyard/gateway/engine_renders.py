@@ -5,7 +5,6 @@ import functools
 
 from rollyard.common import jsontext
 from rollyard.dialects.wire import MISSHAPEN
-from rollyard.gateway.conversation.breaks import Link
 from rollyard.gateway.conversation.memory import Context
 from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, parse_reply, without_key
 from rollyard.gateway.engines import ENGINES, Refused
@@ -63,9 +62,8 @@ async def _read(
 
     choices: list[Choice] = []
     for tokens in found:
-        # Only one choice can go on with a sequence.
         is_sibling = any(choice.tokens.prompt == tokens.prompt for choice in choices)
-        link = Link(None, "resampled", choices[0].link.covered) if is_sibling else context.link(tokens.prompt)
+        link = choices[0].link.for_another_choice() if is_sibling else context.link(tokens.prompt)
         if tokens.routed_experts:
             tokens = tokens._replace(routed_experts=experts.since(tokens.routed_experts, link.covered))
         choices.append(Choice(tokens, link))

@@ -8,7 +8,6 @@ from rollyard.dialects import Dialect
 from rollyard.dialects.images import media_problem
 from rollyard.dialects.wire import MISSHAPEN, was_aborted
 from rollyard.gateway import engine_renders, engines, metrics, sampling, token_in
-from rollyard.gateway.conversation import memory
 from rollyard.gateway.conversation.memory import Context, Memory
 from rollyard.gateway.conversation.past import Past
 from rollyard.gateway.endpoint import Answer, ModelFailure, parse_reply
@@ -150,7 +149,7 @@ def _answered(ask: Ask, model: Model, context: Context, sampled: Sampled) -> Out
             context.to_keep(choice.tokens, given, choice.link, with_ids=bool(model.tokenizer))
             for choice, given in zip(sampled.choices, choices, strict=True)
         ]
-        outcome.to_keep = memory.encode(kept)
+        outcome.to_keep = jsontext.dumps(kept)
     return outcome
 
 

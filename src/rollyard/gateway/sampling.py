@@ -2,20 +2,11 @@
 
 from hashlib import blake2b
 
+from rollyard.common.sampling import NEUTRAL
 from rollyard.schemas.base import JsonObject
 
-# An engine fills in what it is not sent from the model's generation_config.json, which no record would show.
-NEUTRAL: JsonObject = {
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": -1,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-}
 TOKEN_LIMITS = ("max_completion_tokens", "max_tokens")
-# Beside those, what changes the tokens that can be sampled.
+# Beside the neutral ones, what changes the tokens that can be sampled.
 _OTHER_SETTINGS = (
     *TOKEN_LIMITS,
     "min_tokens",

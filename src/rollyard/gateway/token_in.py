@@ -114,9 +114,8 @@ class TokenIn:
 
     async def generate(self, context: Context) -> Sampled:
         prompt = await self._prompt(context)
-        # Only one choice can go on with a sequence.
         first = context.link(prompt)
-        links = [first] + [Link(None, "resampled", first.covered)] * (self._count - 1)
+        links = [first] + [first.for_another_choice()] * (self._count - 1)
         tasks = [asyncio.create_task(self._sample(prompt, link, index)) for index, link in enumerate(links)]
         try:
             replies = await asyncio.gather(*tasks)

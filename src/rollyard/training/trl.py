@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 from rollyard.client.blocking import RolloutStore
+from rollyard.common.sampling import NEUTRAL
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import Rollout
 from rollyard.sequences import TokenSequence, to_sequences
@@ -14,16 +15,6 @@ __all__ = ["GRPORollouts"]
 
 _log = logging.getLogger(__name__)
 _MAX_EMPTY_BATCHES = 5
-# The value that turns each setting off in an engine.
-_NEUTRAL_SAMPLING = {
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": -1,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "frequency_penalty": 0.0,
-    "presence_penalty": 0.0,
-}
 
 
 class _Row(NamedTuple):
@@ -212,11 +203,11 @@ def _sampling(config: Any) -> dict[str, Any]:
     """The loss assumes the trainer's settings, so even a neutral one overrides the job's and the agent's."""
     overrides = config.generation_kwargs or {}
     sampling = {}
-    for name, neutral in _NEUTRAL_SAMPLING.items():
+    for name, neutral in NEUTRAL.items():
         value = overrides.get(name, getattr(config, name, None))
         sampling[name] = neutral if value is None else value
     if sampling["top_k"] == 0:  # That is off in TRL, but SGLang refuses it.
-        sampling["top_k"] = _NEUTRAL_SAMPLING["top_k"]
+        sampling["top_k"] = NEUTRAL["top_k"]
     return sampling
 
 

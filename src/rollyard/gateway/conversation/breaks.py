@@ -14,6 +14,10 @@ class Link(NamedTuple):
     covered: int = 0
     """How many of the prompt's first tokens the engine has read in earlier calls."""
 
+    def for_another_choice(self) -> "Link":
+        """Only one choice of a call can go on with a sequence."""
+        return Link(None, "resampled", self.covered)
+
 
 class _Kept(NamedTuple):
     """What a new prompt begins with, of an earlier call's tokens."""

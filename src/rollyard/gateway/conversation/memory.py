@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from cachetools import LRUCache
 
-from rollyard.common import jsontext
 from rollyard.dialects.images import image_digests
 from rollyard.dialects.turns import Turn
 from rollyard.dialects.wire import MISSHAPEN, matched_stop
@@ -81,13 +80,8 @@ class Context:
             call.checksums = [found[length] for length in call.checked_lengths]
             call.continues = link.continues.id if link.continues else None
             if with_ids:
-                latest = next(reversed(self.past.calls.values()), None)
-                self.past.keep_ids(call, ids, like=link.continues or self.conversation.previous or latest)
+                self.past.keep_ids(call, ids, like=link.continues or self.conversation.previous or self.past.latest)
         return call
-
-
-def encode(calls: list[PastCall]) -> bytes:
-    return jsontext.dumps(calls)
 
 
 def _conversation(request: JsonObject, past: Past) -> Conversation:
@@ -98,7 +92,7 @@ def _conversation(request: JsonObject, past: Past) -> Conversation:
             pass  # Whether such messages will do is for the engine to say.
     text = request.get("prompt")
     conversation = Conversation(request.get("messages", []), history=digest(text), opening=digest(text), setup="")
-    latest = next(reversed(past.calls.values()), None)
+    latest = past.latest
     if isinstance(text, str) and latest and latest.text_length and digest(text[: latest.text_length]) == latest.meaning:
         return conversation._replace(previous=latest)
     return conversation

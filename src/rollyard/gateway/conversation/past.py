@@ -40,7 +40,6 @@ class PastCall:
     continues: str | None = None
     """The earlier call whose sequence it goes on with."""
 
-    has_ids: bool = False
     base: str | None = None
     shared: int = 0
     added: str = ""
@@ -48,6 +47,11 @@ class PastCall:
 
     id: str = ""
     """Its entry and its choice, as text that sorts. Known once it is stored."""
+
+    @property
+    def has_ids(self) -> bool:
+        """A call that repeats `base` exactly adds none."""
+        return bool(self.added or self.base)
 
     @property
     def checked_lengths(self) -> list[int]:
@@ -62,6 +66,10 @@ class Past:
         self.calls: dict[str, PastCall] = {}
         self.last_entry = 0
         self.size = 0
+
+    @property
+    def latest(self) -> PastCall | None:
+        return next(reversed(self.calls.values()), None)
 
     def read(self, notes: Iterable[bytes]) -> None:
         for note in notes:
@@ -87,7 +95,6 @@ class Past:
 
     def keep_ids(self, call: PastCall, ids: "array[int]", like: PastCall | None) -> None:
         """Store them in `call` as what they add to those of an earlier call."""
-        call.has_ids = True
         if like and like.has_ids:
             call.base, call.shared = like.id, shared_length(self.ids_of(like), ids)
         call.added = base64.b64encode(ids[call.shared :].tobytes()).decode()

@@ -3,10 +3,11 @@
 import asyncio
 import json
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
+
+from cachetools import LRUCache
 
 from rollyard.gateway.endpoint import ModelFailure
 from rollyard.gateway.rendering.protocol import Renderer
@@ -35,15 +36,11 @@ class _Cache(Generic[Loaded]):
     """Loads in a thread, once however many ask. Forgets what failed, and what has gone unused the longest."""
 
     def __init__(self, size: int) -> None:
-        self._size = size
-        self._loads: OrderedDict[Hashable, asyncio.Task[Loaded]] = OrderedDict()
+        self._loads: LRUCache[Hashable, asyncio.Task[Loaded]] = LRUCache(size)
 
     async def get(self, key: Hashable, load: Callable[[], Loaded]) -> Loaded:
         if key not in self._loads:
             self._loads[key] = asyncio.create_task(self._load(key, load))
-        self._loads.move_to_end(key)
-        if len(self._loads) > self._size:
-            self._loads.popitem(last=False)
         # A caller that gives up must not cancel the load for the others.
         return await asyncio.shield(self._loads[key])
 

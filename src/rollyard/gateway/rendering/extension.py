@@ -8,9 +8,9 @@ import uuid
 from collections.abc import Collection
 from itertools import takewhile
 
+from rollyard.common.prefixes import shared_length
 from rollyard.gateway.rendering import probes
 from rollyard.gateway.rendering.template import Template, normalized
-from rollyard.gateway.rendering.tokenizer import shared_start
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 
@@ -79,7 +79,8 @@ def turn_closers(template: Template) -> set[int]:
     conversation = [probes.USER, probes.TEXT_REPLY]
     as_last = tokenizer.encode(template.finished(conversation, []).rpartition(probes.ANSWER)[2])
     as_history = tokenizer.encode(template.prompt([*conversation, probes.USER], []).rpartition(probes.ANSWER)[2])
-    shared = [token_id for token_id in shared_start(as_last, as_history) if token_id in tokenizer.tag_ids]
+    in_both = as_last[: shared_length(as_last, as_history)]
+    shared = [token_id for token_id in in_both if token_id in tokenizer.tag_ids]
     if known := tokenizer.end_ids.intersection(shared):
         return known
     if shared:

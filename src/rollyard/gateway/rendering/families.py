@@ -10,6 +10,7 @@ from typing import Any
 import renderers
 from renderers.base import MODEL_RENDERER_MAP
 
+from rollyard.common.prefixes import shared_length
 from rollyard.dialects.call_syntax import new_call, xml_function
 from rollyard.dialects.turns import ToolCall, Turn
 from rollyard.gateway.rendering import probes
@@ -17,7 +18,7 @@ from rollyard.gateway.rendering.extension import Extender
 from rollyard.gateway.rendering.harmony import HarmonyParser
 from rollyard.gateway.rendering.reading import is_probe_call
 from rollyard.gateway.rendering.template import Template, normalized
-from rollyard.gateway.rendering.tokenizer import before_stop, shared_start
+from rollyard.gateway.rendering.tokenizer import before_stop
 from rollyard.schemas.base import JsonObject
 
 # Engines pass on a call to an unknown tool, or with an argument of the wrong type, for the agent to refuse.
@@ -109,7 +110,7 @@ class Family:
         else:
             # The prompt turns reasoning off, with an empty block that the finished turn may not have.
             ids = self._tokenizer.encode(self._template.finished([probes.USER, reply], tools))
-            ids = ids[len(shared_start(prompt_ids, ids)) :]
+            ids = ids[shared_length(prompt_ids, ids) :]
         written = before_stop(ids, self.stop_ids)
         return prompt_ids, written, ids[len(written) :][:1]
 

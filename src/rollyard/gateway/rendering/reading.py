@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Collection
 
+from rollyard.common.prefixes import shared_length
 from rollyard.dialects.call_syntax import SYNTAXES, CallFormat
 from rollyard.dialects.turns import ToolCall, Turn
 from rollyard.gateway.rendering import probes
 from rollyard.gateway.rendering.template import Template
-from rollyard.gateway.rendering.tokenizer import before_stop, shared_start
+from rollyard.gateway.rendering.tokenizer import before_stop
 from rollyard.schemas.base import JsonObject
 
 _TAG = r"(<[^<>\n]+>|\[/?[A-Z_]+\])"
@@ -61,7 +62,7 @@ def _written_call(template: Template, stop_ids: Collection[int]) -> str:
     tokenizer = template.tokenizer
     with_text = tokenizer.encode(template.finished([probes.USER, probes.TEXT_REPLY], probes.TOOLS))
     with_call = tokenizer.encode(template.finished([probes.USER, probes.CALL_REPLY], probes.TOOLS))
-    start = len(shared_start(with_text, with_call))
+    start = shared_length(with_text, with_call)
     # Some templates close every reply with a tag before the stop token.
     endings = {*stop_ids, *tokenizer.tag_ids.intersection(before_stop(with_text[start:], stop_ids)[-1:])}
     return tokenizer.decode(before_stop(with_call[start:], endings)).strip()

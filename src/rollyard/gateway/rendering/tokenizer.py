@@ -28,10 +28,3 @@ class Tokenizer:
 
 def before_stop(ids: list[int], stop_ids: Collection[int]) -> list[int]:
     return list(takewhile(lambda token_id: token_id not in stop_ids, ids))
-
-
-def shared_start(first: list[int], second: list[int]) -> list[int]:
-    for position, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return first[:position]
-    return first[: len(second)]
