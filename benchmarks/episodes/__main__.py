@@ -83,7 +83,7 @@ async def _run(bench: Bench, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    installed = [name for name in _PATHS if name != "export-lance" or find_spec("lance_context")]
+    installed = [name for name in _PATHS if "lance" not in name or find_spec("lance_context")]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.episodes", description="See docs/benchmarks.md.")
     add = parser.add_argument
     add("--parts", nargs="+", choices=_PARTS, default=_PARTS)

@@ -1,6 +1,7 @@
 """What is built from stored steps equals what is built from whole ones, and reads each repeated part once."""
 
 import io
+import json
 from random import Random
 
 import pyarrow.parquet as pq
@@ -67,6 +68,54 @@ def test_branching_calls_give_the_same_from_either_form(seed):
     assert to_record(with_repeats(row)) == whole.model_dump(mode="json")
 
 
+def chatty(seed):
+    """One conversation, whose tokens branch and break."""
+    rollout = branching(seed)
+    reply = {"role": "assistant", "content": "a"}
+    for turn, step in enumerate(rollout.steps):
+        step.request = {
+            "messages": [{"role": "user", "content": "u"}, reply] * turn + [{"role": "user", "content": "u"}]
+        }
+    return as_stored(rollout)
+
+
+def restored(calls, ids, count):
+    """Each call's prompt, by the rule that the manual gives."""
+    prompts, written = [], None
+    for call in reversed(calls):
+        written = call.get(ids) or written
+        prompts.insert(0, written[: call[count]])
+    return prompts
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_compact_atif_leaves_out_only_prompts_that_the_next_one_begins_with(seed):
+    def calls(format_name):
+        steps = json.loads(exported(format_name, chatty(seed)))["steps"]
+        return [step["metrics"] for step in steps if "metrics" in step]
+
+    whole, compact = calls("atif"), calls("atif-compact")
+    assert 1 < len([call for call in compact if "prompt_token_ids" in call]) < len(whole)
+    prompts = restored(compact, "prompt_token_ids", "prompt_tokens")
+    assert [call | {"prompt_token_ids": ids} for call, ids in zip(compact, prompts, strict=True)] == whole
+
+
+@pytest.mark.heavy
+def test_compact_lance_leaves_out_only_prompts_that_the_next_one_begins_with(tmp_path):
+    import lance_context
+
+    def calls(format_name):
+        exports.export([rollout], tmp_path / format_name, exports.FORMATS[format_name])
+        rows = lance_context.RolloutStore.open(str(tmp_path / format_name)).get_trajectory(rollout.id)
+        return [row for row in rows if row["include_in_training"]]
+
+    rollout = chatty(0)
+    whole, compact = calls("lance"), calls("lance-compact")
+    assert 1 < len([row for row in compact if "input_tokens" in row]) < len(whole)
+    assert restored(compact, "input_tokens", "num_input_tokens") == [row["input_tokens"] for row in whole]
+    assert [row["output_tokens"] for row in compact] == [row["output_tokens"] for row in whole]
+
+
 @pytest.mark.parametrize("dialect", ITEMS)
 def test_a_request_translates_the_same_a_part_at_a_time(dialect):
     chance, histories, steps = Random(0), [[]], []
@@ -92,6 +141,7 @@ def test_a_request_translates_the_same_a_part_at_a_time(dialect):
         lambda rollout: exported("sequences", rollout),
         lambda rollout: exported("sft", rollout),
         lambda rollout: exported("parquet-compact", rollout),
+        lambda rollout: exported("atif-compact", rollout),
     ],
 )
 def test_twice_the_turns_expand_twice_the_bytes(read, monkeypatch):

@@ -70,7 +70,7 @@ def test_the_step_table_takes_only_what_rllib_can_read(monkeypatch):
         write("rllib", episode([1]), episode([0.5]))
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.heavy] * (n == "lance")) for n in FORMATS])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.heavy] * ("lance" in n)) for n in FORMATS])
 def test_rollouts_are_let_go_as_they_are_written(name, tmp_path, monkeypatch):
     def rollouts():
         given = []
@@ -82,7 +82,7 @@ def test_rollouts_are_let_go_as_they_are_written(name, tmp_path, monkeypatch):
             assert sum(ref() is not None for ref in given) <= 2
 
     monkeypatch.setattr(batches, "BATCH_BYTES", 1)
-    assert export(rollouts(), tmp_path / "out", FORMATS[name]).records == (24 if name == "lance" else 6)
+    assert export(rollouts(), tmp_path / "out", FORMATS[name]).records == (24 if "lance" in name else 6)
     if name in ("parquet", "rllib"):
         assert pq.read_metadata(tmp_path / "out").num_row_groups == 6
 

@@ -212,7 +212,8 @@ def export(
         str,
         Option(
             "--format",
-            help="jsonl, parquet or parquet-compact; to train on: sequences, sft, rllib, lance, atif or tunix.",
+            help="jsonl or parquet; to train on: sequences, sft, rllib, lance, atif or tunix. "
+            "For long episodes, add -compact to parquet, lance, atif or tunix.",
         ),
     ] = "jsonl",
     task_id: Annotated[str | None, Option(metavar="ID", help="Only this task's rollouts.")] = None,

@@ -6,7 +6,7 @@ and refuse nesting so deep that the value could not be read back from inside a r
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -94,6 +94,16 @@ def dumps(value: Any) -> bytes:
         return orjson.dumps(value)
     except TypeError:
         return pydantic_core.to_json(value, inf_nan_mode="null")
+
+
+def with_list(others: bytes, name: str, items: Iterable[bytes]) -> Iterator[bytes]:
+    """The parts of the object `others` with one more member: a list that is too large to hold whole."""
+    yield others.removesuffix(b"}") + b',"%b":[' % name.encode()
+    for position, item in enumerate(items):
+        if position > 0:
+            yield b","
+        yield item
+    yield b"]}"
 
 
 def _loads_foreign(text: bytes | str, max_depth: int, *, allow_nan: bool) -> Any:

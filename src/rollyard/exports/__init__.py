@@ -5,6 +5,7 @@ import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -31,8 +32,11 @@ FORMATS: dict[str, Writer] = {
     "sft": write_sft,
     "rllib": write_rllib,
     "lance": FolderWriter(write_lance),
+    "lance-compact": FolderWriter(partial(write_lance, compact=True)),
     "atif": write_atif,
+    "atif-compact": partial(write_atif, compact=True),
     "tunix": FolderWriter(write_tunix),
+    "tunix-compact": FolderWriter(partial(write_tunix, compact=True)),
 }
 STDOUT = Path("-")
 

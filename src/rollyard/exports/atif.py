@@ -11,9 +11,11 @@ from rollyard.dialects.images import image_url
 from rollyard.dialects.messages_request import RAW_ARGUMENTS
 from rollyard.dialects.wire import pick, without
 from rollyard.exports.conversations import Conversation, Message, as_text, to_conversations
+from rollyard.exports.prompts import repeated_prompts
 from rollyard.exports.tally import Tally
 from rollyard.exports.written import Written
 from rollyard.schemas.base import JsonObject
+from rollyard.schemas.compact import numbers_of
 from rollyard.schemas.deferred import peek
 from rollyard.schemas.records import EnvStep, Event, ModelCall, Rollout
 from rollyard.sequences.images import digests_of, urls_of
@@ -35,25 +37,21 @@ _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _SOURCES = {"assistant": "agent", "system": "system", "developer": "system"}
 
 
-def write_atif(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
+def write_atif(rollouts: Iterable[Rollout], file: IO[bytes], *, compact: bool = False) -> Written:
     tally = Tally()
     count = 0
-    for trajectory in _trajectories(rollouts, tally):
-        # A step at a time, since each call has its whole prompt.
-        file.write(jsontext.dumps(without(trajectory, "steps")).removesuffix(b"}") + b',"steps":[')
-        for step in trajectory["steps"]:
-            if step["step_id"] > 1:
-                file.write(b",")
-            file.write(jsontext.dumps(step))
-        file.write(b"]}\n")
+    for trajectory in _trajectories(rollouts, tally, compact):
+        others = jsontext.dumps(without(trajectory, "steps"))
+        file.writelines(jsontext.with_list(others, "steps", map(jsontext.dumps, trajectory["steps"])))
+        file.write(b"\n")
         count += 1
     return tally.written(count)
 
 
-def write_tunix(rollouts: Iterable[Rollout], folder: Path) -> Written:
+def write_tunix(rollouts: Iterable[Rollout], folder: Path, *, compact: bool = False) -> Written:
     tally = Tally()
     count = 0
-    for trajectory in _trajectories(rollouts, tally):
+    for trajectory in _trajectories(rollouts, tally, compact):
         home = folder / f"traj_{trajectory['trajectory_id']}"
         home.mkdir()
         (home / "metadata.json").write_bytes(jsontext.dumps(without(trajectory, "steps")))
@@ -63,7 +61,7 @@ def write_tunix(rollouts: Iterable[Rollout], folder: Path) -> Written:
     return tally.written(count)
 
 
-def _trajectories(rollouts: Iterable[Rollout], tally: Tally) -> Iterator[JsonObject]:
+def _trajectories(rollouts: Iterable[Rollout], tally: Tally, compact: bool) -> Iterator[JsonObject]:
     """A trajectory is one linear history, so a rollout has one for each conversation. Its steps are an iterator."""
     for rollout in tally.fit(rollouts):
         conversations, problems = to_conversations(rollout)
@@ -81,7 +79,7 @@ def _trajectories(rollouts: Iterable[Rollout], tally: Tally) -> Iterator[JsonObj
         if not conversations:
             yield _trajectory(rollout, 0, [_other_step(step) for step in others], [])
         for index, conversation in enumerate(conversations):
-            trajectory = _trajectory(rollout, index, _steps(conversation), conversation.tools)
+            trajectory = _trajectory(rollout, index, _steps(conversation, compact), conversation.tools)
             if others and index == 0:
                 # As steps they would say a second time what the model did and saw.
                 trajectory["extra"]["other_steps"] = [step.model_dump() for step in others]
@@ -103,9 +101,10 @@ def _trajectory(rollout: Rollout, index: int, steps: Iterable[JsonObject], tools
     }
 
 
-def _steps(conversation: Conversation) -> Iterator[JsonObject]:
+def _steps(conversation: Conversation, compact: bool) -> Iterator[JsonObject]:
+    repeated = repeated_prompts(conversation, _is_trainable) if compact else set()
     step: JsonObject = {}
-    for message in conversation.messages:
+    for position, message in enumerate(conversation.messages):
         call_id = message.chat.get("tool_call_id")
         if any(call["tool_call_id"] == call_id for call in step.get("tool_calls", ())):
             result = {"source_call_id": call_id, "content": _content(message)}
@@ -113,11 +112,11 @@ def _steps(conversation: Conversation) -> Iterator[JsonObject]:
             continue
         if step:
             yield step
-        step = _step(message)
+        step = _step(message, with_prompt=position not in repeated)
     yield step
 
 
-def _step(message: Message) -> JsonObject:
+def _step(message: Message, *, with_prompt: bool) -> JsonObject:
     chat, call = message
     step: JsonObject = {"source": _SOURCES.get(chat["role"], "user"), "message": _content(message)}
     if step["source"] != "agent":
@@ -134,9 +133,10 @@ def _step(message: Message) -> JsonObject:
     if not _is_trainable(call):
         step["extra"] |= {"trainable": False, "untrainable_reason": _untrainable_reason(call)}
     else:
-        metrics = {name: peek(call, name) for name in ("prompt_token_ids", "completion_token_ids", "logprobs")}
+        metrics = {"prompt_token_ids": peek(call, "prompt_token_ids")} if with_prompt else {}
+        metrics |= {name: peek(call, name) for name in ("completion_token_ids", "logprobs")}
         step["metrics"] = metrics | {
-            "prompt_tokens": len(metrics["prompt_token_ids"] or ()),
+            "prompt_tokens": len(numbers_of(call, "prompt_token_ids") or ()),
             "completion_tokens": len(metrics["completion_token_ids"] or ()),
         }
     return step

@@ -7,6 +7,7 @@ from rollyard.common import jsontext
 from rollyard.dialects.wire import without
 from rollyard.exports.batches import batches
 from rollyard.exports.conversations import Message, as_text, to_conversations
+from rollyard.exports.prompts import repeated_prompts
 from rollyard.exports.tally import Tally
 from rollyard.exports.written import Written
 from rollyard.schemas.base import JsonObject
@@ -30,10 +31,10 @@ _GRADE = {
     "metrics",
 }
 _MAX_TOKEN_ID = 2**31 - 1
-_TOKEN_BYTES = 200
+_TOKEN_BYTES = 300
 
 
-def write_lance(rollouts: Iterable[Rollout], folder: Path) -> Written:
+def write_lance(rollouts: Iterable[Rollout], folder: Path, *, compact: bool = False) -> Written:
     try:
         from lance_context import RolloutStore
     except ImportError as error:
@@ -43,7 +44,7 @@ def write_lance(rollouts: Iterable[Rollout], folder: Path) -> Written:
 
     tally = Tally("flagged as not for training")
     count = 0
-    rows = (row for rollout in rollouts for row in _rows(rollout, tally))
+    rows = (row for rollout in rollouts for row in _rows(rollout, tally, compact))
     try:
         store = RolloutStore.open(str(folder))
         for batch in batches(rows, _bytes_in_memory):
@@ -60,13 +61,16 @@ def _bytes_in_memory(row: JsonObject) -> int:
     return 4 * len(jsontext.dumps(row)) + _TOKEN_BYTES * len(row.get("input_tokens", ()))
 
 
-def _rows(rollout: Rollout, tally: Tally) -> Iterator[JsonObject]:
+def _rows(rollout: Rollout, tally: Tally, compact: bool) -> Iterator[JsonObject]:
     conversations, problems = to_conversations(rollout)
-    rows = [
-        _message_row(message, index, conversation.tools if position == 0 else [])
-        for index, conversation in enumerate(conversations)
-        for position, message in enumerate(conversation.messages)
-    ]
+    rows = []
+    for index, conversation in enumerate(conversations):
+        repeated = repeated_prompts(conversation, lambda call: "output_tokens" in _tokens(call)) if compact else set()
+        for position, message in enumerate(conversation.messages):
+            row = _message_row(message, index, conversation.tools if position == 0 else [])
+            if message.call:
+                row |= _tokens(message.call, with_prompt=position not in repeated)
+            rows.append(row)
     rows += (
         {"role": step.kind} | _content(step.model_dump()) for step in rollout.steps if not isinstance(step, ModelCall)
     )
@@ -105,23 +109,28 @@ def _message_row(message: Message, conversation_index: int, tools: list[JsonObje
         metadata["policy_versions"] = [span.model_dump() for span in call.policy_versions]
     if call.policy_version is not None:
         row["policy_version"] = str(call.policy_version)
+    return row
+
+
+def _tokens(call: ModelCall, *, with_prompt: bool = True) -> JsonObject:
+    """The columns of a call's tokens, or why it has none."""
     if not call.trainable:
-        return row | {"exclude_reason": call.untrainable_reason}
+        return {"exclude_reason": call.untrainable_reason}
     if digests_of(call):
-        return row | {"exclude_reason": "its prompt has images, which lance-context's token columns cannot carry"}
+        return {"exclude_reason": "its prompt has images, which lance-context's token columns cannot carry"}
     prompt = numbers_of(call, "prompt_token_ids") or []
     completion = call.completion_token_ids or []
-    token_ids = [*prompt[:], *completion]
+    token_ids = [*prompt[:], *completion] if with_prompt else completion
     if min(token_ids, default=0) < 0 or max(token_ids, default=0) > _MAX_TOKEN_ID:
-        return row | {"exclude_reason": "a token id is outside the range that lance-context stores"}
-    return row | {
-        "input_tokens": prompt,
+        return {"exclude_reason": "a token id is outside the range that lance-context stores"}
+    columns = {
         "num_input_tokens": len(prompt),
         "output_tokens": completion,
         "num_output_tokens": len(completion),
         "output_logprobs": call.logprobs,
         "loss_mask": [1] * len(completion),
     }
+    return columns | {"input_tokens": prompt} if with_prompt else columns
 
 
 def _content(value: object) -> JsonObject:

@@ -3,6 +3,7 @@
 import asyncio
 from typing import cast
 
+from rollyard.common import jsontext
 from rollyard.exports.conversations import to_conversations
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.compact import attach, numbers_of
@@ -44,9 +45,8 @@ async def read_transcript(reader: Reader, job: StoredJob, number: int, query: Tr
 def _as_json(transcript: Transcript) -> bytes:
     """A run of tokens at a time, since the event loop cannot run during any one call of pydantic's."""
     sequences = (",".join(run.model_dump_json() for run in runs) for runs in transcript.sequences)
-    listed = ",".join(f"[{runs}]" for runs in sequences)
-    others = transcript.model_dump_json(exclude={"sequences"}).removesuffix("}")
-    return f'{others},"sequences":[{listed}]}}'.encode()
+    others = transcript.model_dump_json(exclude={"sequences"}).encode()
+    return b"".join(jsontext.with_list(others, "sequences", (f"[{runs}]".encode() for runs in sequences)))
 
 
 def _readings(rollout: Rollout, tokens: bool) -> JsonObject:
