@@ -6,21 +6,21 @@ the pieces after it. The writer needs nothing but those names, so any replica ca
 
 An entry is one zstd frame of: the length of a JSON header, the header `[steps, runs]`, and the new pieces' bytes.
 A run is `[step, path, form, base prefix, piece layouts]`, and fills the null at `path` in that step.
-`pieces.py` describes a layout.
+`pieces.py` describes a layout. The runs that a trainer reads come first, so that it can stop after them.
 """
 
-import math
 import struct
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import blake2b
 from io import BytesIO
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
+import orjson
 import zstandard
 
 from rollyard.common import jsontext
@@ -33,6 +33,7 @@ _NUMBER_FORMS = {int: "I", float: "d"}
 _NUMBER_BYTES = {"I": 4, "d": 8}
 _HEADER_LENGTH = struct.Struct("<I")
 _COMPRESSOR = zstandard.ZstdCompressor(level=1)
+_TRAINING_LISTS = {"prompt_token_ids", "completion_token_ids", "logprobs", "policy_versions", "image_digests"}
 
 JsonObject = dict[str, Any]
 Path = tuple[str | int, ...]
@@ -48,6 +49,7 @@ def encode(steps: list[JsonObject], known: bytes) -> tuple[bytes, bytes]:
     for index, step in enumerate(steps):
         lifted: list[tuple[Path, Any]] = []
         outlines.append(_outline(step, (), lifted) if step["kind"] == "model_call" else step)
+        lifted.sort(key=lambda pair: pair[0][0] not in _TRAINING_LISTS)
         for path, value in lifted:
             form, pieces = _cut(value)
             hashes = list(_prefix_hashes(b"", pieces))
@@ -64,7 +66,7 @@ def encode(steps: list[JsonObject], known: bytes) -> tuple[bytes, bytes]:
     return _COMPRESSOR.compress(entry), b"".join(new_hashes)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Run:
     """One list or long string of one step. Runs that begin alike share their pieces, so none is held twice."""
 
@@ -135,26 +137,30 @@ class CompactSteps:
         """Takes time and memory for each distinct piece, and expands no step."""
         return (PackedStep(jsontext.dumps(outline), runs) for outline, runs in self.outlines())
 
-    def outlines(self, only: Container[str] | None = None) -> Iterator[tuple[JsonObject, dict[Path, Run]]]:
+    def outlines(self, *, for_training: bool = False) -> Iterator[tuple[JsonObject, dict[Path, Run]]]:
         """Each step with null in place of its runs, and those runs.
 
-        With `only`, the runs of other fields are passed over. Raises KeyError if a run begins with one of those.
+        `for_training` is faster. It gives only the runs in `_TRAINING_LISTS`, rounds integers past 64 bits, and raises
+        KeyError if such a run begins with one of another field.
         """
         decompressor = zstandard.ZstdDecompressor()
+        parse = orjson.loads if for_training else jsontext.loads_stored
         prefixes = _Prefixes()
         parts: dict[str, bytes] = {}
         steps_before = 0
         for position, compressed in enumerate(self.entries):
             entry = BytesIO(decompressor.decompress(compressed))
             [header_length] = _HEADER_LENGTH.unpack(entry.read(_HEADER_LENGTH.size))
-            outlines, described = jsontext.loads_stored(entry.read(header_length))
+            outlines, described = parse(entry.read(header_length))
+            while for_training and described and described[-1][1][0] not in _TRAINING_LISTS:
+                described.pop()
             if reason := self.untrainable.get(position):
                 for outline in outlines:
                     outline |= {"trainable": False, "untrainable_reason": outline["untrainable_reason"] or reason}
             runs: list[dict[Path, Run]] = [{} for _ in outlines]
             for index, path_list, form, base_hex, layouts in described:
                 added = read_pieces(layouts, entry, parts)
-                if only is not None and path_list[0] not in only:
+                if for_training and path_list[0] not in _TRAINING_LISTS:
                     continue
                 path, base_name = tuple(path_list), bytes.fromhex(base_hex)
                 base, shared = prefixes.find(base_name, path) if base_name else (None, 0)
@@ -212,8 +218,9 @@ class Numbers:
     def __getitem__(self, part: slice) -> "array[Any]":
         start, stop, _ = part.indices(self._length)
         first_block, skipped = divmod(start, self._per_block)
-        numbers = array(self._form, b"".join(self._blocks[first_block : math.ceil(stop / self._per_block)]))
-        del numbers[skipped + stop - start :], numbers[:skipped]
+        numbers = array(self._form, b"".join(self._blocks[first_block : stop // self._per_block + 1]))
+        if len(numbers) > stop - start:
+            numbers = numbers[skipped : skipped + stop - start]
         if sys.byteorder == "big":
             numbers.byteswap()
         return numbers

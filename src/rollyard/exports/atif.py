@@ -32,7 +32,7 @@ _EXTRA = {
     "metrics",
     "policy_version",
 }
-_CALL_EXTRA = {"policy_version", "policy_versions", "truncated", "logprobs_kind", "trainable", "untrainable_reason"}
+_CALL_EXTRA = ("policy_version", "truncated", "logprobs_kind", "trainable", "untrainable_reason")
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _SOURCES = {"assistant": "agent", "system": "system", "developer": "system"}
 
@@ -127,7 +127,9 @@ def _step(message: Message, *, with_prompt: bool) -> JsonObject:
     if call is None:
         return step | {"is_copied_context": True}
     step["llm_call_count"] = 1
-    step["extra"] = call.model_dump(include=_CALL_EXTRA)
+    # Not by `model_dump`, which would expand the whole call.
+    step["extra"] = {name: getattr(call, name) for name in _CALL_EXTRA}
+    step["extra"]["policy_versions"] = [span.model_dump() for span in call.policy_versions]
     if isinstance(model := peek(call, "response").get("model"), str):
         step["model_name"] = model
     if not _is_trainable(call):

@@ -11,7 +11,6 @@ from rollyard.schemas.records import BreakCause, LogprobsKind, ModelCall, Policy
 from rollyard.sequences.images import digests_of
 
 _NUMBERS = ("prompt_token_ids", "completion_token_ids", "logprobs")
-_LISTS = {*_NUMBERS, "policy_versions", "image_digests"}
 
 
 class TrainableCall(NamedTuple):
@@ -57,7 +56,7 @@ def _from_models(rollout: Rollout) -> Iterator[TrainableCall]:
 
 def _from_stored(steps: CompactSteps) -> Iterator[TrainableCall]:
     """Raises KeyError if it would take more of a step than these fields."""
-    for index, (step, runs) in enumerate(steps.outlines(only=_LISTS)):
+    for index, (step, runs) in enumerate(steps.outlines(for_training=True)):
         if step["kind"] == "model_call" and step["trainable"]:
             for (name,), run in runs.items():
                 step[str(name)] = run.numbers() or run.value()

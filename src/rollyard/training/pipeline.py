@@ -117,6 +117,7 @@ class Pipeline(ABC, Generic[BatchT]):
         """Keeps the start, since what was sampled later means nothing without it."""
         return row._replace(columns={name: values[:length] for name, values in row.columns.items()})
 
+    @_collector_paused()
     def __call__(self, groups: Iterable[RolloutGroup]) -> BatchT:
         """The groups as one batch, in their order. It has no rows if nothing is left to train on."""
         dropped: Counter[str] = Counter()
@@ -158,7 +159,6 @@ class Pipeline(ABC, Generic[BatchT]):
             dropped["connector"] = removed.total()
         return groups
 
-    @_collector_paused()
     def _filter(self, group: RolloutGroup, dropped: Counter[str]) -> list[_Scored]:
         usable = []
         for rollout in group.rollouts:
@@ -188,15 +188,17 @@ def _advantages(rewards: list[float], scale: bool) -> list[float]:
 
 
 def _trained(rows: list[Content]) -> int:
-    return sum(int(row.columns["loss_mask"].sum()) for row in rows)
+    return sum(int(np.count_nonzero(row.columns["loss_mask"])) for row in rows)
 
 
 def pad(rows: list[Row], name: str, dtype: Any, shape: tuple[int, ...] = (), fill: int = 0) -> NDArray[Any]:
     """One column of every row, filled on the right to the longest."""
     length = max((len(row.columns[name]) for row in rows), default=0)
-    padded = np.full((len(rows), length, *shape), fill, dtype)
+    padded = np.empty((len(rows), length, *shape), dtype)
     for line, row in zip(padded, rows, strict=True):
-        line[: len(row.columns[name])] = row.columns[name]
+        values = row.columns[name]
+        line[: len(values)] = values
+        line[len(values) :] = fill
     return padded
 
 

@@ -97,8 +97,8 @@ def _content(merged: Merged) -> Content:
     sequence = merged.outline
     length = len(merged.token_ids)
     columns: Columns = {
-        "token_ids": np.array(merged.token_ids),
-        "attention_mask": np.ones(length, np.bool_),
+        "token_ids": np.asarray(merged.token_ids),
+        "attention_mask": np.broadcast_to(True, length),
         "loss_mask": np.zeros(length, np.bool_),
         "logprobs": np.zeros(length, np.float32),
     }
