@@ -20,7 +20,6 @@ from io import BytesIO
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
-import orjson
 import zstandard
 
 from rollyard.common import jsontext
@@ -140,18 +139,17 @@ class CompactSteps:
     def outlines(self, *, for_training: bool = False) -> Iterator[tuple[JsonObject, dict[Path, Run]]]:
         """Each step with null in place of its runs, and those runs.
 
-        `for_training` is faster. It gives only the runs in `_TRAINING_LISTS`, rounds integers past 64 bits, and raises
-        KeyError if such a run begins with one of another field.
+        `for_training` is faster. It gives only the runs in `_TRAINING_LISTS`, and raises KeyError if one of them
+        begins with a run of another field.
         """
         decompressor = zstandard.ZstdDecompressor()
-        parse = orjson.loads if for_training else jsontext.loads_stored
         prefixes = _Prefixes()
         parts: dict[str, bytes] = {}
         steps_before = 0
         for position, compressed in enumerate(self.entries):
             entry = BytesIO(decompressor.decompress(compressed))
             [header_length] = _HEADER_LENGTH.unpack(entry.read(_HEADER_LENGTH.size))
-            outlines, described = parse(entry.read(header_length))
+            outlines, described = jsontext.loads_stored(entry.read(header_length))
             while for_training and described and described[-1][1][0] not in _TRAINING_LISTS:
                 described.pop()
             if reason := self.untrainable.get(position):
