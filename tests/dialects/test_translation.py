@@ -10,6 +10,7 @@ from openai.types.responses import Response
 
 from rollyard import RollyardError
 from rollyard.dialects import DIALECTS, model_card
+from rollyard.dialects.dropped import Dropped
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 PNG = "data:image/png;base64,AAAA"
@@ -25,7 +26,7 @@ SMALLEST = {
 def upstream(name, **fields):
     request = SMALLEST[name] | fields
     before = copy.deepcopy(request)
-    translated = DIALECTS[name].to_upstream(request)
+    translated = DIALECTS[name].to_upstream(request, Dropped())
     assert request == before
     assert translated is not request
     return translated

@@ -11,6 +11,7 @@ from rollyard import RolloutGroup, exports, to_sequences
 from rollyard.cli.transcript import say_rollout
 from rollyard.common import deltas
 from rollyard.dialects import DIALECTS
+from rollyard.dialects.dropped import Dropped
 from rollyard.dialects.recorded import chat_request
 from rollyard.training import TokenPipeline
 from tests.support.columns import to_record, with_repeats
@@ -130,7 +131,7 @@ def test_a_request_translates_the_same_a_part_at_a_time(dialect):
     calls = as_stored(rollout_of([], steps=steps)).steps
     # Some are skipped, as calls that failed are.
     for index in sorted(chance.sample(range(150), 120)):
-        assert chat_request(calls[index]) == DIALECTS[dialect].to_upstream(steps[index]["request"])
+        assert chat_request(calls[index]) == DIALECTS[dialect].to_upstream(steps[index]["request"], Dropped())
 
 
 @pytest.mark.parametrize(

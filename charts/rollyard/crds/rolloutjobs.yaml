@@ -118,6 +118,12 @@ spec:
                     - Verify
                     type: string
                     default: Retry
+                  workspace:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A folder, relative to the working directory. Each attempt runs in a copy of its own, with
+                      a home of its own.
                   setup:
                     minItems: 1
                     type: array
@@ -246,7 +252,7 @@ spec:
                       default, never.
               model:
                 description: The model that the agent's calls go to.
-                required:
+                required: &id001
                 - name
                 type: object
                 properties:
@@ -268,6 +274,35 @@ spec:
                     minimum: 1
                     type: integer
                     description: Tokens that may be sampled for one attempt, over all its calls.
+              auxiliaryModels:
+                description: Other models that the agent may call, by name. Their calls are recorded and never trained on.
+                maxItems: 64
+                type: array
+                items:
+                  description: A model whose calls are recorded and never trained on, such as a simulated user.
+                  required:
+                  - name
+                  type: object
+                  properties:
+                    name:
+                      description: A name in the model registry. With the job's own model's, the policy answers the side calls
+                        of answersTo.
+                      maxLength: 63
+                      pattern: ^[A-Za-z0-9][-._A-Za-z0-9]*$
+                      type: string
+                    answersTo:
+                      description: Other model names in a request that reach it. `*` stands for any text, and letter case
+                        is ignored.
+                      maxItems: 64
+                      type: array
+                      items:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                    sampling:
+                      description: Request fields, such as temperature, that override what the agent asks for.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
               verifier:
                 description: A second program that scores the agent's output. Without one, the agent reports its own reward.
                 required:
@@ -299,6 +334,36 @@ spec:
                     items:
                       pattern: ^[^\x00]*$
                       type: string
+                  model:
+                    description: The model that the verifier's calls go to, such as a judge. By default, the job's. They are
+                      never trained on.
+                    required: *id001
+                    type: object
+                    properties:
+                      name:
+                        description: A name in the model registry.
+                        maxLength: 63
+                        pattern: ^[A-Za-z0-9][-._A-Za-z0-9]*$
+                        type: string
+                      sampling:
+                        description: Request fields, such as temperature, that override what the agent asks for. A `seed`
+                          gives each call its own.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      maxCalls:
+                        minimum: 1
+                        type: integer
+                        description: Model calls that one attempt may make. Further ones are refused, and its stop reason
+                          is `limit`.
+                      maxTokens:
+                        minimum: 1
+                        type: integer
+                        description: Tokens that may be sampled for one attempt, over all its calls.
+                  transcript:
+                    description: 'Give the verifier the agent''s conversation, as JSON in the file that ROLLYARD_TRANSCRIPT_FILE
+                      names. Default: false.'
+                    type: boolean
+                    default: false
                   image:
                     maxLength: 1024
                     minLength: 1
@@ -562,6 +627,9 @@ spec:
               message: 'pool cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
               message: 'model cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
+            - rule: has(self.auxiliaryModels) == has(oldSelf.auxiliaryModels) && (!has(self.auxiliaryModels) || self.auxiliaryModels
+                == oldSelf.auxiliaryModels)
+              message: 'auxiliaryModels cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.verifier) == has(oldSelf.verifier) && (!has(self.verifier) || self.verifier == oldSelf.verifier)
               message: 'verifier cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.podTemplate) == has(oldSelf.podTemplate) && (!has(self.podTemplate) || self.podTemplate == oldSelf.podTemplate)

@@ -1,69 +1,90 @@
 """The APIs that agents speak, as pure translations to and from chat completions."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollyard.dialects import chat, completions, messages, messages_request, responses, responses_request
+from rollyard.dialects.dropped import Dropped
 from rollyard.schemas.base import JsonObject
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Dialect:
     name: str
-    path: str
-    to_upstream: Callable[[JsonObject], JsonObject]
-    """The agent's request, left as it is, to an unstreamed one for the engine. Refuses by name what it cannot say."""
+    path: re.Pattern[str]
+    """Where its calls are posted. A group `model` or `stream` that matches sets that field of the request."""
+    to_upstream: Callable[[JsonObject, Dropped], JsonObject]
+    """The agent's request, left as it is, to an unstreamed one for the engine. It notes what it leaves out."""
     from_upstream: Callable[[JsonObject, JsonObject], JsonObject]
     """The agent's request and the engine's reply, to the reply that is recorded."""
     to_events: Callable[[JsonObject, JsonObject], bytes]
-    """The agent's request and the recorded reply, to a whole stream of server-sent events. Deterministic."""
+    """The agent's request and the recorded reply, to server-sent events that may follow keep-alives. Deterministic."""
+    keep_alive: Callable[[JsonObject, int], bytes]
+    """The agent's request and the count of earlier keep-alives, to what a stream sends while its call waits."""
+    error_events: Callable[[JsonObject, int, JsonObject], bytes]
+    """The agent's request, a status and an error body in any form, to the end of a stream that has begun."""
     reply_message: Callable[[JsonObject, int], JsonObject]
     """The recorded reply and a choice's position, to the assistant's message in chat format."""
     error: Callable[[int, str, str], JsonObject]
     """A status, a code and a message, to an error body."""
+    overflow: Callable[[int, int], JsonObject]
+    """The lengths of a prompt and of the context, to the body of the 400 on which agents compact their history."""
+    streams_overflow: bool = False
+    """A streamed call gets that error as `error_events`, with status 200."""
+    count_path: re.Pattern[str] | None = None
+    token_count: Callable[[int], JsonObject] | None = None
+    """A prompt's length, to the reply at `count_path`."""
 
 
-DIALECTS = {
-    dialect.name: dialect
-    for dialect in (
-        Dialect(
-            "chat",
-            "/v1/chat/completions",
-            chat.to_upstream,
-            chat.from_upstream,
-            chat.to_events,
-            chat.reply_message,
-            chat.error,
-        ),
-        Dialect(
-            "completions",
-            "/v1/completions",
-            completions.to_upstream,
-            completions.from_upstream,
-            completions.to_events,
-            completions.reply_message,
-            chat.error,
-        ),
-        Dialect(
-            "responses",
-            "/v1/responses",
-            responses_request.to_upstream,
-            responses.from_upstream,
-            responses.to_events,
-            responses.reply_message,
-            chat.error,
-        ),
-        Dialect(
-            "messages",
-            "/v1/messages",
-            messages_request.to_upstream,
-            messages.from_upstream,
-            messages.to_events,
-            messages.reply_message,
-            messages.error,
-        ),
-    )
-}
+_CHAT = Dialect(
+    name="chat",
+    path=re.compile("/v1/chat/completions"),
+    to_upstream=chat.to_upstream,
+    from_upstream=chat.from_upstream,
+    to_events=chat.to_events,
+    keep_alive=chat.keep_alive,
+    error_events=chat.error_events,
+    reply_message=chat.reply_message,
+    error=chat.error,
+    overflow=chat.overflow,
+)
+_COMPLETIONS = replace(
+    _CHAT,
+    name="completions",
+    path=re.compile("/v1/completions"),
+    to_upstream=completions.to_upstream,
+    from_upstream=completions.from_upstream,
+    to_events=completions.to_events,
+    reply_message=completions.reply_message,
+)
+_RESPONSES = Dialect(
+    name="responses",
+    path=re.compile("/v1/responses"),
+    to_upstream=responses_request.to_upstream,
+    from_upstream=responses.from_upstream,
+    to_events=responses.to_events,
+    keep_alive=responses.keep_alive,
+    error_events=responses.error_events,
+    reply_message=responses.reply_message,
+    error=chat.error,
+    overflow=chat.overflow,
+)
+_MESSAGES = Dialect(
+    name="messages",
+    path=re.compile("/v1/messages"),
+    to_upstream=messages_request.to_upstream,
+    from_upstream=messages.from_upstream,
+    to_events=messages.to_events,
+    keep_alive=messages.keep_alive,
+    error_events=messages.error_events,
+    reply_message=messages.reply_message,
+    error=messages.error,
+    overflow=messages.overflow,
+    count_path=re.compile("/v1/messages/count_tokens"),
+    token_count=messages.token_count,
+)
+DIALECTS = {dialect.name: dialect for dialect in (_CHAT, _COMPLETIONS, _RESPONSES, _MESSAGES)}
 
 
 def model_card(name: str) -> JsonObject:
@@ -80,5 +101,6 @@ def model_card(name: str) -> JsonObject:
     }
 
 
-def model_list(name: str) -> JsonObject:
-    return {"object": "list", "data": [model_card(name)], "has_more": False, "first_id": name, "last_id": name}
+def model_list(names: list[str]) -> JsonObject:
+    cards = [model_card(name) for name in names]
+    return {"object": "list", "data": cards, "has_more": False, "first_id": names[0], "last_id": names[-1]}

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from rollyard.dialects.wire import data_events, expect, pick, without, without_half_pairs
+from rollyard.dialects.dropped import Dropped
+from rollyard.dialects.wire import code_and_message, data_events, expect, pick, without, without_half_pairs
 from rollyard.schemas.base import JsonObject
 
 _EVERY_CHUNK = ("id", "created", "model", "system_fingerprint", "service_tier")
 
 
-def to_upstream(request: JsonObject) -> JsonObject:
+def to_upstream(request: JsonObject, dropped: Dropped) -> JsonObject:
     messages = expect(request.get("messages"), list, "messages")
     return unstreamed(request) | {"messages": [without_half_pairs(message) for message in messages]}
 
@@ -64,3 +65,19 @@ def reply_message(reply: JsonObject, choice: int) -> JsonObject:
 def error(status: int, code: str, message: str) -> JsonObject:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def overflow(prompt_tokens: int, context_length: int) -> JsonObject:
+    message = (
+        f"This model's maximum context length is {context_length} tokens. "
+        f"However, your messages resulted in {prompt_tokens} tokens."
+    )
+    return error(400, "context_length_exceeded", message)
+
+
+def keep_alive(request: JsonObject, sent_before: int) -> bytes:
+    return b": keep-alive\n\n"
+
+
+def error_events(request: JsonObject, status: int, body: JsonObject) -> bytes:
+    return data_events([error(status, *code_and_message(body))])

@@ -1,11 +1,12 @@
 """Plain text completions, which go to the engine's own route of that name."""
 
 from rollyard.dialects import chat
+from rollyard.dialects.dropped import Dropped
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 
 
-def to_upstream(request: JsonObject) -> JsonObject:
+def to_upstream(request: JsonObject, dropped: Dropped) -> JsonObject:
     if not isinstance(request.get("prompt"), str | list):
         raise RollyardError("`prompt` must be a string or a list")
     return chat.unstreamed(request)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rollyard.common import jsontext
 from rollyard.dialects.messages_request import RAW_ARGUMENTS, assistant_message
 from rollyard.dialects.turns import Turn, Usage, new_id
-from rollyard.dialects.wire import as_object, matched_stop, named_events
+from rollyard.dialects.wire import as_object, code_and_message, matched_stop, named_events
 from rollyard.schemas.base import JsonObject
 
 # Clients expect thinking to be signed. Nothing checks this one.
@@ -96,3 +96,20 @@ def reply_message(reply: JsonObject, choice: int) -> JsonObject:
 def error(status: int, code: str, message: str) -> JsonObject:
     kind = _ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message, "code": code}}
+
+
+def overflow(prompt_tokens: int, context_length: int) -> JsonObject:
+    message = f"prompt is too long: {prompt_tokens} tokens > {context_length} maximum"
+    return error(400, "context_length_exceeded", message)
+
+
+def token_count(tokens: int) -> JsonObject:
+    return {"input_tokens": tokens}
+
+
+def keep_alive(request: JsonObject, sent_before: int) -> bytes:
+    return named_events([{"type": "ping"}])
+
+
+def error_events(request: JsonObject, status: int, body: JsonObject) -> bytes:
+    return named_events([error(status, *code_and_message(body))])

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from rollyard.dialects.dropped import Dropped
 from rollyard.dialects.turns import SAMPLING, ToolCall, Turn, content, function_choice, function_tool
 from rollyard.dialects.wire import expect, objects, only, pick, refusal, text_at, without_nulls
 from rollyard.schemas.base import JsonObject
@@ -30,7 +31,7 @@ _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _THINKS = {"enabled": True, "adaptive": True, "disabled": False}
 
 
-def to_upstream(request: JsonObject) -> JsonObject:
+def to_upstream(request: JsonObject, dropped: Dropped) -> JsonObject:
     only(request, "", _TRANSLATED + _WITHOUT_EFFECT)
     messages = list(_messages(request))
     output = only(request.get("output_config") or {}, "output_config", ("format", "effort"))

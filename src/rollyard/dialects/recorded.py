@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from rollyard.common.deltas import Run
 from rollyard.dialects import DIALECTS
+from rollyard.dialects.dropped import Dropped
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.compact import packed
 from rollyard.schemas.deferred import peek
@@ -32,9 +33,9 @@ def chat_request(call: ModelCall) -> JsonObject:
         messages = _history(call.dialect, run).messages
         # A prefill sets other fields of the request too.
         if not _ends_with_assistant(messages):
-            request = to_upstream(step.field("request", leaving_null=run) | {name: []})
+            request = to_upstream(step.field("request", leaving_null=run) | {name: []}, Dropped())
             return request | {"messages": request["messages"] + messages}
-    return to_upstream(peek(call, "request"))
+    return to_upstream(peek(call, "request"), Dropped())
 
 
 def _history(dialect: str, run: Run) -> _History:
@@ -47,7 +48,7 @@ def _history(dialect: str, run: Run) -> _History:
     open_messages = []
     for position, item in enumerate(run.items(start), start + 1):
         open_items.append(item)
-        open_messages = DIALECTS[dialect].to_upstream({_HISTORY_FIELDS[dialect]: open_items})["messages"]
+        open_messages = DIALECTS[dialect].to_upstream({_HISTORY_FIELDS[dialect]: open_items}, Dropped())["messages"]
         if _ends_with_assistant(open_messages):
             settled.append(settled[-1])
         else:

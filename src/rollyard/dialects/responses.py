@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rollyard.dialects.responses_request import chat_messages
 from rollyard.dialects.turns import Turn, Usage, new_id
-from rollyard.dialects.wire import named_events, pick
+from rollyard.dialects.wire import code_and_message, named_events, pick
 from rollyard.schemas.base import JsonObject
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
@@ -97,3 +97,12 @@ def _event(kind: str, **fields: object) -> JsonObject:
 
 def reply_message(reply: JsonObject, choice: int) -> JsonObject:
     return chat_messages(reply["output"])[choice]
+
+
+def keep_alive(request: JsonObject, sent_before: int) -> bytes:
+    return b": keep-alive\n\n"
+
+
+def error_events(request: JsonObject, status: int, body: JsonObject) -> bytes:
+    code, message = code_and_message(body)
+    return named_events([_event("failed", response={"status": "failed", "error": {"code": code, "message": message}})])

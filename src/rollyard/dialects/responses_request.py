@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rollyard.dialects.dropped import Dropped
 from rollyard.dialects.turns import SAMPLING, ToolCall, Turn, content, function_choice, function_tool
 from rollyard.dialects.wire import expect, objects, only, pick, refusal, text_at, without, without_nulls
 from rollyard.schemas.base import JsonObject
@@ -37,7 +38,7 @@ _STATELESS = "it keeps no conversation, so send the whole of it in `input`"
 _ROLES = {"user": "user", "system": "system", "developer": "system"}
 
 
-def to_upstream(request: JsonObject) -> JsonObject:
+def to_upstream(request: JsonObject, dropped: Dropped) -> JsonObject:
     for name in ("previous_response_id", "conversation"):
         if request.get(name):
             raise refusal(f"`{name}`", _STATELESS)

@@ -53,6 +53,18 @@ def _call_without_half_pairs(call: Any) -> Any:
     return call | {"function": call["function"] | {"arguments": jsontext.replace_half_pairs(arguments)}}
 
 
+def code_and_message(body: JsonObject) -> tuple[str, str]:
+    """Of an error from an engine or from us. OpenAI's have them under `error`, and SGLang's at the top."""
+    error = body.get("error", body)
+    if not isinstance(error, dict):
+        error = {"message": error}
+    code, message = error.get("code"), error.get("message")
+    return (
+        code if isinstance(code, str) else "upstream_error",
+        message if isinstance(message, str) else jsontext.dumps(body).decode(),
+    )
+
+
 def refusal(feature: str, advice: str = "leave it out") -> RollyardError:
     return RollyardError(f"the gateway does not support {feature}: {advice}")
 

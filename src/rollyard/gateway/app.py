@@ -2,29 +2,43 @@
 
 import hashlib
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from starlette.types import Message, Receive, Scope, Send
 
 from rollyard.common import jsontext
-from rollyard.dialects import DIALECTS, Dialect, model_card, model_list
+from rollyard.dialects import Dialect, model_card, model_list
+from rollyard.dialects.dropped import Dropped
 from rollyard.dialects.wire import MISSHAPEN
+from rollyard.gateway import addressee, routes
+from rollyard.gateway.addressee import Addressee
 from rollyard.gateway.http import Reply, parse_body, read_body, send_reply
 from rollyard.gateway.pipeline import Ask, Pipeline
 from rollyard.gateway.rendering import Renderers
+from rollyard.gateway.routes import Route
 from rollyard.gateway.upstream import Upstream
 from rollyard.gateway.visit import Visit, caller_of
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError
-from rollyard.schemas.spec import ModelUse
+from rollyard.schemas.spec import JobSpec
 from rollyard.store.jobs import credentials
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import with_retries
 from rollyard.store.store import Store
 
-_DIALECT_AT = {dialect.path: dialect for dialect in DIALECTS.values()}
-_MODELS = "/v1/models"
-# Below the dialects are routes such as /v1/messages/count_tokens, which are refused by name.
-_OTHER_PATHS = (_MODELS, *(f"{path}/" for path in _DIALECT_AT))
+
+class _Identity(NamedTuple):
+    attempt: AttemptId
+    spec: JobSpec
+    own_model: Addressee
+
+
+class _Request(NamedTuple):
+    path: str
+    headers: dict[bytes, bytes]
+    key: str
+    route: Route | None
+    dialect: Dialect
 
 
 class Gateway:
@@ -34,72 +48,91 @@ class Gateway:
 
     @staticmethod
     def serves(path: str) -> bool:
-        return path in _DIALECT_AT or path.startswith(_OTHER_PATHS)
+        return routes.is_gateways(path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, headers = scope["path"], dict(scope["headers"])
-        dialect = _DIALECT_AT.get(path) or DIALECTS["messages" if b"anthropic-version" in headers else "chat"]
+        route = routes.find_route(path)
+        dialect = route.dialect if route else routes.likely_dialect(path, headers)
+        request = _Request(path, headers, routes.key_in(headers, scope["query_string"]), route, dialect)
         try:
-            if scope["method"] == "POST":
-                await self._call(path, dialect, headers, receive, send)
+            if scope["method"] != "POST":
+                await send_reply(send, await self._look_up(scope["method"], request))
+            elif route and route.counts_tokens:
+                await send_reply(send, await self._count_tokens(request, receive))
             else:
-                await send_reply(send, await self._look_up(scope["method"], path, _key(headers)))
+                await self._call(request, receive, send)
         except RollyardError as error:
             status = HTTP_STATUS[error.code]
             await send_reply(send, Reply(status, jsontext.dumps(dialect.error(status, error.code, str(error)))))
 
-    async def _identify(self, key: str) -> tuple[AttemptId, ModelUse]:
+    async def _identify(self, key: str) -> _Identity:
         grant = await credentials.verify(self._store.jobs, key)
-        if grant.scope != "model" or not grant.job.spec.model:
-            raise RollyardError("model calls need the attempt's OPENAI_API_KEY", ErrorCode.FORBIDDEN)
-        return grant.attempt, grant.job.spec.model
+        if grant.scope == "model" and (own := addressee.own_model(grant.job.spec, grant.attempt.stage)):
+            return _Identity(grant.attempt, grant.job.spec, own)
+        raise RollyardError("model calls need the attempt's OPENAI_API_KEY", ErrorCode.FORBIDDEN)
 
-    async def _look_up(self, method: str, path: str, key: str) -> Reply:
-        attempt, use = await self._identify(key)
-        if method != "GET" or not path.startswith(_MODELS):
-            raise _unsupported(method, path)
+    async def _look_up(self, method: str, request: _Request) -> Reply:
+        attempt, spec, own = await self._identify(request.key)
+        if method != "GET" or not request.path.startswith(routes.MODELS):
+            raise _unsupported(method, request.path)
         await with_retries(self._store.reader.live, attempt)
-        return Reply(200, jsontext.dumps(model_list(use.name) if path == _MODELS else model_card(use.name)))
+        names = list(dict.fromkeys([own.use.name, *(other.name for other in spec.auxiliary_models)]))
+        if request.path == routes.MODELS:
+            return Reply(200, jsontext.dumps(model_list(names)))
+        asked = request.path.removeprefix(f"{routes.MODELS}/")
+        return Reply(200, jsontext.dumps(model_card(asked if asked in names else own.use.name)))
 
-    async def _call(
-        self, path: str, dialect: Dialect, headers: dict[bytes, bytes], receive: Receive, send: Send
-    ) -> None:
-        key, arrivals = _key(headers), self._store.replicas.arrivals
-        caller = caller_of(headers, arrivals.earliest_arrival())
+    async def _count_tokens(self, request: _Request, receive: Receive) -> Reply:
+        """Nothing is sampled, so it leaves no step."""
+        identity = await self._identify(request.key)
+        await with_retries(self._store.reader.live, identity.attempt)
+        ask, _ = await self._read_ask(identity, request, await receive(), receive)
+        if ask.refusal:
+            raise ask.refusal
+        outcome = await self._pipeline.count_tokens(identity.attempt, ask)
+        return Reply(outcome.status, jsontext.dumps(outcome.response))
+
+    async def _call(self, request: _Request, receive: Receive, send: Send) -> None:
+        arrivals = self._store.replicas.arrivals
+        caller = caller_of(request.headers, arrivals.earliest_arrival())
         with ExitStack() as arrival:
-            arrival.enter_context(arrivals.recording(credentials.claimed_subject(key)))
+            arrival.enter_context(arrivals.recording(credentials.claimed_subject(request.key)))
             # Before any wait for Redis: the body of a caller that has left by then can no longer be read.
             first = await receive()
-            attempt, use = await self._identify(key)
-            ask, digest = await _read_ask(use, path, dialect, first, receive)
-            visit = Visit(self._store, self._pipeline, attempt, ask, digest, caller)
+            identity = await self._identify(request.key)
+            ask, digest = await self._read_ask(identity, request, first, receive)
+            visit = Visit(self._store, self._pipeline, identity.attempt, ask, digest, caller)
             await visit.serve(receive, send, on_recorded=arrival.close)
+
+    async def _read_ask(
+        self, identity: _Identity, request: _Request, first: Message, receive: Receive
+    ) -> tuple[Ask, str]:
+        """What the request asks for, or why it is refused; and its digest."""
+        dialect, to = request.dialect, identity.own_model
+        body = b""
+        sent: JsonObject = {}
+        try:
+            if not request.route:
+                raise _unsupported("POST", request.path)
+            body = await read_body(receive, first=first)
+            if not isinstance(parsed := parse_body(body), dict):
+                raise RollyardError("the body must be a JSON object")
+            sent = parsed | request.route.fields
+            to = await addressee.find(self._store.registry, identity.spec, to, sent.get("model"))
+            dropped = Dropped()
+            translated = dialect.to_upstream(sent, dropped)
+            ask = Ask(to, dialect, sent, translated, dropped.names)
+        except RollyardError as refusal:
+            ask = Ask(to, dialect, sent, refusal=refusal)
+        except MISSHAPEN as error:
+            misshapen = RollyardError(f"this is not a well-formed request for {request.path}: {error!r:.200}")
+            ask = Ask(to, dialect, sent, refusal=misshapen)
+        digest = hashlib.blake2b(body, digest_size=8, person=dialect.name.encode())
+        if request.route and request.route.fields:
+            digest.update(request.path.encode())
+        return ask, digest.hexdigest()
 
 
 def _unsupported(method: str, path: str) -> RollyardError:
     return RollyardError(f"{method} {path} is not supported by the gateway", ErrorCode.NOT_FOUND)
-
-
-def _key(headers: dict[bytes, bytes]) -> str:
-    key = headers.get(b"x-api-key") or headers.get(b"authorization", b"").partition(b" ")[2]
-    return key.decode("latin-1")
-
-
-async def _read_ask(use: ModelUse, path: str, dialect: Dialect, first: Message, receive: Receive) -> tuple[Ask, str]:
-    """What the request asks for, or why it is refused; and its digest."""
-    body = b""
-    request: JsonObject = {}
-    try:
-        if path != dialect.path:
-            raise _unsupported("POST", path)
-        body = await read_body(receive, first=first)
-        if not isinstance(parsed := parse_body(body), dict):
-            raise RollyardError("the body must be a JSON object")
-        request = parsed
-        ask = Ask(use, dialect, request, dialect.to_upstream(request))
-    except RollyardError as refusal:
-        ask = Ask(use, dialect, request, {}, refusal)
-    except MISSHAPEN as error:
-        misshapen = RollyardError(f"this is not a well-formed request for {dialect.path}: {error!r:.200}")
-        ask = Ask(use, dialect, request, {}, misshapen)
-    return ask, hashlib.blake2b(body, digest_size=8, person=dialect.name.encode()).hexdigest()

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from rollyard.common import jsontext
 from rollyard.dialects import Dialect
 from rollyard.dialects.images import media_problem
-from rollyard.dialects.wire import MISSHAPEN, was_aborted
+from rollyard.dialects.wire import MISSHAPEN, code_and_message, was_aborted
 from rollyard.gateway import engine_renders, engines, metrics, sampling, token_in
+from rollyard.gateway.addressee import Addressee
 from rollyard.gateway.conversation.memory import Context, Memory
 from rollyard.gateway.conversation.past import Past
 from rollyard.gateway.endpoint import Answer, ModelFailure, parse_reply
@@ -19,7 +20,6 @@ from rollyard.gateway.upstream import Upstream
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError
 from rollyard.schemas.registry import Model
-from rollyard.schemas.spec import ModelUse
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.steps.model_calls import Admission, Caller, Problem, Recording
 from rollyard.store.store import Store
@@ -31,11 +31,12 @@ _ERROR_CHARACTERS = 500
 
 @dataclass(frozen=True)
 class Ask:
-    use: ModelUse
+    to: Addressee
     dialect: Dialect
     request: JsonObject
     """As the agent sent it."""
-    translated: JsonObject
+    translated: JsonObject = field(default_factory=dict)
+    dropped_fields: list[str] = field(default_factory=list)
     refusal: RollyardError | None = None
     """Why the gateway will not send it on."""
 
@@ -62,36 +63,42 @@ class Pipeline:
 
     async def admit(self, attempt: AttemptId, ask: Ask, digest: str, caller: Caller) -> tuple[Admission, Past]:
         past = self._memory.of(attempt)
-        admission = await self._store.calls.admit(attempt, ask.use, digest, caller, past.last_entry)
+        is_auxiliary = ask.to.role == "auxiliary"
+        admission = await self._store.calls.admit(attempt, ask.to.use, digest, caller, past.last_entry, is_auxiliary)
         self._memory.catch_up(attempt, past, admission.past)
-        return admission, past
+        return admission, Past() if is_auxiliary else past
 
     async def run(self, ask: Ask, admission: Admission, past: Past) -> Outcome:
-        flights = Flights(self._store, ask.use.name, admission.attempt)
+        flights = Flights(self._store, ask.to.use.name, admission.attempt)
         try:
             outcome = _refused(ask, ask.refusal) if ask.refusal else await self._answer(ask, admission, past, flights)
         except ModelFailure as failure:
-            outcome = _failed(ask.use.name, 502, ask.dialect.error(502, "model_unavailable", str(failure)))
+            outcome = _failed(ask.to.use.name, 502, ask.dialect.error(502, "model_unavailable", str(failure)))
 
         seconds = round(time.monotonic() - flights.started_at, 4) if flights.started_at else None
         steps = _steps(ask, outcome, flights, seconds)
+        is_policys = ask.to.role == "policy"
+        if not is_policys:
+            steps = [step | _not_the_policys(ask.to) for step in steps]
         sampled = outcome.sampled
         usage = engines.usage(sampled.reply) if sampled else {}
         if not ask.refusal:
             failed = bool(outcome.problem and outcome.problem.faulted)
-            trainable = all(step["trainable"] for step in steps)
-            name = ask.use.name if flights.model else ""
+            trainable = not is_policys or all(step["trainable"] for step in steps)
+            name = ask.to.use.name if flights.model else ""
             metrics.count_call(name, seconds or 0, usage, failed=failed, trainable=trainable)
         versions = [pair for choice in sampled.choices for pair in choice.versions.items()] if sampled else []
-        if not await self._store.calls.record(
-            admission, Recording(steps, outcome.problem, usage, versions, outcome.to_keep)
-        ):
+        to_keep = b"" if ask.to.role == "auxiliary" else outcome.to_keep
+        if not await self._store.calls.record(admission, Recording(steps, outcome.problem, usage, versions, to_keep)):
             raise RollyardError("a retry has taken this call's place", ErrorCode.UNAVAILABLE)
         return outcome
 
+    async def count_tokens(self, attempt: AttemptId, ask: Ask) -> Outcome:
+        return _refused(ask, RollyardError("the gateway does not count tokens", ErrorCode.NOT_FOUND))
+
     async def _answer(self, ask: Ask, admission: Admission, past: Past, flights: Flights) -> Outcome:
         model, chat = await flights.registered_model(), ask.dialect.name != "completions"
-        overrides = sampling.overridden(ask.use.sampling, admission.sampling)
+        overrides = sampling.overridden(ask.to.use.sampling, admission.sampling)
         overrides = sampling.with_own_seed(overrides, admission.attempt.number, admission.number)
         uncapped = sampling.overridden(ask.translated, overrides)
         context = Context(uncapped, past)
@@ -160,6 +167,8 @@ def _steps(ask: Ask, outcome: Outcome, flights: Flights, seconds: float | None) 
         "dialect": ask.dialect.name,
         "request": ask.request,
         "response": outcome.response,
+        "dropped_fields": ask.dropped_fields,
+        "auxiliary": ask.to.use.name if ask.to.role == "auxiliary" else None,
         "status": outcome.status,
         "engine": model and model.engine,
         "model": sampled and sampled.model,
@@ -173,6 +182,11 @@ def _steps(ask: Ask, outcome: Outcome, flights: Flights, seconds: float | None) 
     step["logprobs_kind"] = ENGINES[model.engine].logprobs_kind
     pairs = zip(sampled.choices, sampled.reply["choices"], strict=True)
     return [step | _choice_fields(index, choice, given) for index, (choice, given) in enumerate(pairs)]
+
+
+def _not_the_policys(to: Addressee) -> JsonObject:
+    reason = f"it is a call to the {to.role} model {to.use.name}"
+    return {"trainable": False, "untrainable_reason": reason, "break_cause": None}
 
 
 def _choice_fields(index: int, choice: Choice, given: JsonObject) -> JsonObject:
@@ -222,10 +236,8 @@ def _failed(model: str, status: int, body: JsonObject, retry_after: str | None =
 
 
 def _error_text(body: JsonObject) -> str:
-    """OpenAI's errors have their message under `error`, and SGLang's at the top."""
-    error = body.get("error", body)
-    message = error.get("message") if isinstance(error, dict) else error
-    return _one_line(message if isinstance(message, str) else jsontext.dumps(body).decode())
+    _, message = code_and_message(body)
+    return _one_line(message)
 
 
 def _one_line(text: str) -> str:

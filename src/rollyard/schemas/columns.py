@@ -25,6 +25,8 @@ _STEP = pa.struct(
         "dialect": pa.string(),
         "request": pa.string(),
         "response": pa.string(),
+        "dropped_fields": pa.list_(pa.string()),
+        "auxiliary": pa.string(),
         "status": pa.int64(),
         "choice": pa.int64(),
         "prompt_token_ids": pa.list_(pa.int64()),

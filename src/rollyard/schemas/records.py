@@ -55,11 +55,15 @@ class ModelCall(Deferring):
 
     kind: Literal["model_call"] = "model_call"
     dialect: str = "chat"
-    """The API that the agent used: chat, completions, responses or messages."""
+    """The API that the agent used: chat, completions, responses, messages or gemini."""
     request: JsonObject
     """As the agent sent it."""
     response: JsonObject
     """As the agent received it."""
+    dropped_fields: list[str] = []
+    """What the request asked for that the engine was not told of, such as a hosted tool."""
+    auxiliary: str | None = None
+    """The entry of the job's `auxiliaryModels` that it was for. Null for a call to the policy."""
     status: int = 200
     choice: int = 0
     """A call with several choices is one step for each."""

@@ -68,10 +68,36 @@ class AgentConfig(Program):
     """How many of a rollout's attempts may be lost to the platform or the model server before it fails."""
     on_failure: Literal["Retry", "Verify"] = "Retry"
     """What follows the agent's crash or timeout: another attempt, or the verifier scoring the episode as it stands."""
+    workspace: Text | None = None
+    """A folder, relative to the working directory. Each attempt runs in a copy of its own, with a home of its own."""
     setup: Command | None = None
     """A command that runs first in each attempt. Its failure is infrastructure's, so it is never scored."""
     artifacts: list[ArtifactName] = Field([], max_length=MAX_ARTIFACTS)
     """Files in $ROLLYARD_ARTIFACTS to keep, also after a timeout. The verifier finds them in its own such folder."""
+
+
+class ModelUse(Manifest):
+    """A model that a program's calls go to."""
+
+    name: ModelName
+    """A name in the model registry."""
+    sampling: Sampling = {}
+    """Request fields, such as temperature, that override what the agent asks for. A `seed` gives each call its own."""
+    max_calls: Count | None = None
+    """Model calls that one attempt may make. Further ones are refused, and its stop reason is `limit`."""
+    max_tokens: Count | None = None
+    """Tokens that may be sampled for one attempt, over all its calls."""
+
+
+class AuxiliaryModel(Manifest):
+    """A model whose calls are recorded and never trained on, such as a simulated user."""
+
+    name: ModelName
+    """A name in the model registry. With the job's own model's, the policy answers the side calls of answersTo."""
+    answers_to: list[Text] = Field([], max_length=64)
+    """Other model names in a request that reach it. `*` stands for any text, and letter case is ignored."""
+    sampling: Sampling = {}
+    """Request fields, such as temperature, that override what the agent asks for."""
 
 
 class Verifier(Program):
@@ -79,6 +105,10 @@ class Verifier(Program):
 
     command: Command
     """The verifier and its arguments. No shell reads it."""
+    model: ModelUse | None = None
+    """The model that the verifier's calls go to, such as a judge. By default, the job's. They are never trained on."""
+    transcript: bool = False
+    """Give the verifier the agent's conversation, as JSON in the file that ROLLYARD_TRANSCRIPT_FILE names."""
     image: Text | None = None
     """The verifier's image. By default, the one that the agent ran in."""
     isolation: Isolation | None = None
@@ -130,19 +160,6 @@ class TaskSource(Manifest):
         return self
 
 
-class ModelUse(Manifest):
-    """The model that the agent's calls go to."""
-
-    name: ModelName
-    """A name in the model registry."""
-    sampling: Sampling = {}
-    """Request fields, such as temperature, that override what the agent asks for. A `seed` gives each call its own."""
-    max_calls: Count | None = None
-    """Model calls that one attempt may make. Further ones are refused, and its stop reason is `limit`."""
-    max_tokens: Count | None = None
-    """Tokens that may be sampled for one attempt, over all its calls."""
-
-
 class JobSpec(Manifest):
     """What to run. Only parallelism, suspend and ttlSecondsAfterFinished can change on a live job."""
 
@@ -162,6 +179,8 @@ class JobSpec(Manifest):
     """The agents' warm pods, under Process and Session isolation."""
     model: ModelUse | None = None
     """The model that the agent's calls go to."""
+    auxiliary_models: list[AuxiliaryModel] = Field([], max_length=64)
+    """Other models that the agent may call, by name. Their calls are recorded and never trained on."""
     verifier: Verifier | None = None
     """A second program that scores the agent's output. Without one, the agent reports its own reward."""
     suspend: bool = False
@@ -179,6 +198,10 @@ class JobSpec(Manifest):
             raise ValueError("tasks.imageField needs isolation: Pod")
         if self.tasks.command_field and self.isolation == "Session":
             raise ValueError("tasks.commandField needs isolation: Pod or Process")
+        if self.auxiliary_models and not self.model:
+            raise ValueError("auxiliaryModels needs a model")
+        if len({each.name for each in self.auxiliary_models}) < len(self.auxiliary_models):
+            raise ValueError("auxiliaryModels names a model twice")
         if self.config.on_failure == "Verify" and not self.verifier:
             raise ValueError("config.onFailure: Verify needs a verifier")
         if (
@@ -204,6 +227,15 @@ class JobSpec(Manifest):
         pool = self.pool_of(stage)
         at_once = pool.attempts_per_pod or _ATTEMPTS_PER_POD[self.isolation_of(stage)]
         return min(at_once, pool.replace_after_attempts or at_once)
+
+    def model_of(self, stage: Stage) -> ModelUse | None:
+        return (self.verifier.model if stage == "verifier" and self.verifier else None) or self.model
+
+    @property
+    def model_names(self) -> list[str]:
+        """Every registry entry that the job calls, the policy first."""
+        uses = [self.model, *self.auxiliary_models, self.model_of("verifier")]
+        return list(dict.fromkeys(use.name for use in uses if use))
 
     def program(self, stage: Stage) -> AgentConfig | Verifier:
         return self.verifier if stage == "verifier" and self.verifier else self.config

@@ -42,6 +42,7 @@ def lease(job: StoredJob, rollout: StoredRollout) -> JsonObject:
     stage = rollout.state["stage"]
     attempt = AttemptId(job.id, rollout.number, rollout.tries[-1]["fence"])
     program = spec.program(stage)
+    use = spec.model_of(stage)
     image = rollout.labels.get("image", spec.image)
     command = rollout.labels.get("command", spec.config.command)
     if stage == "verifier" and spec.verifier:
@@ -56,6 +57,6 @@ def lease(job: StoredJob, rollout: StoredRollout) -> JsonObject:
         "input": attempt_input(job, rollout).decode(),
         "timeout_seconds": program.timeout_seconds,
         "token": credentials.issue(job, "attempt", attempt),
-        "model": spec.model.name if spec.model else None,
-        "model_key": credentials.issue(job, "model", attempt) if spec.model else None,
+        "model": use.name if use else None,
+        "model_key": credentials.issue(job, "model", attempt) if use else None,
     }

@@ -82,9 +82,17 @@ class Calls:
         self._replicas = replicas
         self._recording = asyncio.Semaphore(_RECORDED_AT_ONCE)
 
-    async def admit(self, attempt: AttemptId, use: ModelUse, digest: str, caller: Caller, last_entry: int) -> Admission:
+    async def admit(
+        self, attempt: AttemptId, use: ModelUse, digest: str, caller: Caller, last_entry: int, is_auxiliary: bool
+    ) -> Admission:
         name = f"{digest}|{caller.id}"
-        fields = _note(owner=self._replicas.own_id, caller=caller.id, retry=caller.retry, timeout=caller.timeout)
+        fields = _note(
+            owner=self._replicas.own_id,
+            caller=caller.id,
+            retry=caller.retry,
+            timeout=caller.timeout,
+            auxiliary=is_auxiliary and use.name,
+        )
         caps = {b"maxCalls": use.max_calls or 0, b"maxTokens": use.max_tokens or 0}
         reply = await self._run(_ADMIT, attempt, name, fields, *caps.values(), *ATTEMPT_LIMITS, last_entry)
         check_attempt_limits(reply)

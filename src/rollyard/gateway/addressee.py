@@ -1,0 +1,46 @@
+"""Which of a job's models a call is for."""
+
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple
+
+from rollyard.schemas.base import Stage
+from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.spec import AuxiliaryModel, JobSpec, ModelUse
+from rollyard.store.models.registry import Registry
+from rollyard.store.redis.link import with_retries
+
+
+class Addressee(NamedTuple):
+    use: ModelUse
+    role: Literal["policy", "auxiliary", "verifier"]
+    """Only the policy's calls are trained on."""
+
+
+def own_model(spec: JobSpec, stage: Stage) -> Addressee | None:
+    """Where a call goes that names no other model."""
+    use = spec.model_of(stage)
+    return Addressee(use, "policy" if stage == "agent" else "verifier") if use else None
+
+
+async def find(registry: Registry, spec: JobSpec, own: Addressee, name: object) -> Addressee:
+    """`name` is the request's `model`. Most agents send one of their makers', which means nothing here."""
+    if not isinstance(name, str) or name == own.use.name:
+        return own
+    if other := _auxiliary(spec.auxiliary_models, name):
+        return Addressee(ModelUse(name=other.name, sampling=other.sampling), "auxiliary")
+    if await with_retries(registry.get, name):
+        raise RollyardError(
+            f"model {name} is registered, but is not this job's: ask for {own.use.name}, or list it in auxiliaryModels"
+        )
+    return own
+
+
+def _auxiliary(models: list[AuxiliaryModel], name: str) -> AuxiliaryModel | None:
+    by_name = [model for model in models if model.name == name]
+    by_pattern = [model for model in models if any(_matches(name, pattern) for pattern in model.answers_to)]
+    return next(iter(by_name + by_pattern), None)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    # Brackets are no wildcards here: Claude Code's model names have them.
+    return fnmatchcase(name.lower(), pattern.lower().replace("[", "[[]"))

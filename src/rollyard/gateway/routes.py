@@ -1,0 +1,55 @@
+"""Which API a request is in, and what its URL and headers say. Pure."""
+
+import re
+from typing import NamedTuple
+
+from starlette.datastructures import QueryParams
+
+from rollyard.dialects import DIALECTS, Dialect
+from rollyard.schemas.base import JsonObject
+
+MODELS = "/v1/models"
+# Other routes of the dialects' APIs, such as those for stored responses, are refused by name.
+_PREFIXES = (MODELS, "/v1/chat/completions/", "/v1/completions/", "/v1/responses/", "/v1/messages/", "/v1beta/")
+
+
+class Route(NamedTuple):
+    dialect: Dialect
+    fields: JsonObject
+    """What its path adds to the request."""
+    counts_tokens: bool = False
+
+
+def is_gateways(path: str) -> bool:
+    return path.startswith(_PREFIXES) or find_route(path) is not None
+
+
+def find_route(path: str) -> Route | None:
+    for dialect in DIALECTS.values():
+        if found := dialect.path.fullmatch(path):
+            return Route(dialect, _fields(found))
+        if dialect.count_path and (found := dialect.count_path.fullmatch(path)):
+            return Route(dialect, _fields(found), counts_tokens=True)
+    return None
+
+
+def likely_dialect(path: str, headers: dict[bytes, bytes]) -> Dialect:
+    """For the errors of a path that is no dialect's."""
+    return DIALECTS["messages" if b"anthropic-version" in headers else "chat"]
+
+
+def key_in(headers: dict[bytes, bytes], query: bytes) -> str:
+    bearer = headers.get(b"authorization", b"").partition(b" ")[2]
+    if key := headers.get(b"x-api-key") or headers.get(b"x-goog-api-key") or bearer:
+        return key.decode("latin-1")
+    return QueryParams(query).get("key", "")
+
+
+def _fields(found: re.Match[str]) -> JsonObject:
+    groups = found.groupdict()
+    fields: JsonObject = {}
+    if groups.get("model"):
+        fields["model"] = groups["model"]
+    if groups.get("stream"):
+        fields["stream"] = True
+    return fields
