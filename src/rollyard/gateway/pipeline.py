@@ -52,6 +52,8 @@ class Outcome:
     image_digests: list[str] | None = None
     to_keep: bytes = b""
     """For the attempt's later calls."""
+    overflow: bool = False
+    """The prompt left no room in the model's context, and `response` is the dialect's error for that."""
 
 
 class Pipeline:
