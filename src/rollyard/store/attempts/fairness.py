@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
+from rollyard.common import advice
 from rollyard.schemas.records import FailureKind
-from rollyard.store.attempts import advice
 from rollyard.store.attempts.facts import Facts
 from rollyard.store.servers.lifespans import Outage, outages
 from rollyard.store.steps.call import Call, is_too_late

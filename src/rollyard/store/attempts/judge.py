@@ -7,11 +7,11 @@ import re
 import signal
 from typing import Literal, NamedTuple
 
+from rollyard.common import advice
 from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.records import FailureKind
 from rollyard.schemas.results import read_result
 from rollyard.schemas.spec import JobSpec
-from rollyard.store.attempts import advice
 from rollyard.store.attempts.facts import Facts
 from rollyard.store.attempts.fairness import hindrance
 
