@@ -42,6 +42,10 @@ _SPEC_RULES = {
     "!has(self.tasks.commandField) || self.isolation != 'Session'": (
         "tasks.commandField needs isolation: Pod or Process"
     ),
+    "!has(self.config.workspace) || (self.isolation != 'Session'"
+    " && (!has(self.verifier) || !has(self.verifier.isolation) || self.verifier.isolation != 'Session'))": (
+        "config.workspace needs isolation: Pod or Process, for the verifier too"
+    ),
     "has(self.image) || has(self.tasks.imageField)": "image is required, unless tasks.imageField names each row's own",
     "has(self.image) || !has(self.tasks.file)": "tasks.file is read from image, so image is required",
     "self.config.onFailure != 'Verify' || has(self.verifier)": "config.onFailure: Verify needs a verifier",

@@ -121,6 +121,7 @@ spec:
                   workspace:
                     maxLength: 1024
                     minLength: 1
+                    pattern: ^[^\x00]*$
                     type: string
                     description: A folder, relative to the working directory. Each attempt runs in a copy of its own, with
                       a home of its own.
@@ -603,6 +604,9 @@ spec:
               message: 'tasks.imageField needs isolation: Pod'
             - rule: '!has(self.tasks.commandField) || self.isolation != ''Session'''
               message: 'tasks.commandField needs isolation: Pod or Process'
+            - rule: '!has(self.config.workspace) || (self.isolation != ''Session'' && (!has(self.verifier) || !has(self.verifier.isolation)
+                || self.verifier.isolation != ''Session''))'
+              message: 'config.workspace needs isolation: Pod or Process, for the verifier too'
             - rule: has(self.image) || has(self.tasks.imageField)
               message: image is required, unless tasks.imageField names each row's own
             - rule: has(self.image) || !has(self.tasks.file)

@@ -23,7 +23,7 @@ from rollyard.worker.loop import Lease, Report
 from rollyard.worker.main import Worker
 from rollyard.worker.processes import MAX_RESULT_BYTES
 from rollyard.worker.programs import LOG_TAIL_BYTES
-from rollyard.worker.workspace import Site, Workspace
+from rollyard.worker.scratch import Scratch, Site
 
 _MOST_STUCK = 8
 _UNOWNED_STALL_SECONDS = 60
@@ -46,7 +46,7 @@ class _Run:
         self.id: str = lease["id"]
         self.stage: str = lease["stage"]
         self.done = done
-        self.workspace = Workspace(site, lease)
+        self.scratch = Scratch(site, lease)
         self.lane = Lane(pooled=True)
         self.api = AttemptApi(site.url, lease["token"])
         self.steps = StepBuffer(functools.partial(self.api.request, "POST", "/steps"))
@@ -57,7 +57,7 @@ class _Run:
             sample=lease["sample"],
             attempt=lease["attempt"],
             split=lease["split"],
-            _wiring=Wiring(lambda: lease["task_id"], self.workspace.artifacts, self.steps, *model),
+            _wiring=Wiring(lambda: lease["task_id"], self.scratch.artifacts, self.steps, *model),
         )
         self.task: asyncio.Task[None] | None = None
         self.started_at = time.monotonic()
@@ -88,7 +88,7 @@ class SessionExecutor:
         run = _Run(lease, self._site, done)
         run.stalls_not_owed = self._stalls.total_seconds
         self._runs[run.id] = run
-        if run.workspace.needs_preparing:
+        if run.scratch.needs_preparing:
             threads.submit(self._prepare, run)
         else:
             self._loop.call_soon_threadsafe(self._begin, run)
@@ -96,19 +96,19 @@ class SessionExecutor:
     def stop(self, attempt_id: str) -> None:
         if run := self._runs.get(attempt_id):
             run.give_up_at = time.monotonic() + CLOSING_SECONDS
-            run.workspace.switch.stop()
+            run.scratch.switch.stop()
             self._loop.call_soon_threadsafe(lambda: run.task and run.task.cancel())
 
     def held_seconds(self, attempt_id: str) -> float:
         run = self._runs.get(attempt_id)
-        return run.workspace.held_seconds + self._stalled(run) if run else math.inf
+        return run.scratch.held_seconds + self._stalled(run) if run else math.inf
 
     def _stalled(self, run: _Run) -> float:
         return max(0, self._stalls.total_seconds - run.stalls_not_owed)
 
     def _prepare(self, run: _Run) -> None:
         try:
-            report = run.workspace.prepare()
+            report = run.scratch.prepare()
         except Exception as error:
             report = {"ending": "lost", "message": f"the worker could not prepare it: {error}"}
         if report:
@@ -120,7 +120,7 @@ class SessionExecutor:
         self._stalls.owners[self._loop.create_task(self._conduct(run))] = run.id
 
     async def _conduct(self, run: _Run) -> None:
-        if run.workspace.switch.stopped:
+        if run.scratch.switch.stopped:
             self._end(run, {"ending": "released"})
             return
         run.task, run.started_at = asyncio.current_task(), time.monotonic()
@@ -133,7 +133,7 @@ class SessionExecutor:
         if not ending.error:
             return {"exit_code": 0}
         report = {"exit_code": 1, "log": ending.log[-LOG_TAIL_BYTES:]}
-        if run.workspace.switch.stopped:
+        if run.scratch.switch.stopped:
             return report
         return report | {"message": f"the {run.stage} raised {ending.cause}"}
 
@@ -143,7 +143,7 @@ class SessionExecutor:
         report = {"id": run.id, "run_seconds": time.monotonic() - run.started_at, **report}
         if (blocked := min(run.longest_stall, self._stalled(run))) >= _HARMFUL_STALL_SECONDS:
             report["blocked_seconds"] = blocked
-        if run.steps.used or run.workspace.used or len(result or b"") > MAX_RESULT_BYTES:
+        if run.steps.used or run.scratch.used or len(result or b"") > MAX_RESULT_BYTES:
             threads.submit(self._hand_over, run, report, result)
         else:
             run.done(report | {"result": result and result.decode()})
@@ -156,10 +156,10 @@ class SessionExecutor:
                 problem = post_result(run.api, result) or problem
             elif result:
                 report["result"] = result.decode()
-            report = run.workspace.keep({"message": problem, **report} if problem else report)
+            report = run.scratch.keep({"message": problem, **report} if problem else report)
         except Exception as error:
             report |= {"ending": "lost", "message": f"the worker could not hand over its records: {error}"}
-        run.workspace.remove()
+        run.scratch.remove()
         run.done(report)
 
     def _watch(self) -> None:
@@ -181,7 +181,7 @@ class SessionExecutor:
                 # With no culprit to charge, a free retry for all would repeat for ever.
                 report = {"ending": "released"} if owner else {"ending": "lost", "message": self.retiring_because}
                 for run in self._runs.copy().values():
-                    run.workspace.switch.stop()
+                    run.scratch.switch.stop()
                     self._end(run, report)
             elif len(self._stuck) >= _MOST_STUCK:
                 self._retire_because(f"{len(self._stuck)} sessions that ran out of time are still running")

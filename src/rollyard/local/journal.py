@@ -6,7 +6,6 @@ An unlocked journal therefore proves that the attempts it names are not running.
 
 import fcntl
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ from rollyard.local.children import open_private, try_lock
 from rollyard.local.protocols import JobClient
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.runner import Report
+from rollyard.worker.disk import remove_folder
 
 _JOURNAL = "leases"
 
@@ -64,7 +64,7 @@ async def release_abandoned(client: JobClient, job_id: str) -> None:
             except RollyardError as error:
                 if error.code != ErrorCode.NOT_FOUND:
                     raise
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_folder(folder)
 
 
 async def _still_held(client: JobClient, folder: Path) -> set[str]:

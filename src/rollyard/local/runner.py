@@ -17,6 +17,7 @@ from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Job
 from rollyard.schemas.runner import Scope
 from rollyard.schemas.spec import RESERVED_ENV_PREFIX, JobSpec
+from rollyard.worker.workspace import why_not_copyable
 
 _LAST_RELEASE_SECONDS = 3
 
@@ -104,13 +105,19 @@ def check_runnable(spec: JobSpec, workdir: Path) -> None:
     """Refuse a job whose every attempt would fail on this machine."""
     if spec.tasks.image_field:
         raise RollyardError("tasks.imageField needs a cluster: a local run uses no images. Apply the job with kubectl")
+    start, hint = workdir, ""
+    if spec.config.workspace:
+        start = workdir / spec.config.workspace
+        if problem := why_not_copyable(start):
+            raise RollyardError(f"config.workspace: {problem}")
+        hint = ". Commands run in a copy of config.workspace; a shell finds the job's folder in $ROLLYARD_JOB_DIR"
     commands = [("config.command", spec.config.command, spec.config.env)]
     commands.append(("config.setup", spec.config.setup, spec.config.env))
     if spec.verifier:
         commands.append(("verifier.command", spec.verifier.command, spec.verifier.env))
     for setting, command, env in commands:
-        if command and (problem := _why_not_runnable(command, env, workdir)):
-            raise RollyardError(f"{setting}: {problem}")
+        if command and (problem := _why_not_runnable(command, env, start)):
+            raise RollyardError(f"{setting}: {problem}{hint}")
 
 
 def _why_not_runnable(command: list[str], env: dict[str, str], workdir: Path) -> str | None:

@@ -39,6 +39,8 @@ class Lease(Reply):
     image: str | None
     command: list[str]
     setup: list[str] | None = None
+    workspace: str | None = None
+    """A folder to copy. The attempt runs in the copy, with a home of its own."""
     artifacts: list[str] = []
     """For an agent, the files to upload when it ends. For a verifier, those to download before it starts."""
     env: dict[str, str]

@@ -68,7 +68,7 @@ class AgentConfig(Program):
     """How many of a rollout's attempts may be lost to the platform or the model server before it fails."""
     on_failure: Literal["Retry", "Verify"] = "Retry"
     """What follows the agent's crash or timeout: another attempt, or the verifier scoring the episode as it stands."""
-    workspace: Text | None = None
+    workspace: Text | None = Field(None, pattern=r"^[^\x00]*$")
     """A folder, relative to the working directory. Each attempt runs in a copy of its own, with a home of its own."""
     setup: Command | None = None
     """A command that runs first in each attempt. Its failure is infrastructure's, so it is never scored."""
@@ -198,6 +198,8 @@ class JobSpec(Manifest):
             raise ValueError("tasks.imageField needs isolation: Pod")
         if self.tasks.command_field and self.isolation == "Session":
             raise ValueError("tasks.commandField needs isolation: Pod or Process")
+        if self.config.workspace and any(self.isolation_of(stage) == "Session" for stage in self.stages):
+            raise ValueError("config.workspace needs isolation: Pod or Process, for the verifier too")
         if self.auxiliary_models and not self.model:
             raise ValueError("auxiliaryModels needs a model")
         if len({each.name for each in self.auxiliary_models}) < len(self.auxiliary_models):

@@ -53,6 +53,7 @@ def lease(job: StoredJob, rollout: StoredRollout) -> JsonObject:
         "image": image,
         "command": command,
         "setup": spec.config.setup if stage == "agent" else None,
+        "workspace": spec.config.workspace,
         "env": program.env,
         "input": attempt_input(job, rollout).decode(),
         "timeout_seconds": program.timeout_seconds,

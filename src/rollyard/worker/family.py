@@ -7,6 +7,7 @@ import signal
 import subprocess
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 from .tether import adopt_orphans, children, kill_child, read_proc, signal_group
 
@@ -16,10 +17,11 @@ _MARK = b"ROLLYARD_RESULT_FILE"
 class Groups:
     """Starts each program as a process group, and leaves this process's other children alone."""
 
-    def start(self, command: list[str], env: dict[bytes, bytes]) -> subprocess.Popen[bytes]:
+    def start(self, command: list[str], env: dict[bytes, bytes], cwd: Path | None) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             [word.encode() for word in command],
             env=env,
+            cwd=cwd,
             bufsize=0,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -45,10 +47,10 @@ class Families(Groups):
         self._marks: dict[int, bytes] = {}  # by leader
         self._suspects: dict[int, set[int]] = {}  # for each orphan, the leaders that it may descend from
 
-    def start(self, command: list[str], env: dict[bytes, bytes]) -> subprocess.Popen[bytes]:
+    def start(self, command: list[str], env: dict[bytes, bytes], cwd: Path | None) -> subprocess.Popen[bytes]:
         # Under the lock, or a sweep would take the new child for an orphan.
         with self._lock:
-            process = super().start(command, env)
+            process = super().start(command, env, cwd)
             self._marks[process.pid] = _MARK + b"=" + env[_MARK]
         return process
 

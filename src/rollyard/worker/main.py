@@ -24,9 +24,9 @@ from .api import JobApi, RefusedError
 from .family import Families
 from .loop import Executor, Lease, LeaseLoop, Report
 from .processes import ProcessExecutor
+from .scratch import Site
 from .sidecars import Sidecars
 from .surroundings import Surroundings
-from .workspace import Site
 
 _REQUIRED = ("ROLLYARD_URL", "ROLLYARD_JOB_ID", "ROLLYARD_WORKER_KEY")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

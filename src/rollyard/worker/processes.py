@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .loop import Lease, Report
-from .workspace import Site, Workspace
+from .scratch import Scratch, Site
 
 MAX_RESULT_BYTES = 1 << 20
 
@@ -17,31 +17,31 @@ class ProcessExecutor:
 
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._workspaces: dict[str, Workspace] = {}
+        self._scratches: dict[str, Scratch] = {}
 
     def start(self, lease: Lease, done: Callable[[Report], None]) -> None:
-        workspace = self._workspaces[lease["id"]] = Workspace(self._site, lease)
+        scratch = self._scratches[lease["id"]] = Scratch(self._site, lease)
 
         def run() -> None:
             try:
-                report = workspace.prepare() or workspace.keep(
-                    {**workspace.run(lease["command"]), **_read_result(workspace.result_file)}
+                report = scratch.prepare() or scratch.keep(
+                    {**scratch.run(lease["command"]), **_read_result(scratch.result_file)}
                 )
             except Exception as error:
                 report = {"ending": "lost", "message": f"the worker could not run it: {error}"}
-            workspace.remove()
+            scratch.remove()
             done({"id": lease["id"], **report})
-            del self._workspaces[lease["id"]]
+            del self._scratches[lease["id"]]
 
         threading.Thread(target=run, daemon=True).start()
 
     def stop(self, attempt_id: str) -> None:
-        if workspace := self._workspaces.get(attempt_id):
-            workspace.switch.stop()
+        if scratch := self._scratches.get(attempt_id):
+            scratch.switch.stop()
 
     def held_seconds(self, attempt_id: str) -> float:
-        workspace = self._workspaces.get(attempt_id)
-        return workspace.held_seconds if workspace else 0
+        scratch = self._scratches.get(attempt_id)
+        return scratch.held_seconds if scratch else 0
 
 
 def _read_result(file: Path) -> Report:

@@ -6,6 +6,7 @@ import errno
 import signal
 import threading
 import time
+from pathlib import Path
 from typing import IO
 
 from .family import Groups
@@ -18,9 +19,11 @@ _LAST_OUTPUT_SECONDS = 1
 _MACHINE_IS_FULL = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
-def run_program(groups: Groups, command: list[str], env: dict[bytes, bytes], switch: Switch) -> Report:
+def run_program(
+    groups: Groups, command: list[str], env: dict[bytes, bytes], cwd: Path | None, switch: Switch
+) -> Report:
     try:
-        process = groups.start(command, env)
+        process = groups.start(command, env, cwd)
     except OSError as error:
         if error.errno in _MACHINE_IS_FULL:
             raise

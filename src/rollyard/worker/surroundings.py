@@ -19,6 +19,7 @@ _CLEARING_SECONDS = 10
 @dataclass
 class _Run:
     room_at_start: int | None
+    used_at_start: int = 0
     trouble: Report | None = None
     """What its report is to say, whatever its program does from here on."""
 
@@ -51,6 +52,12 @@ class Surroundings:
     def held_seconds(self, attempt_id: str) -> float:
         return self._executor.held_seconds(attempt_id)
 
+    def count_from_now(self, attempt_id: str) -> None:
+        """What the worker has put in an attempt's folder is not the attempt's doing, should the disk fill up."""
+        run = self._runs[attempt_id]
+        run.used_at_start = self.disk.used_by(attempt_id)
+        run.room_at_start = self.disk.room()
+
     def look(self) -> None:
         """Also to be called before a folder is removed, since that may hide that the disk was full."""
         if failure := self.sidecar_failure or self._sidecars.failure():
@@ -70,7 +77,7 @@ class Surroundings:
         return [(attempt_id, run) for attempt_id, run in self._runs.copy().items() if not run.trouble]
 
     def _disk_trouble(self, attempt_id: str, run: _Run) -> Report:
-        used = self.disk.used_by(attempt_id)
+        used = self.disk.used_by(attempt_id) - run.used_at_start
         if run.room_at_start and used > run.room_at_start / 2:
             return {"message": f"it filled the scratch disk, with {used >> 20:,} MiB in its own folder"}
         return {"ending": "lost", "message": "the scratch disk filled up while it ran, and not through its own folder"}

@@ -1,107 +1,94 @@
-"""What surrounds an attempt under Process and Session alike: its folder, its setup and its artifacts."""
+"""`config.workspace`: an attempt's own copy of a folder, and its own home."""
 
 from __future__ import annotations
 
-import math
 import os
 import shutil
-import time
+import site
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from .artifacts import download, upload
-from .contract import attempt_environment
-from .family import Groups
-from .loop import Lease, Report
-from .programs import Switch, run_program
-from .surroundings import Surroundings
+DATA_DIR_NAME = ".rollyard"
+# Left out of an attempt's environment, since each would take a program past its new home, to the user's settings.
+SETTINGS_VARIABLES = (
+    "XDG_CACHE_HOME",
+    "XDG_CONFIG_DIRS",
+    "XDG_CONFIG_HOME",
+    "XDG_DATA_HOME",
+    "XDG_STATE_HOME",
+    "BASH_ENV",
+    "HISTFILE",
+    "ZDOTDIR",
+    "GIT_CONFIG_GLOBAL",
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GNUPGHOME",
+    "NPM_CONFIG_USERCONFIG",
+    "CLAUDE_CONFIG_DIR",
+    "CODEX_HOME",
+    "GEMINI_CLI_HOME",
+    "MSWEA_GLOBAL_CONFIG_DIR",
+    "OPENCODE_CONFIG",
+    "OPENCODE_CONFIG_DIR",
+)
+# Programs that are installed in the real home are found by these, each with its usual folder there.
+INSTALLATION_VARIABLES = {
+    "NVM_DIR": ".nvm",
+    "PYENV_ROOT": ".pyenv",
+    "PYTHONUSERBASE": ".local",
+    "RUSTUP_HOME": ".rustup",
+    "VOLTA_HOME": ".volta",
+}
 
 
-class Site:
-    """What attempts share. Programs get this process's working directory, and its environment less our variables."""
+def why_not_copyable(folder: Path) -> str | None:
+    if not folder.is_dir():
+        return f"there is no folder {folder}"
+    real = folder.resolve()
+    if any(_is_private(each) for each in (real, *real.parents)):
+        return f"{folder} is part of Rollyard's own data, which is never copied. Name another folder"
+    return None
 
-    def __init__(self, url: str, groups: Groups, surroundings: Surroundings) -> None:
-        self.url = url
-        self.groups = groups
-        self.surroundings = surroundings
-        self.inherited = {name: value for name, value in os.environb.items() if not name.startswith(b"ROLLYARD_")}
+
+def copy_folder(source: Path, copy: Path, *, scratch: Path, is_stopped: Callable[[], bool]) -> str | None:
+    """Returns the problem, if any. `scratch` holds every attempt's copy, and may be inside `source`."""
+    if problem := why_not_copyable(source):
+        return problem
+    ours = {scratch.resolve(), copy.parent.resolve()}
+
+    def is_left_out(path: Path) -> bool:
+        if path.is_symlink():
+            return False
+        if path.is_dir():
+            return path in ours or _is_private(path)
+        return not path.is_file()  # a socket, a pipe or a device
+
+    def ignore(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if is_stopped() or is_left_out(Path(parent, name))]
+
+    try:
+        shutil.copytree(source.resolve(), copy, symlinks=True, ignore=ignore)
+    except shutil.Error as error:
+        _, _, first_cause = error.args[0][0]
+        return str(first_cause)
+    except OSError as error:
+        return str(error)
+    return None
 
 
-class Workspace:
-    """One attempt's scratch folder, which is made on first use."""
+def own_environment(inherited: Mapping[bytes, bytes], *, copy: Path, home: Path) -> dict[bytes, bytes]:
+    """The worker's environment, as a program gets it that runs in `copy`."""
+    real_home = os.environ.get("HOME", "/")
+    installed = {name: Path(real_home, folder) for name, folder in INSTALLATION_VARIABLES.items()}
+    # On macOS it is elsewhere.
+    installed["PYTHONUSERBASE"] = Path(site.getuserbase())
+    env = {name.encode(): bytes(folder) for name, folder in installed.items() if os.access(folder, os.X_OK)}
+    env.update((name, value) for name, value in inherited.items() if os.fsdecode(name) not in SETTINGS_VARIABLES)
+    return {**env, b"HOME": bytes(home), b"PWD": bytes(copy), b"ROLLYARD_JOB_DIR": bytes(Path.cwd())}
 
-    def __init__(self, site: Site, lease: Lease) -> None:
-        self.switch = Switch()
-        self.held_seconds = 0.0
-        self._site = site
-        self._lease = lease
-        self._made: Path | None = None
-        self._to_fetch = lease["artifacts"] if lease["stage"] == "verifier" else []
-        self._to_keep = lease["artifacts"] if lease["stage"] == "agent" else []
 
-    @property
-    def needs_preparing(self) -> bool:
-        return bool(self._lease["setup"] or self._to_fetch)
-
-    @property
-    def used(self) -> bool:
-        return self._made is not None
-
-    @property
-    def result_file(self) -> Path:
-        return self._folder() / "result.json"
-
-    def artifacts(self) -> Path:
-        return self._folder() / "artifacts"
-
-    def prepare(self) -> Report | None:
-        """Fetch the agent's artifacts, or run the setup. Returns a report if the attempt cannot go on."""
-        if not self.needs_preparing:
-            return None
-        started = time.monotonic()
-        download(self._site.url, self._lease["token"], self.artifacts(), self._to_fetch)
-        setup = self.run(self._lease["setup"]) if self._lease["setup"] else {}
-        self.held_seconds = time.monotonic() - started
-        what = "config.setup" if setup else "fetching the artifacts"
-        if self.switch.stopped:
-            problem = f"{what} did not end within the timeout of {self._lease['timeout_seconds']} s"
-        elif code := setup.get("exit_code"):
-            problem = f"{what} failed: {setup.get('message') or f'it exited with code {code}'}"
-        else:
-            self.result_file.unlink(missing_ok=True)
-            return None
-        return {"ending": "lost", "message": problem, "log": setup.get("log", "")}
-
-    def run(self, command: list[str]) -> Report:
-        """Run a program under the agent's contract."""
-        input_file = self._folder() / "input.json"
-        input_file.write_bytes(self._lease["input"].encode())
-        contract = attempt_environment(
-            self._lease,
-            url=self._site.url,
-            input_file=str(input_file),
-            result_file=str(self.result_file),
-            artifacts_dir=str(self.artifacts()),
-        )
-        # As bytes, so that text arrives as UTF-8 whatever the locale.
-        env = {name.encode(): value.encode(errors="surrogateescape") for name, value in contract.items()}
-        return run_program(self._site.groups, command, {**self._site.inherited, **env}, self.switch)
-
-    def keep(self, report: Report) -> Report:
-        """Upload the artifacts of an attempt that has ended, and add any problem to its report."""
-        self.held_seconds = math.inf
-        if self.used and self._to_keep:
-            problem = upload(self._site.url, self._lease["token"], self.artifacts(), self._to_keep)
-            if problem and not report.get("exit_code"):
-                return {"message": problem, **report}
-        return report
-
-    def remove(self) -> None:
-        if self._made:
-            self._site.surroundings.look()
-            shutil.rmtree(self._made, ignore_errors=True)
-
-    def _folder(self) -> Path:
-        if not self._made:
-            self._made = self._site.surroundings.disk.make_folder(self._lease["id"])
-            (self._made / "artifacts").mkdir()
-        return self._made
+def _is_private(folder: Path) -> bool:
+    """A data directory, which holds hidden fields and may have any name, or the folder of the admin keys."""
+    if folder.name in (DATA_DIR_NAME, f"rollyard-{os.getuid()}"):
+        return True
+    return os.path.lexists(folder / "locks" / "server.running")

@@ -1,0 +1,146 @@
+"""What surrounds an attempt under Process and Session alike: its folder, its setup and its files."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from pathlib import Path
+
+from .artifacts import download, upload
+from .contract import attempt_environment
+from .disk import remove_folder
+from .family import Groups
+from .loop import Lease, Report
+from .programs import Switch, run_program
+from .surroundings import Surroundings
+from .workspace import copy_folder, own_environment
+
+
+class Site:
+    """What attempts share. Programs get this process's working directory, and its environment less our variables."""
+
+    def __init__(self, url: str, groups: Groups, surroundings: Surroundings) -> None:
+        self.url = url
+        self.groups = groups
+        self.surroundings = surroundings
+        self.inherited = {name: value for name, value in os.environb.items() if not name.startswith(b"ROLLYARD_")}
+
+
+class Scratch:
+    """One attempt's scratch folder, which is made on first use."""
+
+    def __init__(self, site: Site, lease: Lease) -> None:
+        self.switch = Switch()
+        self.held_seconds = 0.0
+        self._site = site
+        self._lease = lease
+        self._made: Path | None = None
+        # A server of the first release does not send it.
+        self._workspace: str | None = lease.get("workspace")
+        self._to_fetch = lease["artifacts"] if lease["stage"] == "verifier" else []
+        self._to_keep = lease["artifacts"] if lease["stage"] == "agent" else []
+
+    @property
+    def needs_preparing(self) -> bool:
+        return bool(self._lease["setup"] or self._to_fetch or self._workspace)
+
+    @property
+    def used(self) -> bool:
+        return self._made is not None
+
+    @property
+    def result_file(self) -> Path:
+        return self._folder() / "result.json"
+
+    def artifacts(self) -> Path:
+        return self._folder() / "artifacts"
+
+    def prepare(self) -> Report | None:
+        """Do what comes before the program, in time that is not its own. Returns a report if it cannot go on."""
+        if not self.needs_preparing:
+            return None
+        started = time.monotonic()
+        steps = {
+            "copying config.workspace": self._copy_workspace,
+            "fetching the agent's files": self._fetch,
+            "config.setup": self._set_up,
+        }
+        for what, step in steps.items():
+            report = step()
+            if self.switch.stopped:
+                problem = f"{what} did not end within the timeout of {self._lease['timeout_seconds']} s"
+            elif message := report.get("message"):
+                problem = f"{what} failed: {message}"
+            elif code := report.get("exit_code"):
+                problem = f"{what} failed: it exited with code {code}"
+            else:
+                continue
+            return {"ending": "lost", "message": problem, "log": report.get("log", "")}
+        self.held_seconds = time.monotonic() - started
+        self.result_file.unlink(missing_ok=True)
+        return None
+
+    def run(self, command: list[str]) -> Report:
+        """Run a program under the agent's contract."""
+        input_file = self._folder() / "input.json"
+        input_file.write_bytes(self._lease["input"].encode())
+        contract = attempt_environment(
+            self._lease,
+            url=self._site.url,
+            input_file=str(input_file),
+            result_file=str(self.result_file),
+            artifacts_dir=str(self.artifacts()),
+        )
+        # As bytes, so that text arrives as UTF-8 whatever the locale.
+        env = {name.encode(): value.encode(errors="surrogateescape") for name, value in contract.items()}
+        inherited, cwd = self._site.inherited, None
+        if self._workspace:
+            inherited, cwd = own_environment(inherited, copy=self._copy, home=self._home), self._copy
+        return run_program(self._site.groups, command, {**inherited, **env}, cwd, self.switch)
+
+    def keep(self, report: Report) -> Report:
+        """Upload the artifacts of an attempt that has ended, and add any problem to its report."""
+        self.held_seconds = math.inf
+        if self.used and self._to_keep:
+            problem = upload(self._site.url, self._lease["token"], self.artifacts(), self._to_keep)
+            if problem and not report.get("exit_code"):
+                return {"message": problem, **report}
+        return report
+
+    def remove(self) -> None:
+        if self._made:
+            self._site.surroundings.look()
+            remove_folder(self._made)
+
+    @property
+    def _copy(self) -> Path:
+        return self._folder() / "workspace"
+
+    @property
+    def _home(self) -> Path:
+        return self._folder() / "home"
+
+    def _copy_workspace(self) -> Report:
+        if not self._workspace:
+            return {}
+        surroundings = self._site.surroundings
+        self._home.mkdir()
+        source, scratch = Path.cwd() / self._workspace, surroundings.disk.scratch
+        if problem := copy_folder(source, self._copy, scratch=scratch, is_stopped=lambda: self.switch.stopped):
+            return {"message": problem}
+        surroundings.count_from_now(self._lease["id"])
+        return {}
+
+    def _fetch(self) -> Report:
+        download(self._site.url, self._lease["token"], self.artifacts(), self._to_fetch)
+        return {}
+
+    def _set_up(self) -> Report:
+        return self.run(self._lease["setup"]) if self._lease["setup"] else {}
+
+    def _folder(self) -> Path:
+        if not self._made:
+            self._made = self._site.surroundings.disk.make_folder(self._lease["id"])
+            (self._made / "artifacts").mkdir()
+        return self._made
