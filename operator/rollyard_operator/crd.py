@@ -48,6 +48,7 @@ _SPEC_RULES = {
     ),
     "has(self.image) || has(self.tasks.imageField)": "image is required, unless tasks.imageField names each row's own",
     "has(self.image) || !has(self.tasks.file)": "tasks.file is read from image, so image is required",
+    "!has(self.auxiliaryModels) || size(self.auxiliaryModels) == 0 || has(self.model)": "auxiliaryModels needs a model",
     "self.config.onFailure != 'Verify' || has(self.verifier)": "config.onFailure: Verify needs a verifier",
     "!has(self.tasks.imageField) || !has(self.verifier) || has(self.verifier.image)"
     " || !has(self.verifier.isolation) || self.verifier.isolation == 'Pod'": (

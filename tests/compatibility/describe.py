@@ -24,7 +24,8 @@ def openapi():
     document = create_app(MagicMock()).openapi()
     # The gateway answers before FastAPI does, so the document lacks its routes.
     for dialect in DIALECTS.values():
-        document["paths"].setdefault(dialect.path, {"post": {"responses": {}}})
+        path = getattr(dialect.path, "pattern", dialect.path)  # Text in the first release.
+        document["paths"].setdefault(path, {"post": {"responses": {}}})
     return document
 
 

@@ -611,6 +611,8 @@ spec:
               message: image is required, unless tasks.imageField names each row's own
             - rule: has(self.image) || !has(self.tasks.file)
               message: tasks.file is read from image, so image is required
+            - rule: '!has(self.auxiliaryModels) || size(self.auxiliaryModels) == 0 || has(self.model)'
+              message: auxiliaryModels needs a model
             - rule: self.config.onFailure != 'Verify' || has(self.verifier)
               message: 'config.onFailure: Verify needs a verifier'
             - rule: '!has(self.tasks.imageField) || !has(self.verifier) || has(self.verifier.image) || !has(self.verifier.isolation)

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -92,46 +92,53 @@ class ModelFlags:
             raise RollyardError("--adapter describes --model-url, which is missing")
         if self.tokenizer and not (self.local or self.url):
             raise RollyardError("--tokenizer describes --model-url or --local-model; pass one of them")
-        if spec.model is None and (self.local or self.url):
+        if not spec.model_names and (self.local or self.url):
             raise RollyardError("the job uses no model; add `model: {name: policy}` to its spec, or drop the flag")
-        if spec.model and self.url:
-            self._at(spec.model.name, self.url)
+        if self.url:
+            self._at(spec.model_names[0], self.url)
 
     @contextmanager
     def provide(self, server: Server, store: RolloutStore, spec: JobSpec) -> Iterator[None]:
-        """While entered, the job's model is registered and was seen to answer."""
-        if spec.model is None:
+        """While entered, the job's models are registered and were seen to answer. The flags describe its first."""
+        registered = {model.name: model for model in store.list_models()} if spec.model_names else {}
+        with ExitStack() as held:
+            first = None
+            for name in spec.model_names:
+                if first is None:
+                    first = self._provide_first(server, store, name, registered.get(name), held)
+                elif name in registered:
+                    _check_reachable(server, registered[name], f"run `{server.command('model', 'add', name, 'URL')}`")
+                elif self.local or self.url:
+                    note(f"The model {name} is not registered, so {first.name}'s server stands in for it in this run.")
+                    held.enter_context(_registered(store, _stand_in(first, name)))
+                else:
+                    add = server.command("model", "add", name, "URL")
+                    raise RollyardError(f"the job's model {name!r} is not registered; run `{add}`")
             yield
-            return
-        name = spec.model.name
-        current = next((model for model in store.list_models() if model.name == name), None)
+
+    def _provide_first(
+        self, server: Server, store: RolloutStore, name: str, current: Model | None, held: ExitStack
+    ) -> Model:
         if self.local:
             _check_replaceable(server, store, current)
-            with _served(self.local, server.data_dir) as url:
-                store.add_model(self._at(name, url))
-                try:
-                    yield
-                finally:
-                    with suppress(RollyardError):
-                        store.remove_model(name)
-            return
-        if self.url:
-            model = self._at(name, self.url)
-            if current and current.endpoints == model.endpoints:
-                _check_reachable(server, current)
-                changed = checked(**current.model_dump(by_alias=False) | self._given())
-                if (changed.tokenizer, changed.adapter) != (current.tokenizer, current.adapter):
-                    _check_replaceable(server, store, current)
-                if changed != current:
-                    store.add_model(changed)
-            else:
+            url = held.enter_context(_served(self.local, server.data_dir))
+            return held.enter_context(_registered(store, self._at(name, url)))
+        if not self.url:
+            if current is None:
+                raise RollyardError(f"the job's model {name!r} is not registered; {_HOW}")
+            _check_reachable(server, current, _HOW)
+            return current
+        model = self._at(name, self.url)
+        if current and current.endpoints == model.endpoints:
+            _check_reachable(server, current, _HOW)
+            model = checked(**current.model_dump(by_alias=False) | self._given())
+            if (model.tokenizer, model.adapter) != (current.tokenizer, current.adapter):
                 _check_replaceable(server, store, current)
-                store.add_model(model)
-        elif current:
-            _check_reachable(server, current)
         else:
-            raise RollyardError(f"the job's model {name!r} is not registered; {_HOW}")
-        yield
+            _check_replaceable(server, store, current)
+        if model != current:
+            store.add_model(model)
+        return model
 
     def _at(self, name: str, url: str) -> Model:
         return checked(name=name, endpoints=[url], **self._given())
@@ -139,6 +146,20 @@ class ModelFlags:
     def _given(self) -> dict[str, str]:
         fields = {"engine": self.engine, "tokenizer": as_the_server_finds(self.tokenizer), "adapter": self.adapter}
         return {name: value for name, value in fields.items() if value}
+
+
+def _stand_in(model: Model, name: str) -> Model:
+    return model.model_copy(update={"name": name, "adapter": None, "routed_experts": False})
+
+
+@contextmanager
+def _registered(store: RolloutStore, model: Model) -> Iterator[Model]:
+    store.add_model(model)
+    try:
+        yield model
+    finally:
+        with suppress(RollyardError):
+            store.remove_model(model.name)
 
 
 @contextmanager
@@ -159,17 +180,17 @@ def _check_replaceable(server: Server, store: RolloutStore, current: Model | Non
         remove = server.command("model", "remove", current.name)
         raise RollyardError(f"{where}; drop the flag to use it, or first run `{remove}`")
     for other in store.list_jobs():
-        uses_it = other.spec.model and other.spec.model.name == current.name
+        uses_it = current.name in other.spec.model_names
         if uses_it and other.counts.running and any(map(_answers, current.endpoints)):
             raise RollyardError(f"{where}, and job {other.name} is using it; wait, or pass another --data-dir")
 
 
-def _check_reachable(server: Server, model: Model) -> None:
+def _check_reachable(server: Server, model: Model, cure: str) -> None:
     # What a server elsewhere can reach cannot be told from here.
     here = server.url is None or urlsplit(server.url).hostname in ("localhost", "127.0.0.1", "::1")
     if here and not any(map(_answers, model.endpoints)):
         raise RollyardError(
-            f"cannot reach the model {model.name!r} at {', '.join(model.endpoints)}; start it, or {_HOW}"
+            f"cannot reach the model {model.name!r} at {', '.join(model.endpoints)}; start it, or {cure}"
         )
 
 

@@ -61,7 +61,7 @@ def _job_rows(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Rollouts", f"{counts.total:,}: {states}" if states else "none"
     yield "Mean reward", f"{reward_text(job.mean_reward)} over {job.rewarded:,} rollouts" if job.rewarded else "none"
     yield from _pass_rows(summary)
-    if job.usage.model_calls:
+    if job.usage.model_calls or job.usage.auxiliary_calls:
         yield "Tokens", _usage_text(job.usage)
     for position, line in enumerate(describe_counts(job.breaks)):
         yield "Breaks" if position == 0 else "", line
@@ -84,7 +84,8 @@ def _pass_rows(summary: Summary) -> Iterator[tuple[str, str]]:
 def _usage_text(usage: Usage) -> str:
     tokens = f"{usage.prompt_tokens:,} prompt, {usage.completion_tokens:,} completion"
     untrainable = f" ({usage.untrainable_calls:,} not trainable)" if usage.untrainable_calls else ""
-    return f"{tokens}, in {usage.model_calls:,} model calls{untrainable}"
+    others = f"; {usage.auxiliary_calls:,} auxiliary calls" if usage.auxiliary_calls else ""
+    return f"{tokens}, in {usage.model_calls:,} model calls{untrainable}{others}"
 
 
 def _consumer_text(consumer: Consumer) -> str:

@@ -32,6 +32,9 @@ def say_rollout(rollout: Rollout, attempts: list[AttemptRecord]) -> None:
     sequences = to_sequences(rollout)
     if sequences:
         rows.append(("Sequences", _sequences_text(sequences)))
+    dropped = {name for step in rollout.steps if isinstance(step, ModelCall) for name in step.dropped_fields}
+    if dropped:
+        rows.append(("Fields dropped", cut(" ".join(", ".join(sorted(dropped)).split()))))
     for attempt in attempts:
         rows.append((_title(attempt).capitalize(), _outcome(attempt)))
         rows += [("", note) for note in attempt.notes]
@@ -42,10 +45,11 @@ def say_rollout(rollout: Rollout, attempts: list[AttemptRecord]) -> None:
         for number, sequence in enumerate(sequences, 1)
         if sequence.break_cause
     }
-    conversations, problems = to_conversations(rollout)
+    conversations, problems = to_conversations(rollout, with_auxiliary=True)
     for number, conversation in enumerate(conversations, 1):
-        if len(conversations) > 1:
-            say(f"\nConversation {number} of {len(conversations)}")
+        if len(conversations) > 1 or conversation.auxiliary:
+            partner = f", with the auxiliary model {conversation.auxiliary}" if conversation.auxiliary else ""
+            say(f"\nConversation {number} of {len(conversations)}{partner}")
         for message in conversation.messages:
             if id(message.call) in breaks:
                 say(f"\n{breaks[id(message.call)]}")

@@ -11,18 +11,21 @@ FAULTED = "Check the model server's log, and its address in `rollyard model list
 BLOCKED = "Move slow work off the event loop, or give the agent's client a longer timeout."
 NEVER_BEGAN = "It had made no model call, so there is no episode to score."
 
+_NOT_THE_JOBS = re.compile(r"is registered, but is not this job's")
 # How vLLM, SGLang and llama.cpp word their refusals.
 _TOOLS_ARE_OFF = re.compile(r"enable-auto-tool-choice|tool-call-parser|--jinja")
 _TOO_LONG = re.compile(r"context (length|size|window)|maximum context|max_model_len|too long", re.IGNORECASE)
 _TEMPLATE = re.compile(r"chat[ _]template", re.IGNORECASE)
 
 
-def is_engines_setup(refusal: str) -> bool:
-    """Whether it says that the engine was started wrongly, whatever the policy had done."""
-    return bool(_TOOLS_ARE_OFF.search(refusal))
+def is_wrong_setup(refusal: str) -> bool:
+    """Whether it says that the engine was started wrongly or the job lacks a model, whatever the policy had done."""
+    return bool(_TOOLS_ARE_OFF.search(refusal) or _NOT_THE_JOBS.search(refusal))
 
 
 def for_refusal(refusal: str) -> str:
+    if _NOT_THE_JOBS.search(refusal):
+        return "Its calls would otherwise be answered by the policy, and trained on."
     if _TOOLS_ARE_OFF.search(refusal):
         return "Start the engine with tool calls on: for vLLM, --enable-auto-tool-choice --tool-call-parser NAME."
     if _TOO_LONG.search(refusal):

@@ -32,12 +32,15 @@ class _Exchange(NamedTuple):
     template_options: JsonObject
     chats: list[JsonObject]
     """Its prompt, and then its reply."""
+    auxiliary: str | None
 
 
 @dataclass
 class Conversation:
     tools: list[JsonObject]
     template_options: JsonObject
+    auxiliary: str | None
+    """The auxiliary model that replied in it. None for the policy."""
     messages: list[Message] = field(default_factory=list)
     _latest: list[JsonObject] = field(default_factory=list)
     """The messages as its last call had them. Most are the very objects that the next call has."""
@@ -45,7 +48,8 @@ class Conversation:
     def leads_to(self, later: _Exchange) -> bool:
         pairs = zip(self._latest, later.chats, strict=False)
         return (
-            (self.tools, self.template_options) == (later.tools, later.template_options)
+            (self.tools, self.template_options, self.auxiliary)
+            == (later.tools, later.template_options, later.auxiliary)
             and len(self.messages) < len(later.chats)
             and all(_said(ours) == _said(theirs) for ours, theirs in pairs if ours is not theirs)
         )
@@ -73,13 +77,16 @@ class _PlainMessages:
         return self._by_id[id(message)]
 
 
-def to_conversations(rollout: Rollout) -> tuple[list[Conversation], list[str]]:
-    """The calls, merged wherever a prompt begins with a whole earlier conversation; and why any was left out."""
+def to_conversations(rollout: Rollout, *, with_auxiliary: bool = False) -> tuple[list[Conversation], list[str]]:
+    """The calls, merged wherever a prompt begins with a whole earlier conversation; and why any was left out.
+
+    Those of auxiliary models, which are not to be trained on, come last.
+    """
     conversations: list[Conversation] = []
     problems = []
     plain = _PlainMessages()
     for step in rollout.steps:
-        if not isinstance(step, ModelCall):
+        if not isinstance(step, ModelCall) or (step.auxiliary and not with_auxiliary):
             continue
         try:
             later = _exchange(step, plain)
@@ -91,10 +98,10 @@ def to_conversations(rollout: Rollout) -> tuple[list[Conversation], list[str]]:
             open_ones = (conversation for conversation in conversations if conversation.leads_to(later))
             longest = max(open_ones, key=lambda conversation: len(conversation.messages), default=None)
             if longest is None:
-                longest = Conversation(later.tools, later.template_options)
+                longest = Conversation(later.tools, later.template_options, later.auxiliary)
                 conversations.append(longest)
             longest.extend(later, step)
-    return conversations, problems
+    return sorted(conversations, key=lambda conversation: bool(conversation.auxiliary)), problems
 
 
 def as_text(value: Any) -> str:
@@ -115,7 +122,7 @@ def _exchange(call: ModelCall, plain: _PlainMessages) -> _Exchange:
         start = prompt.pop()
         reply = start | reply | {"content": start["content"] + reply["content"]}
     tools = [tool for _, tool in objects(request.get("tools") or [], "tools")]
-    return _Exchange(tools, request.get("chat_template_kwargs") or {}, [*prompt, reply])
+    return _Exchange(tools, request.get("chat_template_kwargs") or {}, [*prompt, reply], call.auxiliary)
 
 
 def _completion_prompt(request: JsonObject, choice: int) -> list[JsonObject]:

@@ -18,7 +18,7 @@ def write_sequences(rollouts: Iterable[Rollout], file: IO[bytes]) -> Written:
     causes: Counter[str] = Counter()
     for rollout in tally.fit(rollouts):
         for step in rollout.steps:
-            if isinstance(step, ModelCall) and not step.trainable:
+            if isinstance(step, ModelCall) and not step.trainable and not step.auxiliary:
                 tally.leave_out_call(rollout, step.untrainable_reason)
         if not (sequences := to_sequences(rollout)):
             tally.leave_out("nothing_trainable")

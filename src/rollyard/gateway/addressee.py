@@ -1,25 +1,25 @@
 """Which of a job's models a call is for."""
 
 from fnmatch import fnmatchcase
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.spec import AuxiliaryModel, JobSpec, ModelUse
 from rollyard.store.models.registry import Registry
 from rollyard.store.redis.link import with_retries
+from rollyard.store.steps.model_calls import Role
 
 
 class Addressee(NamedTuple):
     use: ModelUse
-    role: Literal["policy", "auxiliary", "verifier"]
-    """Only the policy's calls are trained on."""
+    role: Role
 
 
 def own_model(spec: JobSpec, stage: Stage) -> Addressee | None:
     """Where a call goes that names no other model."""
     use = spec.model_of(stage)
-    return Addressee(use, "policy" if stage == "agent" else "verifier") if use else None
+    return Addressee(use, "policy" if use is spec.model else "verifier") if use else None
 
 
 async def find(registry: Registry, spec: JobSpec, own: Addressee, name: object) -> Addressee:

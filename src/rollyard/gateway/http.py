@@ -14,7 +14,6 @@ MAX_BODY_BYTES = 64 << 20
 class Reply(NamedTuple):
     status: int
     body: bytes
-    content_type: bytes = b"application/json"
     retry_after: str | None = None
 
 
@@ -50,8 +49,24 @@ def parse_body(body: bytes) -> Any:
 
 
 async def send_reply(send: Send, reply: Reply) -> None:
-    headers = [(b"content-type", reply.content_type), (b"content-length", b"%d" % len(reply.body))]
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(reply.body))]
     if reply.retry_after and reply.retry_after.isascii():
         headers.append((b"retry-after", reply.retry_after.encode()))
     await send({"type": "http.response.start", "status": reply.status, "headers": headers})
     await send({"type": "http.response.body", "body": reply.body})
+
+
+class EventStream:
+    """A reply of server-sent events, which is begun by the first thing that is written."""
+
+    def __init__(self, send: Send) -> None:
+        self.has_begun = False
+        self._send = send
+
+    async def write(self, events: bytes, *, last: bool = False) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            # The second asks nginx, as in an ingress, to pass each event on at once.
+            headers = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send({"type": "http.response.body", "body": events, "more_body": not last})

@@ -66,7 +66,7 @@ class Pipeline:
     async def admit(self, attempt: AttemptId, ask: Ask, digest: str, caller: Caller) -> tuple[Admission, Past]:
         past = self._memory.of(attempt)
         is_auxiliary = ask.to.role == "auxiliary"
-        admission = await self._store.calls.admit(attempt, ask.to.use, digest, caller, past.last_entry, is_auxiliary)
+        admission = await self._store.calls.admit(attempt, ask.to.use, digest, caller, past.last_entry, ask.to.role)
         self._memory.catch_up(attempt, past, admission.past)
         return admission, Past() if is_auxiliary else past
 

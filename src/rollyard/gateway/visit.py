@@ -1,6 +1,7 @@
 """One caller's wait for a model call. The ledger learns that it came, and whether it stayed for the reply."""
 
 import asyncio
+import itertools
 import math
 import os
 import time
@@ -11,9 +12,9 @@ from starlette.types import Receive, Send
 
 from rollyard.common import jsontext
 from rollyard.gateway import retries
-from rollyard.gateway.http import Reply, send_reply, wait_until_caller_leaves
+from rollyard.gateway.http import EventStream, Reply, send_reply, wait_until_caller_leaves
 from rollyard.gateway.pipeline import Ask, Outcome, Pipeline
-from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.errors import HTTP_STATUS, RollyardError
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.steps.call import Departure, is_too_late
 from rollyard.store.steps.model_calls import Caller
@@ -21,6 +22,8 @@ from rollyard.store.store import Store
 
 _ORPHAN_CHECK_SECONDS = 1
 _FROZEN_SECONDS = 0.5
+_KEEP_ALIVE_SECONDS = 5
+_SHORTEST_KEEP_ALIVE_SECONDS = 0.1
 
 
 def caller_of(headers: dict[bytes, bytes], waiting_since: float) -> Caller:
@@ -33,6 +36,12 @@ def caller_of(headers: dict[bytes, bytes], waiting_since: float) -> Caller:
     return Caller(os.urandom(6).hex(), is_retry, timeout if 0 < timeout < math.inf else None, waiting_since)
 
 
+def _keep_alive_seconds(caller: Caller) -> float:
+    if caller.timeout is None:
+        return _KEEP_ALIVE_SECONDS
+    return max(_SHORTEST_KEEP_ALIVE_SECONDS, min(_KEEP_ALIVE_SECONDS, caller.timeout / 3))
+
+
 class Visit:
     def __init__(self, store: Store, pipeline: Pipeline, attempt: AttemptId, ask: Ask, digest: str, caller: Caller):
         self._store = store
@@ -42,6 +51,7 @@ class Visit:
         self._digest = digest
         self._caller = caller
         self._answered_at = math.inf
+        self._silent_since = caller.waiting_since
         self._call_name: str | None = None
         """The call in the ledger whose reply this caller is waiting for."""
 
@@ -49,14 +59,15 @@ class Visit:
         """`on_recorded` is called once the ledger knows of this caller."""
         work = asyncio.create_task(self._answer(on_recorded))
         left = asyncio.create_task(wait_until_caller_leaves(receive))
+        stream = EventStream(send)
         try:
-            await asyncio.wait((work, left), return_when=asyncio.FIRST_COMPLETED)
+            await self._wait(work, left, stream)
             if left.done():
                 await self._carry_on_alone(work)
                 return
-            outcome = work.result()
+            outcome = self._outcome(work, stream)
             try:
-                await send_reply(send, self._reply(outcome))
+                await self._reply(outcome, send, stream)
             except Exception:
                 await self._leave("unserved")
                 raise
@@ -66,6 +77,32 @@ class Visit:
         if self._may_have_left_unnoticed():
             with self._store.replicas.arrivals.recording(str(self._attempt)), suppress(RollyardError):
                 await self._leave("perhaps")
+
+    async def _wait(self, work: asyncio.Task[Outcome], left: asyncio.Task[None], stream: EventStream) -> None:
+        """Until either task is done. A streamed call is sent keep-alives meanwhile."""
+        ask = self._ask
+        pause = _keep_alive_seconds(self._caller) if ask.request.get("stream") else None
+        for sent_before in itertools.count():
+            done, _ = await asyncio.wait((work, left), timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+            if done:
+                return
+            await stream.write(ask.dialect.keep_alive(ask.request, sent_before))
+            self._kept_alive()
+
+    def _kept_alive(self) -> None:
+        """The caller's timer starts again, unless it had run out."""
+        now, timeout = time.monotonic(), self._caller.timeout
+        if timeout is None or not is_too_late(now - self._silent_since, timeout):
+            self._silent_since = now
+
+    def _outcome(self, work: asyncio.Task[Outcome], stream: EventStream) -> Outcome:
+        try:
+            return work.result()
+        except RollyardError as error:
+            if not stream.has_begun:
+                raise
+            status = HTTP_STATUS[error.code]
+            return Outcome(status, self._ask.dialect.error(status, error.code, str(error)))
 
     async def _answer(self, on_recorded: Callable[[], None]) -> Outcome:
         outcome = await self._outcome_of_earlier_call(on_recorded) if self._caller.retry else None
@@ -85,18 +122,22 @@ class Visit:
         step = await retries.outcome(self._store, self._attempt, self._digest, self._call_name)
         return Outcome(step["status"], step["response"]) if step else None
 
-    def _reply(self, outcome: Outcome) -> Reply:
-        request = self._ask.request
-        if outcome.status == 200 and request.get("stream"):
-            return Reply(200, self._ask.dialect.to_events(request, outcome.response), b"text/event-stream")
-        return Reply(outcome.status, jsontext.dumps(outcome.response), retry_after=outcome.retry_after)
+    async def _reply(self, outcome: Outcome, send: Send, stream: EventStream) -> None:
+        request, dialect = self._ask.request, self._ask.dialect
+        is_streamed = request.get("stream")
+        if is_streamed and outcome.status == 200:
+            await stream.write(dialect.to_events(request, outcome.response), last=True)
+        elif stream.has_begun or (is_streamed and outcome.overflow and dialect.streams_overflow):
+            await stream.write(dialect.error_events(request, outcome.status, outcome.response), last=True)
+        else:
+            await send_reply(send, Reply(outcome.status, jsontext.dumps(outcome.response), outcome.retry_after))
 
     def _may_have_left_unnoticed(self) -> bool:
         """Once a reply has been sent, a closed connection no longer shows whether it was taken."""
         now, caller = time.monotonic(), self._caller
         if caller.timeout is None:
             return now - self._answered_at > _FROZEN_SECONDS
-        return is_too_late(now - caller.waiting_since, caller.timeout)
+        return is_too_late(now - self._silent_since, caller.timeout)
 
     async def _carry_on_alone(self, work: asyncio.Task[Outcome]) -> None:
         """The caller has gone. Its call runs on for as long as its attempt does, since a retry may come for it."""

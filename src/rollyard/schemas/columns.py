@@ -113,7 +113,7 @@ def to_row(record: JsonObject) -> JsonObject:
     row = _encoded(record, _ROLLOUT_FIELDS)
     arrays = []
     for steps in _few_at_a_time(map(_step_row, row["steps"] or ())):
-        if any(step["kind"] == "model_call" and step["truncated"] for step in steps):
+        if any(step["kind"] == "model_call" and step["truncated"] and not step["auxiliary"] for step in steps):
             row["truncated"] = True
         arrays.append(_step_array(steps))
     row["steps"] = pa.concat_arrays(arrays) if arrays else _NO_STEPS

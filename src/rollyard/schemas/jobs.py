@@ -48,12 +48,14 @@ class Counts(Reply):
 
 
 class Usage(Reply):
-    """Model calls of every attempt, retried ones included."""
+    """Calls to the job's model in every attempt, retried ones included."""
 
     model_calls: int
     untrainable_calls: int
     prompt_tokens: int
     completion_tokens: int
+    auxiliary_calls: int = 0
+    """Calls to `auxiliaryModels` and `verifier.model`, which the other figures leave out."""
 
 
 class StageLoad(Reply):

@@ -137,7 +137,7 @@ Step = Annotated[ModelCall | EnvStep | Event, Field(discriminator="kind")]
 
 
 def any_truncated(steps: list[Step]) -> bool:
-    return any(isinstance(step, ModelCall) and step.truncated for step in steps)
+    return any(isinstance(step, ModelCall) and step.truncated and not step.auxiliary for step in steps)
 
 
 class Rollout(Deferring):

@@ -38,6 +38,8 @@ class Turn(Reply):
 class Dialogue(Reply):
     tools: list[JsonObject]
     turns: list[Turn]
+    auxiliary: str | None = None
+    """The auxiliary model that replied in it. Null for the policy."""
 
 
 class TokenRun(Reply):

@@ -37,7 +37,7 @@ def join_experts(
 def _borrow(calls: list[ModelCall], token_ids: list[int], digests: list[str], position: int) -> RoutedExperts | None:
     """Rows that include `position`, from the earliest call that read the same tokens and images."""
     for call in calls:
-        experts = peek(call, "routed_experts")
+        experts = None if call.auxiliary else peek(call, "routed_experts")
         if experts is None or not experts.start <= position < _end(experts):
             continue
         theirs = (peek(call, "prompt_token_ids") or []) + (peek(call, "completion_token_ids") or [])

@@ -54,9 +54,10 @@ def _readings(rollout: Rollout, tokens: bool) -> JsonObject:
     conversations = [
         Dialogue(
             tools=conversation.tools,
+            auxiliary=conversation.auxiliary,
             turns=[Turn(message=chat, step=index_of.get(id(call))) for chat, call in conversation.messages],
         )
-        for conversation in to_conversations(rollout)[0]
+        for conversation in to_conversations(rollout, with_auxiliary=True)[0]
     ]
     in_a_conversation = {turn.step for conversation in conversations for turn in conversation.turns}
     steps = [

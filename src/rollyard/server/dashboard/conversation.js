@@ -8,8 +8,8 @@ const ROLES = new Set(["system", "user", "assistant", "tool"]);
 
 /** Leaves out the first `shared` turns, which the caller has shown. */
 export function conversations({ conversations: all, steps }, shared = 0) {
-  return all.map(({ tools, turns: said }, index) => h("div.conversation",
-    all.length > 1 && h("h3", `Conversation ${index + 1} of ${all.length}`),
+  return all.map(({ tools, turns: said, auxiliary }, index) => h("div.conversation",
+    all.length > 1 && h("h3", `Conversation ${index + 1} of ${all.length}`, auxiliary && `, with the auxiliary model ${auxiliary}`),
     shared === 0 && toolList(tools),
     turns(said.slice(index === 0 ? shared : 0), steps)));
 }

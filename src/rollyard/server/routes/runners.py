@@ -42,15 +42,14 @@ async def take_leases(
     if not stages or (caller and not asked.expires):
         raise RollyardError("this key cannot take such leases", ErrorCode.FORBIDDEN)
     store = shared.store
-    model = found.spec.model
     leased: list[StoredRollout] = []
     over = False
     async for _ in store.wakes.on_change(found.id, "work", asked.wait_seconds):
         # A lease given to a runner that has gone would be lost.
         if await request.is_disconnected():
             break
-        has_model = not model or await store.registry.get(model.name)
-        leased, over = await store.attempts.lease(found, stages if has_model else [], asked)
+        lacks_model = await store.registry.first_missing(found.spec.model_names)
+        leased, over = await store.attempts.lease(found, [] if lacks_model else stages, asked)
         if leased or over:
             break
     return _leases(shared, found, leased, over)

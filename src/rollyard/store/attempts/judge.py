@@ -5,6 +5,7 @@ An attempt is scored only if it had a fair run. The table in docs/concepts.md is
 
 import re
 import signal
+from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from rollyard.common import advice
@@ -14,6 +15,7 @@ from rollyard.schemas.results import read_result
 from rollyard.schemas.spec import JobSpec
 from rollyard.store.attempts.facts import Facts
 from rollyard.store.attempts.fairness import hindrance
+from rollyard.store.steps.call import Call
 
 Outcome = Literal["passed", "failed", "lost", "released"]
 
@@ -41,7 +43,9 @@ def judge(facts: Facts, spec: JobSpec) -> Verdict:
         return Verdict("released", _details(facts))
     if report.ending == "lost":
         return _failure(facts, "lost", "infrastructure", report.message or "the attempt was lost")
-    if unfair := hindrance(facts, spec.program(facts.stage).timeout_seconds, has_model=bool(spec.model)):
+    if unfair := hindrance(
+        facts, spec.program(facts.stage).timeout_seconds, has_model=bool(spec.model_of(facts.stage))
+    ):
         return _failure(facts, "lost", unfair.kind, unfair.cause, unfair.advice)
     if refusal := _fatal_refusal(facts):
         return _failure(facts, "failed", "model", refusal, advice.for_refusal(refusal))
@@ -49,14 +53,27 @@ def judge(facts: Facts, spec: JobSpec) -> Verdict:
 
 
 def _fatal_refusal(facts: Facts) -> str | None:
-    """Once the policy has answered, a refusal can be of what it brought about, such as a full context."""
-    calls = sorted(facts.calls, key=lambda call: call.started)
+    calls_by_model: defaultdict[str | None, list[Call]] = defaultdict(list)
+    for call in sorted(facts.calls, key=lambda call: call.started):
+        calls_by_model[call.auxiliary].append(call)
+    for calls in calls_by_model.values():
+        if refusal := _fatal_refusal_by_one_model(calls):
+            return refusal
+    if facts.capped and not any(map(_was_answered, facts.calls)):
+        return "the limit on an attempt's steps refused its first model call"
+    return None
+
+
+def _fatal_refusal_by_one_model(calls: list[Call]) -> str | None:
+    """Once a model has answered, a refusal can be of what the episode brought about, such as a full context."""
     refusals = [call.problem or "its model call was refused" for call in calls if call.failed and not call.faulted]
-    if any(call.entry and (call.policys_mistake or not call.failed) for call in calls):
-        return next((refusal for refusal in refusals if advice.is_engines_setup(refusal)), None)
-    if refusals:
-        return refusals[0]
-    return "the limit on an attempt's steps refused its first model call" if facts.capped else None
+    if any(map(_was_answered, calls)):
+        refusals = [refusal for refusal in refusals if advice.is_wrong_setup(refusal)]
+    return refusals[0] if refusals else None
+
+
+def _was_answered(call: Call) -> bool:
+    return bool(call.entry and (call.policys_mistake or not call.failed))
 
 
 def _own_ending(facts: Facts, spec: JobSpec) -> Verdict:
@@ -79,7 +96,7 @@ def _own_ending(facts: Facts, spec: JobSpec) -> Verdict:
     if not cause:
         return Verdict("passed", _details(facts) | recorded, result.reward if result else None, fair=True)
 
-    if stage == "agent" and spec.model and not facts.calls:
+    if stage == "agent" and spec.model and all(call.auxiliary for call in facts.calls):
         failure = _failure(facts, "failed", kind, cause, advice.NEVER_BEGAN)
         return failure._replace(ending=failure.ending | recorded)
     # With onFailure: Verify the attempt keeps its error, and its episode goes on to be scored.

@@ -88,7 +88,7 @@ class Attempts:
     async def finish(self, job: StoredJob, reports: dict[AttemptId, Report]) -> list[str]:
         """Judge and end attempts. Returns the ids of those that were over already."""
         # First, so that a call which a replica records meanwhile is either in the roll or in Redis.
-        roll = await self._replicas.call_roll() if job.spec.model else Roll(0, set(), [])
+        roll = await self._replicas.call_roll() if job.spec.model_names else Roll(0, set(), [])
         found = await self._reader.states(job.id, (attempt.number for attempt in reports), archived=False)
         rollouts = {rollout.number: rollout for rollout in found}
         live = {
@@ -137,7 +137,7 @@ class Attempts:
                     raise
                 return []  # Another report has just ended the attempt, so this one will be refused.
 
-        if not job.spec.model:
+        if not job.spec.model_names:
             return {}
         return dict(zip(attempts, await asyncio.gather(*map(calls_of, attempts)), strict=True))
 

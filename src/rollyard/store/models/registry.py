@@ -42,6 +42,12 @@ class Registry:
         self._cache[name] = (now, model)
         return model
 
+    async def first_missing(self, names: list[str]) -> str | None:
+        for name in names:
+            if not await self.get(name):
+                return name
+        return None
+
     async def all(self) -> list[Model]:
         entries = await self._link.call("HVALS", _MODELS)
         return sorted(map(Model.model_validate_json, entries), key=lambda model: model.name)

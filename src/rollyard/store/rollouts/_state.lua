@@ -28,9 +28,10 @@ local function notes(topic)
 end
 
 -- Adds to an attempt's pending model calls. `model` is how long it has had any, so calls at once count once.
-local function count_pending(try, change)
+local function count_pending(try, change, call)
   local now = now_ms()
   if try.asked then try.model = (try.model or 0) + now - try.asked end
   try.pending = (try.pending or 0) + change
+  if call and call.auxiliary then try.pending_auxiliary = (try.pending_auxiliary or 0) + change end
   if try.pending > 0 then try.asked = now else try.asked = nil end
 end

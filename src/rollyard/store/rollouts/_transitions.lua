@@ -78,6 +78,7 @@ local function revoke(number, rollout)
   try.fence = nil
   try.outage = nil
   try.pending = nil
+  try.pending_auxiliary = nil
   try.held_until = nil
   redis.call('ZREM', K['leases_' .. rollout.stage], number)
   redis.call('ZREMRANGEBYLEX', K.notes, '[' .. number .. '|', '(' .. number .. '}')

@@ -30,7 +30,7 @@ class AttemptState(TypedDict, total=False):
     """The size of each."""
 
     calls: int
-    """Model calls that were answered."""
+    """Model calls that were answered, those of auxiliary models aside."""
     tokens: int
     """What those sampled."""
     truncated: bool
@@ -49,6 +49,8 @@ class AttemptState(TypedDict, total=False):
     """The job's total time of outage when the attempt started."""
     pending: int
     """Model calls that have no outcome yet."""
+    pending_auxiliary: int
+    """Those of them that are for auxiliary models."""
     asked: int
     """When `pending` last changed, while it is above 0."""
     held_until: int

@@ -10,11 +10,16 @@ local last_entry = tonumber(ARGV[9])
 local rollout, try = live(number, fence)
 if not rollout then return -1 end
 
+local function own_calls()
+  return (try.calls or 0) + (try.pending or 0) - (try.pending_auxiliary or 0)
+end
+
 local function cap_reached()
-  if max_calls > 0 and (try.calls or 0) + (try.pending or 0) >= max_calls then return 'maxCalls' end
+  if max_calls > 0 and own_calls() >= max_calls then return 'maxCalls' end
   if max_tokens > 0 and (try.tokens or 0) >= max_tokens then return 'maxTokens' end
 end
 
+local call = cjson.decode(fields)
 if not load_call(number, name) then
   local cap = cap_reached() or count_steps(try, 1, max_steps, max_bytes)
   if cap then
@@ -22,14 +27,13 @@ if not load_call(number, name) then
     save(number, rollout)
     return cap
   end
-  local call = cjson.decode(fields)
   call.started = now_ms()
   save_call(number, name, call)
-  count_pending(try, 1)
+  count_pending(try, 1, call)
   save(number, rollout)
 end
 local labels = redis.call('HGET', K.data, 'labels.' .. rollout.group)
 local past = redis.call('ZRANGEBYLEX', K.notes, '[' .. past_note(number, last_entry + 1), '(' .. number .. '|past}')
 for i, note in ipairs(past) do past[i] = string.sub(note, #(number .. '|past|') + 1) end
-local earlier_calls = (try.calls or 0) + (try.pending or 0) - 1
+local earlier_calls = call.auxiliary and try.steps - 1 or own_calls() - 1
 return {labels, table.concat(notes(number .. '|known')), try.tokens or 0, earlier_calls, past}

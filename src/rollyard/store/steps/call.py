@@ -27,6 +27,8 @@ class Call:
     """Its caller marked it as a retry."""
     timeout: float | None = None
     """The seconds that its caller said that it would wait."""
+    auxiliary: str | None = None
+    """The auxiliary model that it is for."""
     owner: str | None = None
     """The replica that sends it on, until it has an outcome."""
     replaced: bool = False

@@ -26,7 +26,7 @@ elseif action == 'claim' then
   if call.entry then call.ended = call.started else call.ended = nil end
 elseif action == 'replace' then
   if call.entry and not call.failed then return 0 end
-  if not call.entry then count_pending(try, -1) end
+  if not call.entry then count_pending(try, -1, call) end
   call.replaced = true
 else
   call.doubted = true

@@ -26,6 +26,9 @@ _LIST = Script("steps/list_calls")
 # spreads out.
 _RECORDED_AT_ONCE = 16
 
+Role = Literal["policy", "auxiliary", "verifier"]
+"""Which of the job's models a call is for: its `model`, one of its `auxiliaryModels`, or its `verifier.model`."""
+
 
 class Caller(NamedTuple):
     """One HTTP request for a model call."""
@@ -64,7 +67,9 @@ class Admission(NamedTuple):
 
     attempt: AttemptId
     name: str
+    role: Role
     sampling: JsonObject
+    """The task's own, which is for the policy alone."""
     known: bytes
     tokens_left: int | None
     number: int
@@ -83,7 +88,7 @@ class Calls:
         self._recording = asyncio.Semaphore(_RECORDED_AT_ONCE)
 
     async def admit(
-        self, attempt: AttemptId, use: ModelUse, digest: str, caller: Caller, last_entry: int, is_auxiliary: bool
+        self, attempt: AttemptId, use: ModelUse, digest: str, caller: Caller, last_entry: int, role: Role
     ) -> Admission:
         name = f"{digest}|{caller.id}"
         fields = _note(
@@ -91,7 +96,7 @@ class Calls:
             caller=caller.id,
             retry=caller.retry,
             timeout=caller.timeout,
-            auxiliary=is_auxiliary and use.name,
+            auxiliary=use.name if role == "auxiliary" else None,
         )
         caps = {b"maxCalls": use.max_calls or 0, b"maxTokens": use.max_tokens or 0}
         reply = await self._run(_ADMIT, attempt, name, fields, *caps.values(), *ATTEMPT_LIMITS, last_entry)
@@ -101,7 +106,8 @@ class Calls:
             raise RollyardError(message, ErrorCode.LIMIT_REACHED)
         labels, known, used, number, past = reply
         tokens_left = use.max_tokens - used if use.max_tokens else None
-        return Admission(attempt, name, jsontext.loads(labels).get("sampling", {}), known, tokens_left, number, past)
+        sampling = jsontext.loads(labels).get("sampling", {}) if role == "policy" else {}
+        return Admission(attempt, name, role, sampling, known, tokens_left, number, past)
 
     async def stop_clock(self, attempt: AttemptId, seconds: int) -> None:
         """Keep the next `seconds` from counting against the attempt's timeout; 0 starts the clock again."""
@@ -125,6 +131,8 @@ class Calls:
             versions=[(str(loads), version) for loads, version in recording.versions],
             truncated=any(step["truncated"] for step in steps),
         )
+        if admission.role != "policy":
+            usage = {"auxiliary_calls": len(steps)}
         counters = [part for pair in usage.items() if pair[1] for part in pair]
         async with self._recording:
             stored = deltas.encode(steps, admission.known)

@@ -16,8 +16,8 @@ for field, value in pairs(cjson.decode(fields)) do call[field] = value end
 call.entry = append(number, rollout, entry)
 call.owner = nil
 call.ended = call.ended or now_ms()
-count_pending(try, -1)
-if not call.failed then
+count_pending(try, -1, call)
+if not call.failed and not call.auxiliary then
   try.calls = (try.calls or 0) + 1
   try.tokens = (try.tokens or 0) + totals.tokens
   try.truncated = try.truncated or totals.truncated

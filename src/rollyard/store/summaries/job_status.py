@@ -51,8 +51,8 @@ class Statuses:
         return [_stage_loads(sizes) for _, sizes, _ in replies]
 
     async def _obstacle(self, job: StoredJob, tasks_refused: bool) -> str | None:
-        if (use := job.spec.model) and not await self._registry.get(use.name):
-            return f"model {use.name!r} is not registered; add it with `rollyard model add` or Helm's `models`"
+        if name := await self._registry.first_missing(job.spec.model_names):
+            return f"model {name!r} is not registered; add it with `rollyard model add` or Helm's `models`"
         if tasks_refused:
             return NO_ROOM_FOR_TASKS
         return str(RedisFullError()) if await self._jobs.is_full(job.id) else None
