@@ -1,0 +1,31 @@
+#!/bin/sh
+export OPENCODE_DISABLE_AUTOUPDATE=1 OPENCODE_DISABLE_MODELS_FETCH=1 OPENCODE_DISABLE_LSP_DOWNLOAD=1
+export OPENCODE_DISABLE_DEFAULT_PLUGINS=1
+
+# It compacts its history when less than `output` is left of `context`. Pruning would edit the history more often.
+OPENCODE_CONFIG_CONTENT=$(
+  cat <<JSON
+{
+  "provider": {
+    "rollyard": {
+      "npm": "@ai-sdk/openai-compatible",
+      "options": {"baseURL": "{env:OPENAI_BASE_URL}", "apiKey": "{env:OPENAI_API_KEY}"},
+      "models": {
+        "$ROLLYARD_MODEL": {"limit": {"context": $CONTEXT_TOKENS, "output": $((CONTEXT_TOKENS / 4))}},
+        "title": {}
+      }
+    }
+  },
+  "enabled_providers": ["rollyard"],
+  "model": "rollyard/$ROLLYARD_MODEL",
+  "small_model": "rollyard/title",
+  "compaction": {"prune": false},
+  "permission": {"webfetch": "deny"},
+  "share": "disabled"
+}
+JSON
+)
+export OPENCODE_CONFIG_CONTENT
+
+# Given as an argument, the issue would reach the model in quotes.
+printf %s "$1" | opencode run --pure --auto

@@ -1,0 +1,19 @@
+apiVersion: rollyard.dev/v1alpha1
+kind: RolloutJob
+metadata:
+  name: mini-swe-agent
+spec:
+  image: rollyard/harnesses:dev
+  config:
+    command: [sh, -c, 'exec python "$ROLLYARD_JOB_DIR/run.py" mini-swe-agent']
+    workspace: ../coding/repos
+    artifacts: [patch.diff]
+    onFailure: Verify
+  verifier:
+    command: [sh, -c, 'exec python "$ROLLYARD_JOB_DIR/verify.py"']
+  model:
+    name: policy
+  tasks:
+    file: tasks.jsonl
+    idField: id
+    hiddenFields: [tests]
