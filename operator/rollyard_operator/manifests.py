@@ -5,7 +5,6 @@ import copy
 import functools
 import hashlib
 import hmac
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -19,6 +18,7 @@ from rollyard.schemas.runner import Lease
 from rollyard.schemas.spec import JobSpec
 from rollyard.worker.bundle import build_zipapp
 from rollyard.worker.contract import attempt_environment
+from rollyard_operator import preparation
 from rollyard_operator.settings import Settings
 
 JOB_ID_LABEL = f"{GROUP}/job-id"
@@ -30,7 +30,9 @@ COLLECTOR = "rollyard-collect"
 COLLECT_ANNOTATION = f"{GROUP}/collect"
 """Setting it tells the collector to upload the artifacts."""
 SETUP_ANNOTATION = f"{GROUP}/setup-mark"
-"""Holds what the termination message says until `config.setup` has succeeded."""
+"""Holds what the termination message says until the workspace is copied and `config.setup` has succeeded."""
+SETUP_STEPS_ANNOTATION = f"{GROUP}/setup-steps"
+"""Says which of those two the pod has."""
 WARM_LABEL = f"{GROUP}/warm"
 GRACE_SECONDS = 5
 
@@ -45,6 +47,8 @@ _MOUNT = {"name": _VOLUME, "mountPath": _FOLDER}
 _ARTIFACTS = f"{_FOLDER}-artifacts"
 _SCRATCH = f"{_FOLDER}-scratch"
 _SIGNAL = f"{_FOLDER}-signal"
+_TRANSCRIPT = f"{_FOLDER}-transcript"
+_TRANSCRIPT_FILE = f"{_TRANSCRIPT}/transcript.json"
 _WORKER_FILE = "worker.pyz"
 # For a worker that has drained to stop what is left and release it.
 _RELEASE_SECONDS = 15
@@ -91,7 +95,12 @@ def attempt_pod(owner: Owner, spec: JobSpec, lease: Lease, settings: Settings) -
 
     artifacts = _ARTIFACTS if spec.config.artifacts or lease.artifacts else None
     values = attempt_environment(
-        lease.model_dump(), url=settings.url, input_file=_INPUT_FILE, result_file=_RESULT_FILE, artifacts_dir=artifacts
+        lease.model_dump(),
+        url=settings.url,
+        input_file=_INPUT_FILE,
+        result_file=_RESULT_FILE,
+        artifacts_dir=artifacts,
+        transcript_file=_TRANSCRIPT_FILE if lease.transcript else None,
     )
     field = _annotation(_INPUT_ANNOTATION)
     env = [variable for variable in agent.get("env", []) if variable["name"] not in values]
@@ -102,7 +111,7 @@ def attempt_pod(owner: Owner, spec: JobSpec, lease: Lease, settings: Settings) -
         _append(pod_spec, "volumes", {"name": _VOLUME, "downwardAPI": {"items": [{"path": "input.json"} | field]}})
     else:
         _append(pod_spec, "volumes", {"name": _VOLUME, "emptyDir": {}})
-        fetch = _helper(pod_spec, settings, "rollyard-input", ["fetch_input", _INPUT_FILE], lease.token)
+        fetch = _helper(pod_spec, settings, "rollyard-input", ["fetch", "/input", _INPUT_FILE], lease.token)
         _append(pod_spec, "initContainers", fetch)
 
     agent.pop("args", None)
@@ -115,8 +124,10 @@ def attempt_pod(owner: Owner, spec: JobSpec, lease: Lease, settings: Settings) -
     }
     _append(agent, "volumeMounts", _MOUNT | {"readOnly": True})
     pod_spec["containers"].insert(0, agent)
-    if lease.setup:
-        _add_setup(pod, lease, lease.setup, settings)
+    if preparation.steps_of(lease):
+        _add_preparation(pod, lease, settings)
+    if lease.transcript:
+        _add_transcript(pod_spec, lease, settings)
     if artifacts:
         _add_artifacts(pod_spec, lease, settings)
     # The kubelet pulls and starts containers in order, and the agent must not run ahead of its sidecars.
@@ -124,22 +135,27 @@ def attempt_pod(owner: Owner, spec: JobSpec, lease: Lease, settings: Settings) -
     return pod
 
 
-def _add_setup(pod: JsonObject, lease: Lease, setup: list[str], settings: Settings) -> None:
+def _add_preparation(pod: JsonObject, lease: Lease, settings: Settings) -> None:
     """In the agent's own container, so that whatever it does to the filesystem is there for the agent."""
-    agent = pod["spec"]["containers"][0]
+    agent, annotations = pod["spec"]["containers"][0], pod["metadata"]["annotations"]
     # Secret, or an agent could pass its own crash off as the platform's.
     secret = hmac.new(settings.admin_key.get_secret_value().encode(), f"setup {lease.id}".encode(), "sha256")
-    mark = pod["metadata"]["annotations"][SETUP_ANNOTATION] = secret.hexdigest()[:16]
-    write_mark, done = f"printf {mark} > {_RESULT_FILE}", f"{_SCRATCH}/set-up"
-    script = (
-        f"{write_mark}; (exec {shlex.join(setup)}) || {{ code=$?; {write_mark}; exit $code; }}; "
-        f': > {_RESULT_FILE}; : > {done}; exec "$@"'
-    )
+    mark = annotations[SETUP_ANNOTATION] = secret.hexdigest()[:16]
+    annotations[SETUP_STEPS_ANNOTATION] = " or ".join(preparation.steps_of(lease))
+    done = f"{_SCRATCH}/set-up"
+    script = preparation.script(lease, scratch=_SCRATCH, result_file=_RESULT_FILE, mark=mark, done_file=done)
     agent["command"] = _literal(["sh", "-c", script, "sh", *lease.command])
     # Shows in the pod's status whether a timeout is the setup's or the agent's.
     probe = {"exec": {"command": ["sh", "-c", f"test -e {done}"]}}
     agent["startupProbe"] = probe | {"periodSeconds": 1, "timeoutSeconds": 10, "failureThreshold": 2**31 - 1}
     _append(agent, "volumeMounts", _volume(pod["spec"], _SCRATCH, emptyDir={}))
+
+
+def _add_transcript(pod_spec: JsonObject, lease: Lease, settings: Settings) -> None:
+    folder = _volume(pod_spec, _TRANSCRIPT, emptyDir={})
+    _append(pod_spec["containers"][0], "volumeMounts", folder | {"readOnly": True})
+    fetch = _helper(pod_spec, settings, "rollyard-transcript", ["fetch", "/transcript", _TRANSCRIPT_FILE], lease.token)
+    _append(pod_spec, "initContainers", fetch | {"volumeMounts": [folder]})
 
 
 def _add_artifacts(pod_spec: JsonObject, lease: Lease, settings: Settings) -> None:
@@ -172,8 +188,9 @@ def warm_pod(owner: Owner, spec: JobSpec, stage: Stage, identity: str, key: str,
     pod, agent = _from_template(owner, template, stage, identity)
     pod_spec = pod["spec"]
     pod["metadata"]["labels"][WARM_LABEL] = "true"
-    # The setup has a timeout of its own.
-    longest = program.timeout_seconds * (2 if stage == "agent" and spec.config.setup else 1)
+    # Copying the workspace and the setup have a timeout of their own.
+    is_prepared = spec.config.workspace or (stage == "agent" and spec.config.setup)
+    longest = program.timeout_seconds * (2 if is_prepared else 1)
     grace = template.get("spec", {}).get("terminationGracePeriodSeconds", longest + _RELEASE_SECONDS)
     pod_spec["terminationGracePeriodSeconds"] = grace
     # A container's first process ignores SIGTERM until it has a handler, and would then sit out that whole grace.

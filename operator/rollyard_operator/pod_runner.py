@@ -9,7 +9,7 @@ from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Job
 from rollyard.schemas.runner import MAX_BATCH, Lease, LeaseRequest, Leases, Report
-from rollyard_operator import verdicts
+from rollyard_operator import preparation, verdicts
 from rollyard_operator.manifests import COLLECT_ANNOTATION, attempt_pod
 from rollyard_operator.problems import CannotRun, Problem
 from rollyard_operator.runner import TICK_SECONDS, Context, Runner
@@ -169,7 +169,7 @@ class PodRunner(Runner):
                 if verdicts.has_started(pod):
                     self._started_stages.add(attempt.lease.stage)
                 timeout = attempt.lease.timeout_seconds
-                if attempt.lease.setup and attempt.setup_seconds is None:
+                if preparation.steps_of(attempt.lease) and attempt.setup_seconds is None:
                     attempt.setup_seconds = verdicts.setup_seconds(pod, limit=timeout, now=now)
                 allowed = timeout + attempt.held_seconds + (attempt.setup_seconds or 0)
                 # A pod that has gone did not run on until now.

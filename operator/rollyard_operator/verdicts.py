@@ -7,7 +7,7 @@ from typing import Literal
 
 from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
-from rollyard_operator.manifests import AGENT, COLLECTOR, SETUP_ANNOTATION
+from rollyard_operator.manifests import AGENT, COLLECTOR, SETUP_ANNOTATION, SETUP_STEPS_ANNOTATION
 from rollyard_operator.problems import Problem
 
 START_PATIENCE_SECONDS = 300
@@ -119,7 +119,7 @@ def with_artifacts(pod: JsonObject, end: Ending) -> Ending | None:
 
 
 def setup_seconds(pod: JsonObject, *, limit: float, now: float) -> float | None:
-    """At most how long `config.setup` took, judging by this sight of the pod. None until it is over."""
+    """At most how long the preparation took, judging by this sight of the pod. None until it is over."""
     agent = _agent_status(pod)
     if "terminated" in agent.get("state", {}):
         return limit
@@ -128,18 +128,19 @@ def setup_seconds(pod: JsonObject, *, limit: float, now: float) -> float | None:
 
 
 def _setup_failure(pod: JsonObject, end: Ending) -> Ending | None:
-    mark = pod["metadata"].get("annotations", {}).get(SETUP_ANNOTATION)
+    annotations = pod["metadata"].get("annotations", {})
+    mark, what = annotations.get(SETUP_ANNOTATION), annotations.get(SETUP_STEPS_ANNOTATION, "config.setup")
     if not mark or end.ending == "lost":
         return None
     agent = _agent_status(pod)
     ended = agent["state"].get("terminated")
     if (end.message or "").startswith(NOT_STARTED):
-        return Ending("lost", f"config.setup needs sh in the image, and {end.message}")
+        return Ending("lost", f"{what} needs sh in the image, and {end.message}")
     was_set_up = ended.get("message") != mark if ended else agent.get("started")
     if was_set_up:
         return None
     how = "ran past the timeout" if end.ending == "timeout" else f"exited with code {end.exit_code}"
-    return Ending("lost", f"config.setup {how}", exit_code=end.exit_code)
+    return Ending("lost", f"{what} {how}", exit_code=end.exit_code)
 
 
 def own_ending(pod: JsonObject, allowed_seconds: float, now: float) -> Ending | None:

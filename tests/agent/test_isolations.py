@@ -43,6 +43,7 @@ class Episodes(rollyard.SessionFactory[Episode]):
 
 def verify(attempt):
     given = attempt.input
+    attempt.metrics["messages"] = len(attempt.transcript["messages"])
     return float((attempt.artifacts / "out" / "a patch").read_text() == given["task"]["how"])
 
 import sys
@@ -54,13 +55,13 @@ rollyard.run_agent(verify if sys.argv[1:] else Episodes())
 async def test_an_episode_is_kept_and_verified_however_it_ends(run_job, agents, verifiers):
     config = {"onFailure": "Verify", "timeoutSeconds": 5, "artifacts": ["out/a patch", "never-written"]}
     config["setup"] = ["sh", "-c", 'printf ready > "$ROLLYARD_ARTIFACTS/from-setup"']
-    verifier = {"command": ["python", "agent.py", "verify"], "isolation": verifiers}
+    verifier = {"command": ["python", "agent.py", "verify"], "isolation": verifiers, "transcript": True}
     rows = [{"how": how} for how in ("return", "raise", "hang")]
     rollouts = await run_job(EPISODE, rows, config, isolation=agents, verifier=verifier)
     assert [rollout.stop_reason for rollout in rollouts] == ["completed", "crashed", "timeout"]
     assert rollouts[0].output == ["0", "x" * 2_000_000]
     for rollout in rollouts:
-        assert (rollout.reward, rollout.metrics) == (1, {"turns": 2})
+        assert (rollout.reward, rollout.metrics) == (1, {"turns": 2, "messages": 0})
         assert [(step.name, step.data) for step in rollout.steps] == [("setup", "ready"), ("close", None)]
         assert rollout.artifacts == {"out/a patch": len(rollout.input["how"])}
 

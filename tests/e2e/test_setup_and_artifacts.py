@@ -1,4 +1,4 @@
-"""`config.setup`, `config.artifacts` and `config.onFailure` under Pod isolation."""
+"""What surrounds a command: setup, artifacts and `onFailure` under Pod, and workspace and transcript in both."""
 
 import pytest
 
@@ -18,6 +18,32 @@ BAD_SETUPS = {
     "setup-fails": ("echo no mirror; exit 4", "exited with code 4\nno mirror"),
     "setup-hangs": ("sleep 600", "ran past the timeout"),
 }
+# The math image's user is not root, and cannot write to /app, its working directory.
+LOOK = """
+import json, os, pathlib, sys
+seen = {"files": sorted(os.listdir()), "home": os.listdir(pathlib.Path.home()), "job": os.environ["ROLLYARD_JOB_DIR"]}
+pathlib.Path("mine").touch()
+pathlib.Path.home().joinpath("mine").touch()
+if file := os.environ.get("ROLLYARD_TRANSCRIPT_FILE"):
+    seen["roles"] = [message["role"] for message in json.load(open(file))["messages"]]
+else:
+    import openai
+    openai.OpenAI().chat.completions.create(model="policy", messages=[{"role": "user", "content": "2 + 3?"}])
+json.dump({"output": seen}, open(os.environ["ROLLYARD_RESULT_FILE"], "w"))
+"""
+ISOLATIONS = {"pod-then-process": ("Pod", "Process"), "process-then-pod": ("Process", "Pod")}
+
+
+def in_workspace(name, agents, verifiers):
+    command = ["python", "-c", LOOK]
+    return manifest(
+        name,
+        image="rollyard/math:dev",
+        isolation=agents,
+        model={"name": "policy"},
+        config={"command": command, "workspace": "../app/data", "setup": ["touch", "set-up"]},
+        verifier={"command": command, "isolation": verifiers, "transcript": True},
+    )
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -32,6 +58,8 @@ def applied(release):
             tasks={"inline": [{"then": command} for command in ENDINGS.values()]},
             verifier=verifier,
         ),
+        *(in_workspace(name, *isolations) for name, isolations in ISOLATIONS.items()),
+        manifest("no-folder", config=config | {"workspace": "gone"}, verifier=verifier),
         *(
             manifest(name, config=config | {"setup": ["sh", "-c", script]}, verifier=verifier)
             for name, (script, _) in BAD_SETUPS.items()
@@ -53,3 +81,19 @@ def test_a_setups_failure_is_never_scored(release, name):
     (rollout,) = release.rollouts(name)
     assert (rollout.reward, rollout.error.kind) == (None, "infrastructure")
     assert rollout.error.message == f"config.setup {BAD_SETUPS[name][1]}"
+
+
+@pytest.mark.parametrize("name", ISOLATIONS)
+def test_each_stage_has_its_own_workspace_and_the_verifier_has_the_transcript(release, name):
+    release.wait(name, phase="Complete")
+    (rollout,) = release.rollouts(name)
+    fresh = {"files": ["tasks.jsonl"], "home": [], "job": "/app"}
+    assert rollout.output == fresh | {"files": ["set-up", "tasks.jsonl"]}
+    assert rollout.verifier_output == fresh | {"roles": ["user", "assistant"]}
+
+
+def test_a_missing_workspace_is_never_scored(release):
+    release.wait("no-folder", phase="Failed")
+    (rollout,) = release.rollouts("no-folder")
+    assert (rollout.reward, rollout.error.kind) == (None, "infrastructure")
+    assert rollout.error.message == "copying config.workspace exited with code 1\nthere is no folder gone, from /"

@@ -87,14 +87,15 @@ def test_pod_names_are_valid_and_differ_by_job_and_attempt(name):
     assert all(re.fullmatch(r"[a-z0-9][-a-z0-9]{0,61}[a-z0-9]", each) for each in names)
 
 
-def test_only_artifacts_to_move_need_a_helper():
+def test_only_files_to_move_need_a_helper():
     def names(made):
         return [[each["name"] for each in made["spec"].get(kind, [])] for kind in ("initContainers", "containers")]
 
     job = spec(config={"command": ["x"], "artifacts": ["a"]}, verifier={"command": ["v"]})
-    assert names(pod(setup=["s"])) == names(pod(job, stage="verifier")) == [[], ["agent"]]
+    assert names(pod(setup=["s"], workspace=".")) == names(pod(job, stage="verifier")) == [[], ["agent"]]
     assert names(pod(job, artifacts=["a"])) == [[], ["agent", "rollyard-collect"]]
     assert names(pod(job, stage="verifier", artifacts=["a"])) == [["rollyard-artifacts"], ["agent"]]
+    assert names(pod(job, stage="verifier", transcript=True)) == [["rollyard-transcript"], ["agent"]]
 
 
 @pytest.mark.parametrize(("given", "user"), [({}, 0), ({"runAsUser": 7}, 7), ({"runAsNonRoot": True}, 10001)])

@@ -24,7 +24,7 @@ class Scene:
     async def start(cls, admin, model):
         self = cls()
         await model.register(admin, api_key=MODEL_KEY)
-        spec = {"model": {"name": model.name}, "verifier": VERIFIER, "parallelism": 16}
+        spec = {"model": {"name": model.name}, "verifier": VERIFIER | {"transcript": True}, "parallelism": 16}
         self.job = job = await Driver.start(admin, [{"q": n} for n in range(5)], close=False, **spec)
         self.url, self.model = job.runner.url, model
         *ended, self.agent, self.neighbour = await job.lease(4, expires=False)

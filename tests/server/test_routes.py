@@ -56,7 +56,8 @@ WHO_MAY = {
         "PUT /v1/registry/{name}/updates/{update_id}",
         "POST /v1/registry/{name}/updates/{update_id}/end",
     ],
-    "token neighbours-token": [
+    "verifiers-token": ["GET /v1/attempt/transcript"],
+    "token neighbours-token verifiers-token": [
         "GET /v1/attempt",
         "GET /v1/attempt/input",
         "POST /v1/attempt/steps",
@@ -73,7 +74,7 @@ WHO_MAY = {
         "POST /v1/messages",
     ],
 }
-MAY_WRITE = {"admin", "token", "model-key", *JOB_SCOPES}
+MAY_WRITE = {"admin", "token", "verifiers-token", "model-key", *JOB_SCOPES}
 # Let in, these find no such batch, consumer, update or file.
 FIND_NOTHING = ("{batch_id}", "/acknowledgements", "/end", "GET /v1/attempt/artifacts")
 
@@ -104,6 +105,7 @@ async def keys_of(scene, other):
     keys |= {"viewer": viewer_key(ADMIN_KEY), "readers-viewer": viewer_key(READ_KEY), "wrong-viewer": viewer_key("")}
     for whose, lease in {"": scene.agent, "neighbours-": scene.neighbour, "expired-": scene.ended}.items():
         keys |= {f"{whose}token": lease.token, f"{whose}model-key": lease.model_key}
+    keys["verifiers-token"] = scene.verifier.token
     for scope in JOB_SCOPES:
         keys[scope] = await scene.job.runner.make_key(scope)
         keys[f"other-jobs-{scope}"] = await other.runner.make_key(scope)
@@ -142,7 +144,7 @@ async def test_only_those_in_the_table_get_in(server, model, who):
 def check(route, caller, allowed, status):
     if caller in allowed:
         expected = {200, 204} | ({404, 409} if any(part in route for part in FIND_NOTHING) else set())
-    elif caller.startswith("expired-") and caller.removeprefix("expired-") in allowed:
+    elif caller.startswith("expired-") and any(each.endswith(caller.removeprefix("expired-")) for each in allowed):
         expected = {410}
     else:
         expected = {401, 403}

@@ -28,6 +28,7 @@ async def test_rollouts_run_in_order_within_parallelism_and_the_counts_add_up(ad
     rollouts = await job.rollouts()
     assert [rollout.reward for rollout in rollouts] == [0.1, 0, None, 0.2]
     assert (rollouts[3].output, rollouts[3].metrics, rollouts[3].stop_reason) == ([], {"turns": 2}, "completed")
+    assert rollouts[3].verifier_output is None
 
 
 async def test_a_crash_is_retried_after_a_backoff_and_never_scored(admin):
@@ -83,10 +84,10 @@ async def test_only_the_verifier_sees_hidden_fields_and_sets_the_reward(admin):
     verifier = await job.next()
     assert (verifier.stage, verifier.attempt, verifier.command) == ("verifier", 2, ["grade"])
     assert json.loads(verifier.input) == {"task": row, "output": "4", "stop_reason": "completed"}
-    await job.finish(verifier, {"reward": 1, "metrics": {"tests": 3}})
+    await job.finish(verifier, {"reward": 1, "output": {"why": "right"}, "metrics": {"tests": 3}})
     [rollout] = await job.rollouts()
     assert (rollout.attempt, rollout.reward, rollout.output, rollout.input) == (1, 1, "4", row)
-    assert rollout.metrics == {"turns": 1, "tests": 3}
+    assert (rollout.metrics, rollout.verifier_output) == ({"turns": 1, "tests": 3}, {"why": "right"})
 
 
 async def test_a_failed_verifier_leaves_no_reward(admin):

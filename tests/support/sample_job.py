@@ -19,7 +19,8 @@ async def sample_job(store):
         await sdk(job.runner.url, lease).chat.completions.create(model="any", messages=messages)
 
     async def score(reward):
-        await job.finish(await job.next(stage="verifier"), {"reward": reward, "metrics": {"checks": 2}})
+        result = {"reward": reward, "output": {"why": "é"}, "metrics": {"checks": 2}}
+        await job.finish(await job.next(stage="verifier"), result)
 
     async with ScriptedModel().serving() as model:
         await model.register(store)

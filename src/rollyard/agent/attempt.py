@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +30,7 @@ class Wiring:
     model: str | None
     model_url: str | None
     model_key: str | None
+    transcript_file: Callable[[], Path | str | None]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -61,6 +64,15 @@ class Attempt:
     def artifacts(self) -> Path:
         """A folder. The files in it that config.artifacts lists are kept, and the verifier finds them in its own."""
         return self._wiring.artifacts()
+
+    @cached_property
+    def transcript(self) -> dict[str, Any]:
+        """For a verifier with `transcript: true`: what the agent and the policy said, with its "messages"."""
+        file = self._wiring.transcript_file()
+        if not file:
+            raise mistake("there is no transcript: only a verifier gets one, when verifier.transcript is true")
+        transcript: dict[str, Any] = json.loads(Path(file).read_bytes())
+        return transcript
 
     @property
     def openai(self) -> OpenAI:
@@ -96,6 +108,10 @@ class Attempt:
         if not self._wiring.model_key:
             raise mistake("there is no model to call: set the job's `model`, or for a DevTaskLoader, OPENAI_BASE_URL")
         return self._wiring.model_key
+
+
+def transcript_file_from_environment() -> str | None:
+    return os.environ.get("ROLLYARD_TRANSCRIPT_FILE")
 
 
 def mistake(message: str) -> RollyardError:

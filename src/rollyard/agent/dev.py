@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollyard.agent.attempt import Attempt, Wiring, mistake, to_json
+from rollyard.agent.attempt import Attempt, Wiring, mistake, to_json, transcript_file_from_environment
 from rollyard.agent.session import Agent, Ending
 from rollyard.agent.single import play_here
 from rollyard.agent.steps import StepBuffer
@@ -57,7 +57,15 @@ class DevTaskLoader:
             sample=sample,
             attempt=1,
             split="train",
-            _wiring=Wiring(lambda: task_id, folder, buffer, os.environ.get("ROLLYARD_MODEL"), url, key),
+            _wiring=Wiring(
+                lambda: task_id,
+                folder,
+                buffer,
+                os.environ.get("ROLLYARD_MODEL"),
+                url,
+                key,
+                transcript_file_from_environment,
+            ),
         )
         ending = play_here(agent, attempt)
         buffer.flush()

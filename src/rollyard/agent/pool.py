@@ -57,7 +57,9 @@ class _Run:
             sample=lease["sample"],
             attempt=lease["attempt"],
             split=lease["split"],
-            _wiring=Wiring(lambda: lease["task_id"], self.scratch.artifacts, self.steps, *model),
+            _wiring=Wiring(
+                lambda: lease["task_id"], self.scratch.artifacts, self.steps, *model, self.scratch.transcript_file
+            ),
         )
         self.task: asyncio.Task[None] | None = None
         self.started_at = time.monotonic()

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
-from rollyard.agent.attempt import Attempt, Wiring
+from rollyard.agent.attempt import Attempt, Wiring, transcript_file_from_environment
 from rollyard.agent.session import Agent, Ending, metrics_only, play
 from rollyard.agent.steps import StepBuffer
 from rollyard.agent.threads import Lane, shared_loop
@@ -72,7 +72,13 @@ def run_once(agent: Agent) -> None:
             attempt=int(env["ROLLYARD_ATTEMPT"]),
             split=env["ROLLYARD_SPLIT"],
             _wiring=Wiring(
-                task_id, artifacts, steps, model, env.get("OPENAI_BASE_URL"), model and env.get("OPENAI_API_KEY")
+                task_id,
+                artifacts,
+                steps,
+                model,
+                env.get("OPENAI_BASE_URL"),
+                model and env.get("OPENAI_API_KEY"),
+                transcript_file_from_environment,
             ),
         )
         if threading.current_thread() is threading.main_thread():

@@ -25,6 +25,8 @@ def say_rollout(rollout: Rollout, attempts: list[AttemptRecord]) -> None:
         ("Input", _brief(rollout.input)),
         ("Output", _brief(rollout.output)),
     ]
+    if rollout.verifier_output is not None:
+        rows.append(("Verifier output", _brief(rollout.verifier_output)))
     extras = {"Metrics": rollout.metrics, "Artifacts": rollout.artifacts, "Excluded": rollout.excluded}
     rows += [(name, _brief(value)) for name, value in extras.items() if value]
     if rollout.truncated:

@@ -28,6 +28,7 @@ _EXTRA = {
     "stop_reason",
     "truncated",
     "output",
+    "verifier_output",
     "reward",
     "metrics",
     "policy_version",

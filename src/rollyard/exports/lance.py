@@ -28,6 +28,7 @@ _GRADE = {
     "truncated",
     "error",
     "output",
+    "verifier_output",
     "metrics",
 }
 _MAX_TOKEN_ID = 2**31 - 1

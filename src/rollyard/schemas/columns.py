@@ -76,6 +76,7 @@ SCHEMA = pa.schema(
         "error": pa.struct({"kind": pa.string(), "message": pa.string()}),
         "input": pa.string(),
         "output": pa.string(),
+        "verifier_output": pa.string(),
         "reward": pa.float64(),
         "metrics": pa.string(),
         "artifacts": pa.string(),
@@ -88,7 +89,7 @@ SCHEMA = pa.schema(
 )
 
 _JSON_TEXT = frozenset(
-    {"input", "output", "metrics", "artifacts"}
+    {"input", "output", "verifier_output", "metrics", "artifacts"}
     | {"request", "response", "sampling", "observation", "action", "next_observation", "info", "data"}
 )
 

@@ -163,6 +163,8 @@ class Rollout(Deferring):
     input: JsonObject
     """The task's whole row, hidden fields included."""
     output: Any
+    verifier_output: Any = None
+    """The `output` that the verifier reported, such as a judge's reasons. Null unless the rollout succeeded."""
     reward: float | None
     metrics: dict[str, float]
     artifacts: dict[str, int] = {}

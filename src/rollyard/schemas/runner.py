@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from rollyard.common.limits import MAX_ATTEMPT_STEPS
-from rollyard.schemas.base import Reply, Request, Stage
+from rollyard.schemas.base import JsonObject, Reply, Request, Stage
 from rollyard.schemas.records import EnvStep, Event
 
 MAX_BATCH = 256
@@ -43,6 +43,8 @@ class Lease(Reply):
     """A folder to copy. The attempt runs in the copy, with a home of its own."""
     artifacts: list[str] = []
     """For an agent, the files to upload when it ends. For a verifier, those to download before it starts."""
+    transcript: bool = False
+    """Whether to download /v1/attempt/transcript before it starts."""
     env: dict[str, str]
     """The job's variables for this stage. The runner adds those of the agent's contract."""
     input: str
@@ -126,6 +128,23 @@ class AttemptInfo(Reply):
     artifacts: list[str]
     """As in the lease."""
     input: dict[str, Any]
+
+
+class ConversationOutline(Reply):
+    positions: list[int]
+    """Where its messages are in the transcript's `messages`."""
+    tools: list[JsonObject]
+
+
+class VerifierTranscript(Reply):
+    """What the last agent attempt and the policy said."""
+
+    messages: list[JsonObject]
+    """In chat format: each conversation in turn, less the history that it repeats from earlier ones."""
+    conversations: list[ConversationOutline]
+    """In the order in which they began."""
+    left_out: list[str]
+    """For each call that is in no conversation, such as one that was refused, the reason."""
 
 
 class StepBatch(Request):

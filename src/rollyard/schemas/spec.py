@@ -230,6 +230,9 @@ class JobSpec(Manifest):
         at_once = pool.attempts_per_pod or _ATTEMPTS_PER_POD[self.isolation_of(stage)]
         return min(at_once, pool.replace_after_attempts or at_once)
 
+    def gets_transcript(self, stage: Stage) -> bool:
+        return stage == "verifier" and self.verifier is not None and self.verifier.transcript
+
     def model_of(self, stage: Stage) -> ModelUse | None:
         return (self.verifier.model if stage == "verifier" and self.verifier else None) or self.model
 

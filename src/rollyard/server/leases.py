@@ -54,6 +54,7 @@ def lease(job: StoredJob, rollout: StoredRollout) -> JsonObject:
         "command": command,
         "setup": spec.config.setup if stage == "agent" else None,
         "workspace": spec.config.workspace,
+        "transcript": spec.gets_transcript(stage),
         "env": program.env,
         "input": attempt_input(job, rollout).decode(),
         "timeout_seconds": program.timeout_seconds,

@@ -11,7 +11,13 @@ MAKING_WAY_EXIT_CODE = 75
 
 
 def attempt_environment(
-    lease: Mapping[str, Any], *, url: str, input_file: str, result_file: str, artifacts_dir: str | None = None
+    lease: Mapping[str, Any],
+    *,
+    url: str,
+    input_file: str,
+    result_file: str,
+    artifacts_dir: str | None = None,
+    transcript_file: str | None = None,
 ) -> dict[str, str]:
     """The job's variables and then the contract's, which win. `url` is the server's, as the attempt reaches it."""
     url = url.rstrip("/")
@@ -28,6 +34,8 @@ def attempt_environment(
     }
     if artifacts_dir:
         env["ROLLYARD_ARTIFACTS"] = artifacts_dir
+    if transcript_file:
+        env["ROLLYARD_TRANSCRIPT_FILE"] = transcript_file
     if len(lease["input"].encode()) < INLINE_INPUT_BYTES:
         env["ROLLYARD_INPUT"] = lease["input"]
     if lease["model"] and lease["model_key"]:

@@ -7,6 +7,7 @@ import os
 import time
 from pathlib import Path
 
+from .api import AttemptApi
 from .artifacts import download, upload
 from .contract import attempt_environment
 from .disk import remove_folder
@@ -36,14 +37,15 @@ class Scratch:
         self._site = site
         self._lease = lease
         self._made: Path | None = None
-        # A server of the first release does not send it.
+        # A server of the first release sends neither of these.
         self._workspace: str | None = lease.get("workspace")
+        self._has_transcript: bool = lease.get("transcript", False)
         self._to_fetch = lease["artifacts"] if lease["stage"] == "verifier" else []
         self._to_keep = lease["artifacts"] if lease["stage"] == "agent" else []
 
     @property
     def needs_preparing(self) -> bool:
-        return bool(self._lease["setup"] or self._to_fetch or self._workspace)
+        return bool(self._lease["setup"] or self._to_fetch or self._workspace or self._has_transcript)
 
     @property
     def used(self) -> bool:
@@ -52,6 +54,9 @@ class Scratch:
     @property
     def result_file(self) -> Path:
         return self._folder() / "result.json"
+
+    def transcript_file(self) -> Path | None:
+        return self._folder() / "transcript.json" if self._has_transcript else None
 
     def artifacts(self) -> Path:
         return self._folder() / "artifacts"
@@ -63,7 +68,7 @@ class Scratch:
         started = time.monotonic()
         steps = {
             "copying config.workspace": self._copy_workspace,
-            "fetching the agent's files": self._fetch,
+            "fetching the artifacts or the transcript": self._fetch,
             "config.setup": self._set_up,
         }
         for what, step in steps.items():
@@ -85,12 +90,14 @@ class Scratch:
         """Run a program under the agent's contract."""
         input_file = self._folder() / "input.json"
         input_file.write_bytes(self._lease["input"].encode())
+        transcript_file = self.transcript_file()
         contract = attempt_environment(
             self._lease,
             url=self._site.url,
             input_file=str(input_file),
             result_file=str(self.result_file),
             artifacts_dir=str(self.artifacts()),
+            transcript_file=str(transcript_file) if transcript_file else None,
         )
         # As bytes, so that text arrives as UTF-8 whatever the locale.
         env = {name.encode(): value.encode(errors="surrogateescape") for name, value in contract.items()}
@@ -134,6 +141,8 @@ class Scratch:
 
     def _fetch(self) -> Report:
         download(self._site.url, self._lease["token"], self.artifacts(), self._to_fetch)
+        if file := self.transcript_file():
+            file.write_bytes(AttemptApi(self._site.url, self._lease["token"]).request("GET", "/transcript"))
         return {}
 
     def _set_up(self) -> Report:

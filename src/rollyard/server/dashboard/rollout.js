@@ -77,6 +77,7 @@ const outcome = (rollout) => panel("Result",
   fields({
     "stop reason": rollout.stop_reason ?? "–",
     ...(rollout.output !== null && { output: rollout.output }),
+    ...(rollout.verifier_output !== null && { "verifier output": rollout.verifier_output }),
     ...(Object.keys(rollout.metrics).length && { metrics: rollout.metrics }),
   }));
 

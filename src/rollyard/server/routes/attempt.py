@@ -7,11 +7,12 @@ from fastapi import Request, Response
 from rollyard.common import jsontext
 from rollyard.gateway.http import read_body
 from rollyard.schemas.results import parse_result
-from rollyard.schemas.runner import AttemptInfo, StepBatch, Stored
+from rollyard.schemas.runner import AttemptInfo, StepBatch, Stored, VerifierTranscript
 from rollyard.schemas.spec import MAX_ARTIFACT_BYTES, ArtifactName
 from rollyard.server.access import Granted, Shared, router
 from rollyard.server.leases import attempt_input, identity
 from rollyard.server.replies import FileReply, json_reply
+from rollyard.server.verifier_transcript import read_verifier_transcript
 from rollyard.store.redis.link import with_retries
 
 own = router("attempt", "attempt")
@@ -30,6 +31,12 @@ async def get_attempt(grant: Granted, shared: Shared) -> Response:
 async def get_input(grant: Granted, shared: Shared) -> Response:
     """The bytes of ROLLYARD_INPUT_FILE."""
     return json_reply(attempt_input(grant.job, await with_retries(shared.store.reader.live, grant.attempt)))
+
+
+@own.get("/attempt/transcript", response_model=VerifierTranscript)
+async def get_agents_transcript(grant: Granted, shared: Shared) -> Response:
+    """The bytes of ROLLYARD_TRANSCRIPT_FILE. Only for a verifier that has `transcript: true`."""
+    return json_reply(await with_retries(read_verifier_transcript, shared.store.reader, grant.job, grant.attempt))
 
 
 @own.post("/attempt/steps")

@@ -56,6 +56,7 @@ def record(job: StoredJob, rollout: StoredRollout, stop_message: str, excluded: 
         "error": error_of(rollout, stop_message),
         "input": jsontext.loads(rollout.row),
         "output": result.get("output"),
+        "verifier_output": verdict.get("output") if rollout.state["stage"] == "verifier" else None,
         "reward": rollout.reward,
         "metrics": result.get("metrics", {}) | verdict.get("metrics", {}),
         "artifacts": {name: size for name, (_, size) in rollout.artifacts("agent", "verifier").items()},
