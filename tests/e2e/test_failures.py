@@ -79,6 +79,8 @@ REFUSED = [
     ({"tasks": {"file": "a.jsonl", "inline": []}}, "at most one of"),
     ({"tasks": {"keepOpen": True, "imageField": "i"}, "isolation": "Process"}, "needs isolation: Pod"),
     ({"tasks": {"keepOpen": True, "commandField": "c"}, "isolation": "Session"}, "Pod or Process"),
+    ({"config": {"workspace": "."}, "isolation": "Session"}, "workspace needs isolation"),
+    ({"config": {"workspace": "."}, "verifier": {"command": ["v"], "isolation": "Session"}}, "for the verifier too"),
     ({"config": {"onFailure": "Verify"}}, "needs a verifier"),
     ({"config": {"artifacts": ["../x"]}}, "spec.config.artifacts"),
     (
