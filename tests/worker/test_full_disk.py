@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from tests.support.processes import eventually
+
 IN_A_NAMESPACE = ["unshare", "--map-root-user", "--mount"]
 FILL = 'head -c 16000000 /dev/zero > "${ROLLYARD_ARTIFACTS:?}/big"'
 
@@ -49,3 +51,15 @@ def test_an_attempt_that_fills_the_disk_fails_and_its_neighbour_is_lost(scripted
     assert "it filled the scratch disk" in scripted.report(culprit).message
     after = scripted.report(add(scripted, "true", stay=False))
     assert (after.ending, after.exit_code, after.message) == ("exited", 0, None)
+
+
+@pytest.mark.parametrize("arguments", [["-S", "worker.pyz"]], ids=["Process"])
+def test_no_attempt_is_blamed_for_the_size_of_its_workspace(scripted, worker, tmp_path):
+    (tmp_path / "repo").mkdir()
+    (tmp_path / "repo/big").write_bytes(b"x" * 5_000_000)
+    first = scripted.add('touch "$ROLLYARD_JOB_DIR/began"; sleep 600', workspace="repo")
+    eventually((tmp_path / "began").exists)
+    second = scripted.add(f"{FILL}; true")
+    assert (scripted.report(first).ending, scripted.report(second).ending) == ("lost", "exited")
+    (tmp_path / "repo/bigger").write_bytes(b"x" * 5_000_000)
+    assert scripted.report(scripted.add("true", workspace="repo")).ending == "lost"

@@ -10,6 +10,13 @@ from rollyard.schemas.spec import JobSpec
 from rollyard.worker.workspace import copy_folder
 
 both_pythons = pytest.mark.parametrize("python", ["ours", "3.9"], indirect=True)
+SLOW_COPIES = """
+import shutil, time
+from rollyard.worker.main import main
+
+shutil.copytree = lambda source, copy, **options: (time.sleep(2), copy.mkdir())
+main()
+"""
 
 
 @pytest.fixture
@@ -50,6 +57,13 @@ def test_a_folder_that_cannot_be_copied_is_never_the_agents_failure(scripted, wo
     assert (missing.ending, unreadable.ending) == ("lost", "lost")
     assert missing.message == f"copying config.workspace failed: there is no folder {tmp_path}/gone"
     assert f"Permission denied: '{tmp_path}/repo/secret'" in unreadable.message
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("arguments", [["-c", SLOW_COPIES]], ids=["slow"])
+def test_copying_is_not_charged_to_the_agent(scripted, worker):
+    report = scripted.report(scripted.add("sleep 2", workspace=".", timeout_seconds=3))
+    assert (report.ending, report.exit_code) == ("exited", 0)
 
 
 def test_what_a_copy_holds(tmp_path):

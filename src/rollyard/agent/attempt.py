@@ -6,7 +6,6 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +47,7 @@ class Attempt:
     metrics: dict[str, float] = field(default_factory=dict)
     """Numbers to report, even if the attempt fails. A returned result's own metrics win."""
     _wiring: Wiring = field(repr=False)
+    _transcript: dict[str, Any] | None = field(default=None, repr=False)
     _openai: OpenAI | None = field(default=None, repr=False)
     _async_openai: AsyncOpenAI | None = field(default=None, repr=False)
 
@@ -65,14 +65,15 @@ class Attempt:
         """A folder. The files in it that config.artifacts lists are kept, and the verifier finds them in its own."""
         return self._wiring.artifacts()
 
-    @cached_property
+    @property
     def transcript(self) -> dict[str, Any]:
         """For a verifier with `transcript: true`: what the agent and the policy said, with its "messages"."""
-        file = self._wiring.transcript_file()
-        if not file:
-            raise mistake("there is no transcript: only a verifier gets one, when verifier.transcript is true")
-        transcript: dict[str, Any] = json.loads(Path(file).read_bytes())
-        return transcript
+        if self._transcript is None:
+            file = self._wiring.transcript_file()
+            if not file:
+                raise mistake("there is no transcript: only a verifier gets one, when verifier.transcript is true")
+            self._transcript = json.loads(Path(file).read_bytes())
+        return self._transcript
 
     @property
     def openai(self) -> OpenAI:

@@ -89,6 +89,5 @@ def own_environment(inherited: Mapping[bytes, bytes], *, copy: Path, home: Path)
 
 def _is_private(folder: Path) -> bool:
     """A data directory, which holds hidden fields and may have any name, or the folder of the admin keys."""
-    if folder.name in (DATA_DIR_NAME, f"rollyard-{os.getuid()}"):
-        return True
-    return os.path.lexists(folder / "locks" / "server.running")
+    holds_keys = folder.name == f"rollyard-{os.getuid()}" and folder.parent == Path("/tmp").resolve()
+    return holds_keys or folder.name == DATA_DIR_NAME or os.path.lexists(folder / "locks" / "server.running")
