@@ -130,3 +130,13 @@ def test_a_failing_close_leaves_the_result():
     loader = DevTaskLoader([{}])
     run_agent(Factory(), loader=loader)
     assert [(rollout.state, rollout.reward) for rollout in loader.posted_rollouts] == [("succeeded", 1)]
+
+
+def test_a_judge_is_debugged_on_a_transcript_file(tmp_path, monkeypatch):
+    def judge(attempt):
+        return len(attempt.transcript["messages"])
+
+    assert "there is no transcript" in rollouts(judge)[0].error.message
+    (tmp_path / "transcript.json").write_text('{"messages": [{}, {}]}')
+    monkeypatch.setenv("ROLLYARD_TRANSCRIPT_FILE", str(tmp_path / "transcript.json"))
+    assert rollouts(judge)[0].reward == 2

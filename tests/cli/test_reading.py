@@ -88,6 +88,11 @@ def test_a_transcript_shows_each_message_once(capsys):
     ]
 
 
+def test_a_judges_reasons_are_shown(capsys):
+    say_rollout(rollout_of([], verifier_output="It was rude."), [])
+    assert 'Verifier output  "It was rude."' in capsys.readouterr().out
+
+
 def test_the_rate_is_that_of_the_last_minute():
     pace = Pace()
     looks = [pace.text(now, finished, 1000) for now, finished in [(0, 100), (10, 600), (65, 655), (130, 655)]]
