@@ -21,6 +21,14 @@ model_app = Typer(rich_markup_mode=None, help="Register the models that jobs nam
 app.add_typer(model_app, name="model")
 
 _ENGINE_HELP = "vllm, sglang, llamacpp, or openai for a server that gives no token ids."
+_LocalModel = Annotated[
+    str | None, Option(metavar="NAME", help="Serve the job's model here: `stub` or a Hugging Face name.")
+]
+_ModelUrl = Annotated[str | None, Option(metavar="URL", help="Where the job's model is served.")]
+_Engine = Annotated[str | None, Option(help=f"With --model-url: {_ENGINE_HELP} Default: vllm.")]
+_OwnNamespace = Annotated[
+    str | None, Option("--namespace", "-n", help="The job's namespace. Default: the job file's, if it has one.")
+]
 _Tokenizer = Annotated[
     str | None,
     Option(metavar="ID|FOLDER", help="The model's tokenizer. With it, Rollyard renders prompts and sends token ids."),
@@ -60,18 +68,14 @@ def run(
     job_file: JobFile,
     out: Annotated[Path | None, Option(help="Write the rollouts here as JSON Lines when the job ends.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the newest job of this name.")] = False,
-    local_model: Annotated[
-        str | None, Option(metavar="NAME", help="Serve the job's model here: `stub` or a Hugging Face name.")
-    ] = None,
-    model_url: Annotated[str | None, Option(metavar="URL", help="Where the job's model is served.")] = None,
-    engine: Annotated[str | None, Option(help=f"With --model-url: {_ENGINE_HELP} Default: vllm.")] = None,
+    local_model: _LocalModel = None,
+    model_url: _ModelUrl = None,
+    engine: _Engine = None,
     tokenizer: _Tokenizer = None,
     adapter: _Adapter = None,
     data_dir: DataDir = None,
     url: Url = None,
-    namespace: Annotated[
-        str | None, Option("--namespace", "-n", help="The job's namespace. Default: the job file's, if it has one.")
-    ] = None,
+    namespace: _OwnNamespace = None,
     as_json: Json = False,
 ) -> None:
     """Run a job on this machine.
@@ -85,6 +89,37 @@ def run(
     server = Server.choose(url, data_dir, namespace=namespace, local=True)
     model = ModelFlags(local_model, model_url, engine, tokenizer, adapter)
     raise Exit(run_job(server, job_file, model, out, resume, as_json))
+
+
+@app.command()
+def doctor(
+    job_file: JobFile,
+    task: Annotated[str | None, Option(metavar="ID", help="The task to run. Default: the first.")] = None,
+    tasks: Annotated[Path | None, Option(help="Take the task from this file in place of the job's own.")] = None,
+    local_model: _LocalModel = None,
+    model_url: _ModelUrl = None,
+    engine: _Engine = None,
+    tokenizer: _Tokenizer = None,
+    adapter: _Adapter = None,
+    data_dir: Annotated[
+        Path | None, Option(help="The data directory whose models to use. Default: ./.rollyard.")
+    ] = None,
+    url: Url = None,
+    context: Annotated[str | None, Option(help="Run the task on this kubeconfig context's cluster.")] = None,
+    namespace: _OwnNamespace = None,
+    as_json: Json = False,
+) -> None:
+    """Run one task once, and say whether the result is fit to train on.
+
+    It keeps nothing. Exits 0 when the result is fit, 1 when it is not, and 2 on bad input.
+    """
+    from rollyard.cli.doctor.trial import examine_job
+    from rollyard.cli.models import ModelFlags
+    from rollyard.cli.server import Server
+
+    server = Server.choose(url, data_dir, context, namespace, local=True)
+    model = ModelFlags(local_model, model_url, engine, tokenizer, adapter)
+    raise Exit(examine_job(server, job_file, tasks, task, model, as_json))
 
 
 @app.command()

@@ -16,6 +16,7 @@ from rollyard.cli.progress import progress
 from rollyard.cli.server import Server
 from rollyard.cli.summary import duration_text, exit_code, job_text, reward_text, say_job
 from rollyard.cli.transcript import say_logs, say_rollout
+from rollyard.client.blocking import RolloutStore
 from rollyard.common.arrow import use_system_allocator
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import ROLLOUT_ID, Job
@@ -147,15 +148,19 @@ def delete(server: Server, name: str, yes: bool, as_json: bool) -> int:
         if not yes and os.isatty(_STDIN) and not _confirm_deletion(server, job):
             note("Nothing was deleted.")
             return 1
-        if server.is_cluster:
-            from rollyard.kube.resources import delete_rollout_job
-
-            # First, or the operator would create the job again.
-            delete_rollout_job(job.name, job.job_id, server.context, job.namespace or server.namespace)
-        store.delete_job(job.job_id)
+        delete_everywhere(server, store, job)
     text = f"Deleted job {job_text(job)} and its {job.counts.total:,} rollouts."
     report(as_json, {"deleted": job.job_id}, text)
     return 0
+
+
+def delete_everywhere(server: Server, store: RolloutStore, job: Job) -> None:
+    if server.is_cluster:
+        from rollyard.kube.resources import delete_rollout_job
+
+        # First, or the operator would create the job again.
+        delete_rollout_job(job.name, job.job_id, server.context, job.namespace or server.namespace)
+    store.delete_job(job.job_id)
 
 
 def _confirm_deletion(server: Server, job: Job) -> bool:

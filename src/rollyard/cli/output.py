@@ -46,7 +46,11 @@ def say_table(rows: Iterable[Sequence[object]]) -> None:
         say("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+def escaped(text: str) -> str:
+    return _CONTROL.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
+
+
 def _write(text: str, stream: IO[str], end: str = "\n") -> None:
-    text = _CONTROL.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
+    text = escaped(text)
     encoding = getattr(stream, "encoding", None) or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, file=stream, flush=True)

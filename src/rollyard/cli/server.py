@@ -59,6 +59,11 @@ class Server:
     def is_cluster(self) -> bool:
         return self.url is None and self.data_dir is None
 
+    @property
+    def exists(self) -> bool:
+        """False for a data directory that has yet to be made."""
+        return self.data_dir is None or (self.data_dir / "server.json").is_file()
+
     def in_namespace(self, namespace: str | None) -> Self:
         return replace(self, namespace=namespace)
 
@@ -88,7 +93,7 @@ class Server:
             return cluster_server(self.context, self.namespace)
         from rollyard.local.embedded import embedded_server
 
-        if not create and not (self.data_dir / "server.json").is_file():
+        if not create and not self.exists:
             raise RollyardError(f"there is no data directory at {self.data_dir}; `rollyard run` makes one")
         return embedded_server(self.data_dir)
 

@@ -10,6 +10,7 @@ DID_NOT_WAIT = "An agent must wait for the replies to its model calls before it 
 FAULTED = "Check the model server's log, and its address in `rollyard model list`."
 BLOCKED = "Move slow work off the event loop, or give the agent's client a longer timeout."
 NEVER_BEGAN = "It had made no model call, so there is no episode to score."
+_CHANGE_THE_REQUEST = "Change what the agent sends, or model.sampling. `rollyard show` has the request."
 
 _NOT_THE_JOBS = re.compile(r"is registered, but is not this job's")
 # How vLLM, SGLang and llama.cpp word their refusals.
@@ -23,7 +24,11 @@ def is_wrong_setup(refusal: str) -> bool:
     return bool(_TOOLS_ARE_OFF.search(refusal) or _NOT_THE_JOBS.search(refusal))
 
 
-def for_refusal(refusal: str) -> str:
+def is_overflow(refusal: str) -> bool:
+    return bool(_TOO_LONG.search(refusal))
+
+
+def for_refusal(refusal: str, otherwise: str = _CHANGE_THE_REQUEST) -> str:
     if _NOT_THE_JOBS.search(refusal):
         return "Its calls would otherwise be answered by the policy, and trained on."
     if _TOOLS_ARE_OFF.search(refusal):
@@ -32,4 +37,4 @@ def for_refusal(refusal: str) -> str:
         return "Lower max_tokens in model.sampling or in the agent, or start the engine with a longer context."
     if _TEMPLATE.search(refusal):
         return "Give the engine a chat template that takes these messages: for vLLM and SGLang, --chat-template FILE."
-    return "Change what the agent sends, or model.sampling. `rollyard show` has the request."
+    return otherwise

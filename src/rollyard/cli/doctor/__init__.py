@@ -1,0 +1,1 @@
+"""`rollyard doctor`: whether one rollout of a job is fit to train on."""
