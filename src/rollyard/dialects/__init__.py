@@ -69,6 +69,7 @@ _RESPONSES = Dialect(
     reply_message=responses.reply_message,
     error=chat.error,
     overflow=chat.overflow,
+    streams_overflow=True,
 )
 _MESSAGES = Dialect(
     name="messages",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rollyard.dialects.dropped import Dropped
+from rollyard.dialects.system_messages import with_leading_joined
 from rollyard.dialects.wire import code_and_message, data_events, expect, pick, without, without_half_pairs
 from rollyard.schemas.base import JsonObject
 
@@ -10,7 +11,7 @@ _EVERY_CHUNK = ("id", "created", "model", "system_fingerprint", "service_tier")
 
 
 def to_upstream(request: JsonObject, dropped: Dropped) -> JsonObject:
-    messages = expect(request.get("messages"), list, "messages")
+    messages = with_leading_joined(expect(request.get("messages"), list, "messages"))
     return unstreamed(request) | {"messages": [without_half_pairs(message) for message in messages]}
 
 

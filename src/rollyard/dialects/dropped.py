@@ -4,10 +4,12 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from rollyard.dialects.wire import expect
+from rollyard.dialects.wire import expect, refusal
 from rollyard.schemas.base import JsonObject
 
 _POSITION = re.compile(r"\[\d+\]")
+# In the type or the fields of an item or block, these show that it holds something for the model to read.
+_CONTENT = re.compile("content|text|input|output|arguments|call_id|result|source|data|file|url|image|audio|video|tools")
 _MOST_NAMES = 64
 _NAME_CHARACTERS = 100
 
@@ -31,6 +33,18 @@ class Dropped:
         """Notes each other field of an object that asks for something. Null, false and empty ones do not."""
         checked: JsonObject = expect(source, dict, where)
         for name, value in checked.items():
-            if name not in known and value is not False and value not in (None, [], {}):
+            if name not in known and _asks_for_something(value):
                 self.note(f"{where}.{name}" if where else name)
         return checked
+
+    def unless_content(self, piece: JsonObject, where: str, noun: str, advice: str) -> None:
+        """Notes an item or block of an unknown type. One that the model was meant to read is refused."""
+        kind = piece.get("type")
+        names = [name for name, value in piece.items() if _asks_for_something(value) and "metadata" not in name]
+        if not isinstance(kind, str) or any(_CONTENT.search(name) for name in (kind, *names)):
+            raise refusal(f"the `{kind}` {noun} at `{where}`", advice)
+        self.note(f"{where}.{kind}")
+
+
+def _asks_for_something(value: Any) -> bool:
+    return value is not False and value not in (None, [], {})

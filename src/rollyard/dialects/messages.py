@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from rollyard.common import jsontext
-from rollyard.dialects.messages_request import RAW_ARGUMENTS, assistant_message
-from rollyard.dialects.turns import Turn, Usage, new_id
-from rollyard.dialects.wire import as_object, code_and_message, matched_stop, named_events
+from rollyard.dialects.dropped import Dropped
+from rollyard.dialects.messages_request import assistant_message
+from rollyard.dialects.turns import Turn, Usage, as_input, new_id
+from rollyard.dialects.wire import code_and_message, matched_stop, named_events
 from rollyard.schemas.base import JsonObject
 
 # Clients expect thinking to be signed. Nothing checks this one.
@@ -60,12 +61,7 @@ def _blocks(turn: Turn) -> Iterator[JsonObject]:
     if (text := turn.text + turn.refusal) or not turn.calls:
         yield {"type": "text", "text": text}
     for call in turn.calls:
-        yield {"type": "tool_use", "id": call.id, "name": call.name, "input": _input(call.arguments)}
-
-
-def _input(arguments: str) -> JsonObject:
-    parsed = as_object(arguments)
-    return {RAW_ARGUMENTS: arguments} if parsed is None else parsed
+        yield {"type": "tool_use", "id": call.id, "name": call.name, "input": as_input(call.arguments)}
 
 
 def to_events(request: JsonObject, reply: JsonObject) -> bytes:
@@ -90,7 +86,7 @@ def _split(block: JsonObject) -> tuple[JsonObject, list[JsonObject]]:
 
 
 def reply_message(reply: JsonObject, choice: int) -> JsonObject:
-    return assistant_message(reply["content"], "content")
+    return assistant_message(reply["content"], "content", Dropped())
 
 
 def error(status: int, code: str, message: str) -> JsonObject:

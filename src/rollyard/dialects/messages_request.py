@@ -1,16 +1,14 @@
 """An Anthropic Messages request as a chat request."""
 
-import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from rollyard.dialects.dropped import Dropped
-from rollyard.dialects.turns import SAMPLING, ToolCall, Turn, content, function_choice, function_tool
-from rollyard.dialects.wire import expect, objects, only, pick, refusal, text_at, without_nulls
+from rollyard.dialects.system_messages import REMINDER_TAG, with_one_system_message
+from rollyard.dialects.turns import (SAMPLING, ToolCall, Turn, as_arguments, content, function_choice, function_tool, tools_as_text)
+from rollyard.dialects.wire import expect, objects, pick, refusal, text_at, without_nulls
 from rollyard.schemas.base import JsonObject
-
-# A tool's input must be an object here, and a model may write anything. This key carries what it wrote.
-RAW_ARGUMENTS = "_raw_arguments"
 
 _TRANSLATED = (
     *SAMPLING,
@@ -26,46 +24,113 @@ _TRANSLATED = (
     "output_config",
 )
 _WITHOUT_EFFECT = ("metadata", "cache_control", "service_tier", "speed", "inference_geo")
-_TOOL_FIELDS = ("type", "name", "description", "input_schema", "strict", "cache_control", "eager_input_streaming")
+_TOOL_FIELDS = ("type", "name", "description", "input_schema", "strict", "defer_loading", "cache_control", "eager_input_streaming")
+# The agent runs these itself, so it could do nothing without them. Only Anthropic's models know their arguments.
+_BUILT_IN = ("bash_", "text_editor_", "computer_", "memory_")
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _THINKS = {"enabled": True, "adaptive": True, "disabled": False}
+# Claude Code starts its system prompt with this. It is meant for Anthropic's servers, and varies between calls.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 def to_upstream(request: JsonObject, dropped: Dropped) -> JsonObject:
-    only(request, "", _TRANSLATED + _WITHOUT_EFFECT)
-    messages = list(_messages(request))
-    output = only(request.get("output_config") or {}, "output_config", ("format", "effort"))
+    dropped.all_but(request, "", _TRANSLATED + _WITHOUT_EFFECT)
+    messages = with_one_system_message(list(_Conversation(request, dropped).messages()))
+    output = dropped.all_but(request.get("output_config") or {}, "output_config", ("format", "effort"))
     upstream = pick(request, ("model", "max_tokens", *SAMPLING)) | {
         "messages": messages,
         "stop": request.get("stop_sequences") or None,
         "reasoning_effort": output.get("effort"),
-        "response_format": _format(output.get("format")),
-        **_tools(request),
-        **_thinking(request),
+        "response_format": _format(output.get("format"), dropped),
+        **_tools(request, dropped),
+        **_thinking(request, dropped),
     }
     if messages and messages[-1]["role"] == "assistant":
         upstream |= {"continue_final_message": True, "add_generation_prompt": False}
     return without_nulls(upstream)
 
 
-def _messages(request: JsonObject) -> Iterator[JsonObject]:
-    if system := request.get("system"):
-        yield {"role": "system", "content": _content(system, "system")}
-    for where, message in objects(request.get("messages"), "messages"):
-        role = only(message, where, ("role", "content")).get("role")
-        given = message.get("content")
-        at = f"{where}.content"
-        if role == "assistant":
-            yield assistant_message(given, at)
-        elif role == "user":
-            yield from _user_messages(given, at)
-        elif role == "system":
-            yield {"role": role, "content": _content(given, at)}
+def deferred_tools(request: JsonObject) -> list[JsonObject]:
+    """The model learns of each where the conversation refers to it."""
+    return [tool for _, tool in objects(request.get("tools") or [], "tools") if tool.get("defer_loading")]
+
+
+class _Conversation:
+    def __init__(self, request: JsonObject, dropped: Dropped) -> None:
+        self._request = request
+        self._dropped = dropped
+
+    def messages(self) -> Iterator[JsonObject]:
+        if system := self._system():
+            yield {"role": "system", "content": system}
+        for where, message in objects(self._request.get("messages"), "messages"):
+            role = self._dropped.all_but(message, where, ("role", "content")).get("role")
+            given = message.get("content")
+            at = f"{where}.content"
+            if role == "assistant":
+                yield assistant_message(given, at, self._dropped)
+            elif role == "user":
+                yield from self._user_messages(given, at)
+            elif role == "system":
+                yield {"role": role, "content": self._content(given or [], at)}
+            else:
+                raise refusal(f"the role `{role}` at `{where}`", "use user, assistant or system")
+
+    def _system(self) -> str | list[JsonObject]:
+        parts = []
+        for part in self._parts(_blocks(self._request.get("system") or [], "system")):
+            if part["type"] != "text":
+                parts.append(part)
+            elif text := _BILLING_LINE.sub("", part["text"]):
+                parts.append(_text(text))
+        return content(parts)
+
+    def _user_messages(self, given: Any, where: str) -> Iterator[JsonObject]:
+        """Tool results come first, since in chat they must follow their calls directly."""
+        blocks = _blocks(given, where)
+        results = [self._result(block, at) for at, block in blocks if block.get("type") == "tool_result"]
+        parts = self._parts([(at, block) for at, block in blocks if block.get("type") != "tool_result"])
+        yield from results
+        if results and all(part.get("text", "").startswith(REMINDER_TAG) for part in parts):
+            # These are the agent's own remarks, and no new question of the user's.
+            yield from ({"role": "system", "content": part["text"]} for part in parts)
         else:
-            raise refusal(f"the role `{role}` at `{where}`", "use user, assistant or system")
+            yield {"role": "user", "content": content(parts)}
+
+    def _result(self, block: JsonObject, where: str) -> JsonObject:
+        result = self._content(block.get("content") or "", f"{where}.content")
+        if block.get("is_error"):
+            result = f"Error: {result}" if isinstance(result, str) else [_text("Error:"), *result]
+        return {"role": "tool", "tool_call_id": text_at(block, "tool_use_id", where), "content": result}
+
+    def _content(self, given: Any, where: str) -> str | list[JsonObject]:
+        return content(self._parts(_blocks(given, where)))
+
+    def _parts(self, blocks: list[tuple[str, JsonObject]]) -> list[JsonObject]:
+        parts = []
+        for at, block in blocks:
+            match block:
+                case {"type": "text"}:
+                    parts.append(_text(text_at(block, "text", at)))
+                case {"type": "image"}:
+                    parts.append(_image(self._dropped.all_but(block, at, ("type", "source", "cache_control")), at))
+                case {"type": "tool_reference", "tool_name": name} | {"type": "tool_addition", "tool": {"name": name}}:
+                    parts.append(_text(tools_as_text([self._deferred_tool(name)])))
+                case {"type": "tool_addition", "tool": {"definition": definition}}:
+                    parts.append(_text(tools_as_text([_function(definition)])))
+                case {"type": "tool_removal", "tool": {"name": name}}:
+                    parts.append(_text(f"You can no longer call the tool {name}."))
+                case _:
+                    self._dropped.unless_content(block, at, "block", "send text or an image")
+        return parts
+
+    def _deferred_tool(self, name: str) -> JsonObject:
+        """Only the name of any other tool, since the list of tools has the rest."""
+        found = (tool for tool in deferred_tools(self._request) if tool.get("name") == name)
+        return _function(next(found, {"name": name}))
 
 
-def assistant_message(given: Any, where: str) -> JsonObject:
+def assistant_message(given: Any, where: str, dropped: Dropped) -> JsonObject:
     turn = Turn()
     for at, block in _blocks(given, where):
         match block.get("type"):
@@ -74,50 +139,26 @@ def assistant_message(given: Any, where: str) -> JsonObject:
             case "thinking":
                 turn.reasoning += text_at(block, "thinking", at)
             case "tool_use":
-                arguments = _arguments(expect(block.get("input"), dict, f"{at}.input"))
+                arguments = as_arguments(expect(block.get("input"), dict, f"{at}.input"))
                 turn.calls.append(ToolCall(text_at(block, "id", at), text_at(block, "name", at), arguments))
-            case kind:
-                raise refusal(f"the assistant's `{kind}` block at `{at}`", "send text, thinking or tool_use")
+            case "redacted_thinking":
+                dropped.note(f"{at}.redacted_thinking")
+            case _:
+                dropped.unless_content(block, at, "block", "an assistant may send text, thinking or tool_use")
     return turn.message()
 
 
-def _arguments(given: JsonObject) -> str:
-    if len(given) == 1 and isinstance(raw := given.get(RAW_ARGUMENTS), str):
-        return raw
-    return json.dumps(given, ensure_ascii=False)  # Spaced as a chat template's `tojson` is.
-
-
-def _user_messages(given: Any, where: str) -> Iterator[JsonObject]:
-    """Tool results come first, since in chat they must follow their calls directly."""
-    parts = []
-    blocks = _blocks(given, where)
-    for at, block in blocks:
-        if block.get("type") != "tool_result":
-            parts.append(_part(block, at))
-            continue
-        result = _content(block.get("content") or "", f"{at}.content")
-        if block.get("is_error"):
-            result = f"Error: {result}" if isinstance(result, str) else [{"type": "text", "text": "Error:"}, *result]
-        yield {"role": "tool", "tool_call_id": text_at(block, "tool_use_id", at), "content": result}
-    if parts or not blocks:
-        yield {"role": "user", "content": content(parts)}
-
-
 def _blocks(given: Any, where: str) -> list[tuple[str, JsonObject]]:
-    return objects([{"type": "text", "text": given}] if isinstance(given, str) else given, where)
+    return objects([_text(given)] if isinstance(given, str) else given, where)
 
 
-def _content(given: Any, where: str) -> str | list[JsonObject]:
-    return content([_part(block, at) for at, block in _blocks(given, where)])
+def _text(text: str) -> JsonObject:
+    return {"type": "text", "text": text}
 
 
-def _part(block: JsonObject, where: str) -> JsonObject:
-    if block.get("type") == "text":
-        return {"type": "text", "text": text_at(block, "text", where)}
-    if block.get("type") != "image":
-        raise refusal(f"the `{block.get('type')}` block at `{where}`", "send text or an image")
+def _image(block: JsonObject, where: str) -> JsonObject:
     at = f"{where}.source"
-    source = expect(only(block, where, ("type", "source", "cache_control")).get("source"), dict, at)
+    source = expect(block.get("source"), dict, at)
     match source.get("type"):
         case "url":
             url = text_at(source, "url", at)
@@ -128,34 +169,55 @@ def _part(block: JsonObject, where: str) -> JsonObject:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def _tools(request: JsonObject) -> JsonObject:
-    tools = []
-    for where, tool in objects(request.get("tools") or [], "tools"):
-        if tool.get("type") not in (None, "custom"):
-            raise refusal(f"the `{tool['type']}` tool at `{where}`", "use a tool with an `input_schema`")
-        text_at(only(tool, where, _TOOL_FIELDS), "name", where)
-        schema = expect(tool.get("input_schema"), dict, f"{where}.input_schema")
-        tools.append(function_tool(tool | {"parameters": schema}))
-    given = only(request.get("tool_choice") or {}, "tool_choice", ("type", "name", "disable_parallel_tool_use"))
-    kind = text_at(given, "type", "tool_choice") if given else None
-    if kind not in (None, "tool", *_TOOL_CHOICES):
-        raise refusal(f"a `tool_choice` of type `{kind}`", "use auto, any, none or tool")
-    if not tools and kind in (None, "auto", "none"):
+def _function(tool: JsonObject) -> JsonObject:
+    return function_tool(tool | {"parameters": tool.get("input_schema")})
+
+
+def _tools(request: JsonObject, dropped: Dropped) -> JsonObject:
+    declared = objects(request.get("tools") or [], "tools")
+    # The hosted search is dropped, so the model could never find what is deferred to it.
+    lists_deferred = any(str(tool.get("type")).startswith("tool_search_tool") for _, tool in declared)
+    tools, hosted = [], []
+    for where, tool in declared:
+        kind = tool.get("type") or "custom"
+        if kind == "custom":
+            text_at(dropped.all_but(tool, where, _TOOL_FIELDS), "name", where)
+            expect(tool.get("input_schema"), dict, f"{where}.input_schema")
+            if lists_deferred or not tool.get("defer_loading"):
+                tools.append(_function(tool))
+        elif kind.startswith(_BUILT_IN):
+            raise refusal(f"the `{kind}` tool at `{where}`", "use a tool with an `input_schema`")
+        else:
+            dropped.note(f"{where}.{kind}")
+            hosted.append(tool.get("name"))
+
+    given = request.get("tool_choice") or {}
+    dropped.all_but(given, "tool_choice", ("type", "name", "disable_parallel_tool_use"))
+    choice = _tool_choice(given, hosted, dropped)
+    if not tools and (hosted or choice in (None, "auto", "none")):
         return {}  # Engines refuse tool settings that come without tools.
-    choice: JsonObject | str | None = None
-    if kind == "tool":
-        choice = function_choice(text_at(given, "name", "tool_choice"))
-    elif kind:
-        choice = _TOOL_CHOICES[kind]
     parallel = False if given.get("disable_parallel_tool_use") else None
     return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
 
 
-def _thinking(request: JsonObject) -> JsonObject:
-    if not (thinking := only(request.get("thinking") or {}, "thinking", ("type", "budget_tokens", "display"))):
+def _tool_choice(given: JsonObject, hosted: list[Any], dropped: Dropped) -> JsonObject | str | None:
+    if not given:
+        return None
+    kind = text_at(given, "type", "tool_choice")
+    if kind == "tool" and given.get("name") not in hosted:
+        return function_choice(text_at(given, "name", "tool_choice"))
+    if kind not in _TOOL_CHOICES:
+        dropped.note("tool_choice")
+    return _TOOL_CHOICES.get(kind)
+
+
+def _thinking(request: JsonObject, dropped: Dropped) -> JsonObject:
+    thinking = dropped.all_but(request.get("thinking") or {}, "thinking", ("type", "budget_tokens", "display"))
+    if not thinking:
         return {}
     if (kind := text_at(thinking, "type", "thinking")) not in _THINKS:
-        raise refusal(f"`thinking` of type `{kind}`", "use enabled, adaptive or disabled")
+        dropped.note("thinking")
+        return {}
     options = expect(request.get("chat_template_kwargs") or {}, dict, "chat_template_kwargs")
     return {
         "chat_template_kwargs": {"enable_thinking": _THINKS[kind]} | options,
@@ -163,10 +225,10 @@ def _thinking(request: JsonObject) -> JsonObject:
     }
 
 
-def _format(given: Any) -> JsonObject | None:
+def _format(given: Any, dropped: Dropped) -> JsonObject | None:
     if given is None:
         return None
-    if (kind := only(given, "output_config.format", ("type", "schema")).get("type")) != "json_schema":
+    if (kind := dropped.all_but(given, "output_config.format", ("type", "schema")).get("type")) != "json_schema":
         raise refusal(f"an `output_config.format` of type `{kind}`", "use json_schema")
     schema = expect(given.get("schema"), dict, "output_config.format.schema")
     return {"type": kind, "json_schema": {"name": "output", "schema": schema, "strict": True}}

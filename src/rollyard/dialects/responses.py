@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+from rollyard.dialects import chat
 from rollyard.dialects.responses_request import chat_messages
+from rollyard.dialects.responses_tools import call_item, callable_tools
 from rollyard.dialects.turns import Turn, Usage, new_id
 from rollyard.dialects.wire import code_and_message, named_events, pick
 from rollyard.schemas.base import JsonObject
@@ -10,6 +12,12 @@ from rollyard.schemas.base import JsonObject
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
 _TOOL_DEFAULTS: JsonObject = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+_EMPTY_ITEMS: dict[str, JsonObject] = {
+    "reasoning": {"content": []},
+    "message": {"content": []},
+    "function_call": {"arguments": ""},
+    "custom_tool_call": {"input": ""},
+}
 
 
 def from_upstream(request: JsonObject, reply: JsonObject) -> JsonObject:
@@ -25,7 +33,7 @@ def from_upstream(request: JsonObject, reply: JsonObject) -> JsonObject:
         "status": status,
         "error": None,
         "incomplete_details": {"reason": reason} if reason else None,
-        "output": [item | {"status": status} for item in _output(choice)],
+        "output": [item | {"status": status} for item in _output(request, choice)],
         "usage": {
             "input_tokens": usage.prompt,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
@@ -38,7 +46,7 @@ def from_upstream(request: JsonObject, reply: JsonObject) -> JsonObject:
     }
 
 
-def _output(choice: JsonObject) -> Iterator[JsonObject]:
+def _output(request: JsonObject, choice: JsonObject) -> Iterator[JsonObject]:
     turn = Turn.sampled(choice)
     if turn.reasoning:
         thought = {"type": "reasoning_text", "text": turn.reasoning}
@@ -51,8 +59,9 @@ def _output(choice: JsonObject) -> Iterator[JsonObject]:
         parts.append({"type": "refusal", "refusal": turn.refusal})
     if parts:
         yield {"type": "message", "id": new_id("msg"), "role": "assistant", "content": parts}
-    for call_id, name, arguments in turn.calls:
-        yield {"type": "function_call", "id": new_id("fc"), "call_id": call_id, "name": name, "arguments": arguments}
+    if turn.calls:
+        tools = callable_tools(request)
+        yield from (call_item(call, tools) for call in turn.calls)
 
 
 def _logprob(entry: JsonObject) -> JsonObject:
@@ -70,16 +79,22 @@ def to_events(request: JsonObject, reply: JsonObject) -> bytes:
     for index, item in enumerate(reply["output"]):
         events += (event | {"output_index": index} for event in _item_events(item))
     events.append(_event(reply["status"], response=reply))
+    return _numbered(events)
+
+
+def _numbered(events: list[JsonObject]) -> bytes:
     return named_events(event | {"sequence_number": number} for number, event in enumerate(events))
 
 
 def _item_events(item: JsonObject) -> Iterator[JsonObject]:
-    is_call = item["type"] == "function_call"
-    empty: JsonObject = {"arguments": ""} if is_call else {"content": []}
+    empty = _EMPTY_ITEMS.get(item["type"], {})
     yield _event("output_item.added", item=item | empty | {"status": "in_progress"})
-    if is_call:
+    if item["type"] == "function_call":
         yield _event("function_call_arguments.delta", item_id=item["id"], delta=item["arguments"])
         yield _event("function_call_arguments.done", item_id=item["id"], **pick(item, ("name", "arguments")))
+    elif item["type"] == "custom_tool_call":
+        yield _event("custom_tool_call_input.delta", item_id=item["id"], delta=item["input"])
+        yield _event("custom_tool_call_input.done", item_id=item["id"], input=item["input"])
     for index, part in enumerate(item.get("content", ())):
         place = {"item_id": item["id"], "content_index": index}
         field = "refusal" if part["type"] == "refusal" else "text"
@@ -100,9 +115,17 @@ def reply_message(reply: JsonObject, choice: int) -> JsonObject:
 
 
 def keep_alive(request: JsonObject, sent_before: int) -> bytes:
-    return b": keep-alive\n\n"
+    """Codex, which alone sends `client_metadata`, counts only events. OpenAI's SDK takes none before the reply's first."""
+    if "client_metadata" in request:
+        return named_events([{"type": "keepalive"}])
+    return chat.keep_alive(request, sent_before)
 
 
 def error_events(request: JsonObject, status: int, body: JsonObject) -> bytes:
+    """OpenAI's SDK raises at the first event, and Codex reads the second."""
     code, message = code_and_message(body)
-    return named_events([_event("failed", response={"status": "failed", "error": {"code": code, "message": message}})])
+    raised = {"type": "error", "code": code, "message": message, "param": None} | chat.error(status, code, message)
+    if status < 500 and status != 429 and code != "context_length_exceeded":
+        code = "invalid_prompt"  # Codex tries again at any code that it does not know.
+    response = {"id": new_id("resp"), "object": "response", "status": "failed", "output": []}
+    return _numbered([raised, _event("failed", response=response | {"error": {"code": code, "message": message}})])

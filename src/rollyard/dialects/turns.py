@@ -1,10 +1,11 @@
 """The pieces of chat completions that the translated dialects build and read."""
 
+import json
 import uuid
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rollyard.dialects.wire import pick, was_aborted, without_half_pairs
+from rollyard.dialects.wire import as_object, pick, was_aborted, without_half_pairs
 from rollyard.schemas.base import JsonObject
 
 # Chat's own names, which an SDK sends as arguments or through `extra_body`.
@@ -19,6 +20,8 @@ SAMPLING = (
     "repetition_penalty",
     "chat_template_kwargs",
 )
+# In some APIs a tool's input must be an object, and a model may write anything. This key carries what it wrote.
+RAW_ARGUMENTS = "_raw_arguments"
 
 
 class ToolCall(NamedTuple):
@@ -97,6 +100,25 @@ def content(parts: list[JsonObject]) -> str | list[JsonObject]:
 
 def function_tool(tool: JsonObject) -> JsonObject:
     return {"type": "function", "function": pick(tool, ("name", "description", "parameters", "strict"))}
+
+
+def tools_as_text(tools: list[JsonObject]) -> str:
+    """For tools that arrive during a conversation. Adding them to its list would change the start of the prompt."""
+    if not tools:
+        return "No tools were found."
+    return "\n".join(["You can now call these tools:", *(json.dumps(tool, ensure_ascii=False) for tool in tools)])
+
+
+def as_input(arguments: str) -> JsonObject:
+    parsed = as_object(arguments)
+    return {RAW_ARGUMENTS: arguments} if parsed is None else parsed
+
+
+def as_arguments(given: JsonObject) -> str:
+    """The reverse of `as_input`."""
+    if len(given) == 1 and isinstance(raw := given.get(RAW_ARGUMENTS), str):
+        return raw
+    return json.dumps(given, ensure_ascii=False)  # Spaced as a chat template's `tojson` is.
 
 
 def function_choice(name: str) -> JsonObject:

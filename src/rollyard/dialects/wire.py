@@ -1,6 +1,6 @@
 """What dialects share: checking fields, and framing server-sent events."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -87,15 +87,6 @@ def objects(value: Any, where: str) -> list[tuple[str, JsonObject]]:
         place = f"{where}[{position}]"
         found.append((place, expect(item, dict, place)))
     return found
-
-
-def only(source: Any, where: str, known: Collection[str]) -> JsonObject:
-    """Refuses any other field that asks for something. Null, false and empty ones do not."""
-    checked: JsonObject = expect(source, dict, where)
-    for name, value in checked.items():
-        if name not in known and value is not False and value not in (None, [], {}):
-            raise refusal(f"`{where}.{name}`" if where else f"`{name}`")
-    return checked
 
 
 def pick(source: JsonObject, names: Iterable[str]) -> JsonObject:
