@@ -19,13 +19,18 @@ from tests.support.compact import as_stored, episode
 from tests.support.conversations import conversation, rollout_of
 
 ITEMS = {
-    "chat": [{"role": "user", "content": "u"}, {"role": "assistant", "content": "a"}],
+    "chat": [{"role": role, "content": "c"} for role in ("system", "user", "assistant")],
     "messages": [
         {"role": "user", "content": [{"type": "text", "text": "u", "cache_control": {}}]},
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1"}, {"type": "text", "text": "t"}]},
         {"role": "assistant", "content": "a"},
+        {"role": "system", "content": [{"type": "tool_reference", "tool_name": "f"}]},
     ],
     "responses": [
+        {"role": "developer", "content": "d"},
+        {"type": "additional_tools", "tools": [{"type": "custom", "name": "f"}]},
+        {"type": "reasoning", "encrypted_content": "x"},
+        {"type": "web_search_call"},
         {"role": "user", "content": "u"},
         {"role": "assistant", "content": "a"},
         {"type": "reasoning", "summary": [{"text": "r"}]},
@@ -127,6 +132,8 @@ def test_a_request_translates_the_same_a_part_at_a_time(dialect):
             request = {"input": histories[-1], "instructions": chance.choice(["", "s"])}
         else:
             request = {"messages": histories[-1], "system": chance.choice(["", "s"])}
+        if dialect == "messages":
+            request["tools"] = [{"name": chance.choice("ffg"), "input_schema": {}, "defer_loading": True}]
         steps.append({"kind": "model_call", "dialect": dialect, "request": request, "response": {}, "trainable": False})
     calls = as_stored(rollout_of([], steps=steps)).steps
     # Some are skipped, as calls that failed are.

@@ -6,7 +6,16 @@ from typing import Any
 
 from rollyard.dialects.dropped import Dropped
 from rollyard.dialects.system_messages import REMINDER_TAG, with_one_system_message
-from rollyard.dialects.turns import (SAMPLING, ToolCall, Turn, as_arguments, content, function_choice, function_tool, tools_as_text)
+from rollyard.dialects.turns import (
+    SAMPLING,
+    ToolCall,
+    Turn,
+    as_arguments,
+    content,
+    function_choice,
+    function_tool,
+    tools_as_text,
+)
 from rollyard.dialects.wire import expect, objects, pick, refusal, text_at, without_nulls
 from rollyard.schemas.base import JsonObject
 
@@ -24,7 +33,16 @@ _TRANSLATED = (
     "output_config",
 )
 _WITHOUT_EFFECT = ("metadata", "cache_control", "service_tier", "speed", "inference_geo")
-_TOOL_FIELDS = ("type", "name", "description", "input_schema", "strict", "defer_loading", "cache_control", "eager_input_streaming")
+_TOOL_FIELDS = (
+    "type",
+    "name",
+    "description",
+    "input_schema",
+    "strict",
+    "defer_loading",
+    "cache_control",
+    "eager_input_streaming",
+)
 # The agent runs these itself, so it could do nothing without them. Only Anthropic's models know their arguments.
 _BUILT_IN = ("bash_", "text_editor_", "computer_", "memory_")
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}

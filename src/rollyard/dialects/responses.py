@@ -115,7 +115,7 @@ def reply_message(reply: JsonObject, choice: int) -> JsonObject:
 
 
 def keep_alive(request: JsonObject, sent_before: int) -> bytes:
-    """Codex, which alone sends `client_metadata`, counts only events. OpenAI's SDK takes none before the reply's first."""
+    """Codex, known by its `client_metadata`, counts only events. OpenAI's SDK takes none before the reply begins."""
     if "client_metadata" in request:
         return named_events([{"type": "keepalive"}])
     return chat.keep_alive(request, sent_before)

@@ -95,7 +95,10 @@ class _Conversation:
                     raise refusal(f"the role `{role}` at `{where}`", "use user, assistant, system or developer")
                 self._add(_ROLES[role], self._content(item.get("content"), f"{where}.content"))
             case "agent_message":
-                self._add("user", self._content(item.get("content"), f"{where}.content"))
+                # The first is a sub-agent's task. Later ones are news, and no new question.
+                self._add(
+                    "system" if self._has_turns else "user", self._content(item.get("content"), f"{where}.content")
+                )
             case "reasoning":
                 self._read_reasoning(item, where)
             case _ if kind in CALLS:
@@ -118,7 +121,7 @@ class _Conversation:
         self._messages.append({"role": role, **fields, "content": said})
 
     def _turn(self, *, for_call: bool = False) -> Turn:
-        """The one that the next item belongs to. A reply that has spoken and called no tool goes on only with a call."""
+        """The next item's. A reply that has spoken and called no tool can go on only with a call."""
         last = self._messages[-1] if self._messages else None
         if isinstance(last, Turn) and (for_call or last.calls or not (last.text or last.refusal)):
             return last
@@ -152,6 +155,9 @@ class _Conversation:
         for at, part in objects(given, where):
             if part.get("type") in ("input_text", "output_text"):
                 parts.append({"type": "text", "text": text_at(part, "text", at)})
+            elif part.get("type") == "encrypted_content":
+                # Codex gives this name to what the model wrote to another agent. The gateway never encrypted it.
+                parts.append({"type": "text", "text": text_at(part, "encrypted_content", at)})
             elif part.get("type") == "input_image":
                 parts.append(_image(part, at))
             else:

@@ -13,7 +13,7 @@ CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 
 _SEARCH = "tool_search"
 _DEFAULT_NAMESPACE = "functions"
-_FIELDS = ("type", "name", "description", "parameters", "strict", "execution")
+_FIELDS = ("type", "name", "description", "parameters", "strict", "execution", "defer_loading")
 # The agent runs these itself, so it could do nothing without them. Only OpenAI's models know their arguments.
 _BUILT_IN = ("local_shell", "shell", "apply_patch", "computer", "computer_use_preview")
 _FREE_FORM = {

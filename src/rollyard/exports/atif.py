@@ -8,7 +8,7 @@ from typing import IO
 
 from rollyard.common import jsontext
 from rollyard.dialects.images import image_url
-from rollyard.dialects.messages_request import RAW_ARGUMENTS
+from rollyard.dialects.turns import RAW_ARGUMENTS
 from rollyard.dialects.wire import pick, without
 from rollyard.exports.conversations import Conversation, Message, as_text, to_conversations
 from rollyard.exports.prompts import repeated_prompts
