@@ -176,7 +176,11 @@ def test_an_aborted_generation_is_not_passed_off_as_finished(name):
         ("responses", {"input": user({"type": "input_image", "file_id": "f"})}, "file_id`"),
         ("responses", {"input": user({"type": "input_text"})}, "`input[0].content[0].text` must be a string"),
         ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "`bash_20250124` tool"),
-        ("messages", {"messages": user({"type": "document"})}, "`document` block at `messages[0].content[0]`"),
+        (
+            "messages",
+            {"messages": user({"type": "document", "source": {"type": "file"}})},
+            "`document` block at `messages[0].content[0]`",
+        ),
         ("messages", {"messages": user({"type": "image", "source": {"type": "file"}})}, "`file` image source"),
         ("messages", {"messages": ["hello"]}, "`messages[0]` must be an object"),
     ],

@@ -176,7 +176,9 @@ async def test_both_sdks_find_the_model_and_read_a_refusal(agent, model):
         assert (await client.models.retrieve(model.name)).id == model.name
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
         await agent.openai.responses.create(model="any", input="hello", previous_response_id="resp_1")
-    with pytest.raises(anthropic.BadRequestError, match="container") as refused:
-        await agent.anthropic.messages.create(model="any", max_tokens=5, messages=HELLO, container="c")
+    with pytest.raises(anthropic.BadRequestError, match="bash_20250124") as refused:
+        await agent.anthropic.messages.create(
+            model="any", max_tokens=5, messages=HELLO, tools=[{"type": "bash_20250124", "name": "bash"}]
+        )
     assert refused.value.body["type"] == "error"
     assert model.requests == []
