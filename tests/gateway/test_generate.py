@@ -12,8 +12,9 @@ from rollyard import Model
 from rollyard.devmodel.engine import Completion, Token
 from rollyard.devmodel.serving import serve_in_thread
 from rollyard.devmodel.stub import END_OF_TURN, stub_engine
+from rollyard.gateway.context_limits import Overflow
 from rollyard.gateway.endpoint import ModelFailure
-from rollyard.gateway.engines import ENGINES, Refused
+from rollyard.gateway.engines import ENGINES
 from rollyard.schemas import experts
 from tests.support.upstream import ATTEMPT, NEUTRAL, generate, interrupt_when, until, vllm_reply
 
@@ -49,9 +50,9 @@ async def test_the_development_server_takes_ids_and_stops_where_it_is_told(upstr
             assert (bytes(segment.ids), segment.finish, segment.problem) == (text, finish, None)
         # The first event repeats the prompt, in one line.
         assert (await generate(upstream, model, [200] * 130_000)).problem is None
-        with pytest.raises(Refused, match="maximum context length") as refusal:
+        with pytest.raises(Overflow) as overflow:
             await generate(upstream, model, [1] * 131_072)
-        assert refusal.value.answer.status == 400
+        assert (overflow.value.prompt_tokens, overflow.value.context_length) == (131_072, 131_072)
 
 
 async def test_the_development_server_stops_when_its_caller_leaves(upstream):

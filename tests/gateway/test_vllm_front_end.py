@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from rollyard import Model, to_sequences
-from rollyard.gateway.engines import ENGINES, Refused
+from rollyard.gateway.context_limits import Overflow
+from rollyard.gateway.engines import ENGINES
 from tests.support.jobs import Driver
 from tests.support.servers import free_port, serving
 from tests.support.upstream import ATTEMPT, HELLO, NEUTRAL, generate, interrupt_when, sdk, until
@@ -75,7 +76,7 @@ async def test_it_renders_and_reports_ids_versions_and_experts(upstream, core, s
     core.version, core.reports_experts = "7", True
     vllm, request = ENGINES["vllm"], {"messages": HELLO, "n": 2} | NEUTRAL
     prepared = vllm.prepare(request, chat=True, experts_from=5)
-    _, answer = await upstream.complete(registered(core, adapter="lora"), ATTEMPT, "/chat/completions", prepared)
+    _, (answer, _) = await upstream.complete(registered(core, adapter="lora"), ATTEMPT, "/chat/completions", prepared)
     reply = json.loads(answer.content)
     assert answer.status == 200, reply
     prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
@@ -110,9 +111,9 @@ async def test_it_takes_ids(upstream, core, stand_in, tokenizer, experts_from):
     ]:
         segment = await sample(settings)
         assert (tokenizer.decode(segment.ids), segment.finish, segment.problem) == (text, finish, None)
-    with pytest.raises(Refused) as refusal:
+    with pytest.raises(Overflow) as overflow:
         await sample({}, [11] * 9000)
-    assert refusal.value.answer.status == 400
+    assert (overflow.value.prompt_tokens, overflow.value.context_length) == (9000, 8192)
 
 
 @pytest.mark.parametrize("experts_from", [None, 1])

@@ -28,7 +28,7 @@ TABLE = {
     "timed out waiting": Row(["hang"], "lost", says="timed out after waiting", times_out=True),
     "gave up, and its retry was answered": Row(["briefly hang-once", "hang-once"], "scored 1", "completed"),
     "the engine refused every call": Row(["refuse", "refuse"], "failed", says="maximum context length is 2048"),
-    "the engine refused, and it crashed": Row(["refuse", "crash"], "failed", says="Lower max_tokens"),
+    "the engine refused, and it crashed": Row(["refuse", "crash"], "failed", says="with a longer context"),
     "the gateway refused every call": Row(["send nonsense"], "failed", says="the gateway refused a call: the body"),
     "crashed before its first call": Row(["crash"], "failed", "crashed", "missing_module"),
     "timed out before its first call": Row(["sleep"], "failed", "timeout", "no model call", times_out=True),

@@ -34,7 +34,7 @@ def for_refusal(refusal: str, otherwise: str = _CHANGE_THE_REQUEST) -> str:
     if _TOOLS_ARE_OFF.search(refusal):
         return "Start the engine with tool calls on: for vLLM, --enable-auto-tool-choice --tool-call-parser NAME."
     if _TOO_LONG.search(refusal):
-        return "Lower max_tokens in model.sampling or in the agent, or start the engine with a longer context."
+        return "Start the engine with a longer context, or give the agent a shorter prompt or fewer tools."
     if _TEMPLATE.search(refusal):
         return "Give the engine a chat template that takes these messages: for vLLM and SGLang, --chat-template FILE."
     return otherwise

@@ -40,8 +40,7 @@ def create_app(engine: Engine) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat(http: Request) -> Response:
         request = ChatRequest.model_validate_json(await http.body())
-        parts = request.model_dump(include={"messages", "tools"}, exclude_none=True)
-        prompt = tokenizer.encode_chat(parts["messages"], parts["tools"])
+        prompt = _chat_prompt(tokenizer, request)
         [completions] = await _generate(http, engine, _plans(engine, request, [prompt]))
         choices = [_chat_choice(tokenizer, request, completion) for completion in completions]
         reply = _reply(engine, "chatcmpl", "chat.completion", choices, [prompt], [completions])
@@ -63,7 +62,17 @@ def create_app(engine: Engine) -> FastAPI:
         ]
         return JSONResponse(_reply(engine, "cmpl", "text_completion", choices, prompts, groups))
 
+    @app.post("/tokenize")
+    async def tokenize(http: Request) -> Response:
+        prompt = _chat_prompt(tokenizer, ChatRequest.model_validate_json(await http.body()))
+        return JSONResponse({"count": len(prompt), "max_model_len": engine.context_length, "tokens": prompt})
+
     return app
+
+
+def _chat_prompt(tokenizer: Tokenizer, request: ChatRequest) -> list[int]:
+    parts = request.model_dump(include={"messages", "tools"}, exclude_none=True)
+    return tokenizer.encode_chat(parts["messages"], parts["tools"])
 
 
 async def _error(_: Request, error: Exception) -> Response:

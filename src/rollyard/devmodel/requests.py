@@ -74,17 +74,17 @@ class _Request(BaseModel):
         raise NotImplementedError
 
     def samplings(self, prompt_length: int, context_length: int) -> list[Sampling]:
-        """One for each choice."""
-        wanted = self.max_tokens or max(context_length - prompt_length, 1)
-        if prompt_length + wanted > context_length:
+        """One for each choice. As in vLLM, a reply ends where the context does."""
+        if prompt_length >= context_length:
             raise RollyardError(
-                f"This model's maximum context length is {context_length} tokens, but the prompt has {prompt_length} "
-                f"and the reply needs room for {wanted}. Shorten the prompt or lower max_tokens."
+                f"This model's maximum context length is {context_length} tokens, "
+                f"and the prompt has {prompt_length} input tokens, which leaves no room for a reply."
             )
+        room = context_length - prompt_length
         seeds = [None if self.seed is None else self.seed + choice for choice in range(self.n)]
         return [
             Sampling(
-                max_tokens=wanted,
+                max_tokens=min(self.max_tokens or room, room),
                 temperature=self.temperature,
                 top_p=self.top_p,
                 top_k=self.top_k,

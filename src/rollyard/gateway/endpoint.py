@@ -63,6 +63,10 @@ class Served(NamedTuple):
     def name(self) -> str:
         return f"{self.base}:{self.adapter}" if self.adapter else self.base
 
+    def holds(self, tokens: int) -> bool:
+        """Whether its context does, as far as is known."""
+        return self.context_length is None or tokens <= self.context_length
+
 
 class Endpoint:
     def __init__(self, url: str) -> None:
@@ -86,6 +90,11 @@ class Endpoint:
             return await self._send(model, "POST", url, body, _CALL_TIMEOUT)
         finally:
             self._in_flight -= 1
+
+    async def ask(self, model: Model, route: str, body: JsonObject) -> JsonObject:
+        """The reply of one of the engine's own routes, outside /v1. Empty if it is not a JSON object."""
+        answer = await self.post(model, self.url.removesuffix("/v1") + route, jsontext.dumps(body))
+        return reply if isinstance(reply := parse_reply(answer.content), dict) else {}
 
     async def stream(self, model: Model, url: str, body: bytes) -> AsyncGenerator[bytes]:
         """The data of each server-sent event."""

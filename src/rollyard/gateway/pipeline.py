@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from rollyard.common import jsontext
 from rollyard.dialects import Dialect
-from rollyard.dialects.images import media_problem
+from rollyard.dialects.images import image_digests, media_problem
 from rollyard.dialects.wire import MISSHAPEN, code_and_message, was_aborted
-from rollyard.gateway import engine_renders, engines, metrics, sampling, token_in
+from rollyard.gateway import engine_renders, engines, estimate, metrics, sampling, token_in
 from rollyard.gateway.addressee import Addressee
+from rollyard.gateway.context_limits import Overflow
 from rollyard.gateway.conversation.memory import Context, Memory
 from rollyard.gateway.conversation.past import Past
 from rollyard.gateway.endpoint import Answer, ModelFailure, parse_reply
@@ -39,6 +40,10 @@ class Ask:
     dropped_fields: list[str] = field(default_factory=list)
     refusal: RollyardError | None = None
     """Why the gateway will not send it on."""
+
+    @property
+    def is_chat(self) -> bool:
+        return self.dialect.name != "completions"
 
 
 @dataclass
@@ -75,7 +80,7 @@ class Pipeline:
         try:
             outcome = _refused(ask, ask.refusal) if ask.refusal else await self._answer(ask, admission, past, flights)
         except ModelFailure as failure:
-            outcome = _failed(ask.to.use.name, 502, ask.dialect.error(502, "model_unavailable", str(failure)))
+            outcome = _unavailable(ask, failure)
 
         seconds = round(time.monotonic() - flights.started_at, 4) if flights.started_at else None
         steps = _steps(ask, outcome, flights, seconds)
@@ -96,31 +101,42 @@ class Pipeline:
         return outcome
 
     async def count_tokens(self, attempt: AttemptId, ask: Ask) -> Outcome:
-        return _refused(ask, RollyardError("the gateway does not count tokens", ErrorCode.NOT_FOUND))
+        """Of the prompt that the same request would get. It takes no flight, so no weight update holds it up."""
+        assert ask.dialect.token_count
+        past = self._memory.of(attempt)
+        tasks_sampling, notes = await self._store.calls.read_past(attempt, past.last_entry, ask.to.role)
+        self._memory.catch_up(attempt, past, notes)
+        flights = Flights(self._store, ask.to.use.name, attempt)
+        try:
+            model = await flights.registered_model()
+            overrides = sampling.overridden(ask.to.use.sampling, tasks_sampling)
+            request, context = _prepared(ask, model, overrides, Past() if ask.to.role == "auxiliary" else past)
+            if context and (call := await self._token_in(ask, model, flights, request)):
+                count = len(await call.prompt(context))
+            else:
+                count = await self._engines_count(model, attempt, request)
+        except ModelFailure as failure:
+            return _unavailable(ask, failure)
+        return Outcome(200, ask.dialect.token_count(count))
 
     async def _answer(self, ask: Ask, admission: Admission, past: Past, flights: Flights) -> Outcome:
-        model, chat = await flights.registered_model(), ask.dialect.name != "completions"
+        model = await flights.registered_model()
         overrides = sampling.overridden(ask.to.use.sampling, admission.sampling)
         overrides = sampling.with_own_seed(overrides, admission.attempt.number, admission.number)
-        uncapped = sampling.overridden(ask.translated, overrides)
-        context = Context(uncapped, past)
-        # A hosted model is never trained on, and may refuse fields that are not its own.
-        if model.engine != "openai":
-            uncapped = sampling.completed(uncapped)
-            if chat:
-                uncapped["messages"] = context.conversation.messages
-
-        request = sampling.capped(uncapped, admission.tokens_left, chat=chat)
+        uncapped, context = _prepared(ask, model, overrides, past)
+        request = sampling.capped(uncapped, admission.tokens_left, chat=ask.is_chat)
+        is_only_a_cap = request is not uncapped and sampling.token_limit(uncapped) is None
         try:
-            try:
-                sampled = await self._generate(model, flights, context, request, chat=chat)
-            except Refused as refusal:
-                if refusal.answer.status != 400 or request is uncapped or sampling.token_limit(uncapped) is not None:
-                    raise
-                # The cap left more tokens than the context has room for, so the context will keep the call under it.
-                request = uncapped
-                sampled = await self._generate(model, flights, context, request, chat=chat)
+            if context and (call := await self._token_in(ask, model, flights, request)):
+                sampled = await call.generate(context)
+            else:
+                sampled = await engine_renders.generate(
+                    self._upstream, flights, context, request, chat=ask.is_chat, is_only_a_cap=is_only_a_cap
+                )
             outcome = _answered(ask, model, context, sampled)
+        except Overflow as overflow:
+            count = overflow.prompt_tokens or await self._engines_count(model, admission.attempt, request)
+            outcome = _overflowed(ask, count, overflow.context_length)
         except Refused as refusal:
             outcome = _engines_error(ask, model, refusal.answer)
         except ModelFailure:
@@ -132,28 +148,43 @@ class Pipeline:
         outcome.settings = sampling.settings_in(request, overrides)
         return outcome
 
-    async def _generate(
-        self, model: Model, flights: Flights, context: Context, request: JsonObject, *, chat: bool
-    ) -> Sampled:
-        if not (model.tokenizer and chat and token_in.can_render(request)):
-            return await engine_renders.generate(self._upstream, flights, context, request, chat=chat)
+    async def _token_in(self, ask: Ask, model: Model, flights: Flights, request: JsonObject) -> token_in.TokenIn | None:
+        """None if the engine is to render the prompt."""
+        if not (model.tokenizer and ask.is_chat and token_in.can_render(request)):
+            return None
         renderer = await self._renderers.get(model.tokenizer, token_in.template_options(request))
-        return await token_in.TokenIn(self._upstream, flights, renderer, request).generate(context)
+        return token_in.TokenIn(self._upstream, flights, renderer, request)
+
+    async def _engines_count(self, model: Model, attempt: AttemptId, request: JsonObject) -> int:
+        return await self._upstream.count_tokens(model, attempt, request) or estimate.prompt_tokens(request)
 
 
-def _answered(ask: Ask, model: Model, context: Context, sampled: Sampled) -> Outcome:
+def _prepared(ask: Ask, model: Model, overrides: JsonObject, past: Past) -> tuple[JsonObject, Context | None]:
+    """The request with every setting, and with our turns as they were sampled; and its place among earlier calls."""
+    request = sampling.overridden(ask.translated, overrides)
+    if model.engine == "openai":
+        # A hosted model is never trained on, and may refuse fields that are not its own.
+        return request, None
+    context = Context(request, past)
+    request = sampling.completed(request)
+    if ask.is_chat:
+        request["messages"] = context.conversation.messages
+    return request, context
+
+
+def _answered(ask: Ask, model: Model, context: Context | None, sampled: Sampled) -> Outcome:
     choices = sampled.reply["choices"]
     try:
         outcome = Outcome(200, ask.dialect.from_upstream(ask.request, sampled.reply), sampled=sampled)
     except (*MISSHAPEN, RollyardError) as error:
         raise engine_renders.unusable(model, jsontext.dumps(sampled.reply), error) from None
-    outcome.image_digests = context.image_digests
+    outcome.image_digests = context.image_digests if context else image_digests(ask.translated)
     if problem := media_problem(ask.translated):
         for choice in sampled.choices:
             choice.tokens = choice.tokens._replace(problem=problem)
     if any(map(was_aborted, choices)):
         outcome.problem = Problem(f"model {model.name} aborted a call", faulted=True)
-    elif model.engine != "openai":
+    elif context:
         kept = [
             context.to_keep(choice.tokens, given, choice.link, with_ids=bool(model.tokenizer))
             for choice, given in zip(sampled.choices, choices, strict=True)
@@ -183,7 +214,10 @@ def _steps(ask: Ask, outcome: Outcome, flights: Flights, seconds: float | None) 
         return [step | _choice_fields(0, unanswered, {}) | {"policy_version": flights.version}]
     step["logprobs_kind"] = ENGINES[model.engine].logprobs_kind
     pairs = zip(sampled.choices, sampled.reply["choices"], strict=True)
-    return [step | _choice_fields(index, choice, given) for index, (choice, given) in enumerate(pairs)]
+    return [
+        step | _choice_fields(index, choice, given) | {"sampling": sampling.with_limit(outcome.settings, choice.limit)}
+        for index, (choice, given) in enumerate(pairs)
+    ]
 
 
 def _not_the_policys(to: Addressee) -> JsonObject:
@@ -214,6 +248,21 @@ def _refused(ask: Ask, refusal: RollyardError) -> Outcome:
     status = HTTP_STATUS[refusal.code]
     problem = Problem(f"the gateway refused a call: {_one_line(str(refusal))}")
     return Outcome(status, ask.dialect.error(status, refusal.code, str(refusal)), problem=problem)
+
+
+def _overflowed(ask: Ask, prompt_tokens: int, context_length: int | None) -> Outcome:
+    """Agents read both numbers, and expect the first to be no smaller, though it may be an estimate."""
+    context_length = context_length or prompt_tokens - 1
+    prompt_tokens = max(prompt_tokens, context_length)
+    problem = Problem(
+        f"a prompt of {prompt_tokens} tokens leaves no room for a reply: "
+        f"the maximum context length of model {ask.to.use.name} is {context_length} tokens"
+    )
+    return Outcome(400, ask.dialect.overflow(prompt_tokens, context_length), problem=problem, overflow=True)
+
+
+def _unavailable(ask: Ask, failure: ModelFailure) -> Outcome:
+    return _failed(ask.to.use.name, 502, ask.dialect.error(502, "model_unavailable", str(failure)))
 
 
 def _engines_error(ask: Ask, model: Model, answer: Answer) -> Outcome:

@@ -21,6 +21,8 @@ class Choice:
     versions: dict[int, int] = field(default_factory=dict)
     """The oldest version that sampled it, under each count of the model's loads."""
     weights_problem: str | None = None
+    limit: int | None = None
+    """The most tokens that it could have had, if that is known."""
 
     def add_flight(self, flight: Flight, count: int, reported: list[PolicySpan]) -> None:
         """It has sampled `count` more tokens. Versions that the engine has `reported` come before our own."""

@@ -3,6 +3,7 @@
 from hashlib import blake2b
 
 from rollyard.common.sampling import NEUTRAL
+from rollyard.dialects.wire import without
 from rollyard.schemas.base import JsonObject
 
 TOKEN_LIMITS = ("max_completion_tokens", "max_tokens")
@@ -53,6 +54,19 @@ def settings_in(request: JsonObject, overrides: JsonObject) -> JsonObject:
 
 def token_limit(request: JsonObject) -> int | None:
     return next((request[name] for name in TOKEN_LIMITS if request.get(name) is not None), None)
+
+
+def with_limit(request: JsonObject, limit: int | None) -> JsonObject:
+    """Under the name that the request has for it. None takes the limit out."""
+    if limit == token_limit(request):
+        return request
+    name = next((name for name in TOKEN_LIMITS if request.get(name) is not None), "max_tokens")
+    changed = without(request, *TOKEN_LIMITS)
+    if limit is not None:
+        changed[name] = limit
+        if type(least := request.get("min_tokens")) is int:
+            changed["min_tokens"] = min(least, limit)
+    return changed
 
 
 def capped(request: JsonObject, tokens_left: int | None, *, chat: bool) -> JsonObject:

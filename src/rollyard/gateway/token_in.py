@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from rollyard.dialects.turns import new_id
 from rollyard.dialects.wire import MISSHAPEN, pick, without
 from rollyard.gateway import sampling
+from rollyard.gateway.context_limits import Overflow
 from rollyard.gateway.conversation.breaks import Link
 from rollyard.gateway.conversation.memory import Context
 from rollyard.gateway.endpoint import ModelFailure
@@ -22,7 +23,8 @@ from rollyard.schemas.errors import RollyardError
 _MOST_CHOICES = 128
 _MOST_ABORTS = 3
 _STOP_STRING_TOKENS = 64
-# These ask for what only the engine's chat route can do: constrained decoding, another template, or more logprobs.
+# These ask for what only the engine's chat route can do: constrained decoding, another template, more logprobs,
+# or a prompt cut to length.
 _ONLY_THE_ENGINE = (
     "structured_outputs",
     "guided_json",
@@ -39,6 +41,7 @@ _ONLY_THE_ENGINE = (
     "echo",
     "prompt_logprobs",
     "top_logprobs",
+    "truncate_prompt_tokens",
 )
 _NOT_SAMPLING = (
     *sampling.TOKEN_LIMITS,
@@ -113,7 +116,7 @@ class TokenIn:
         self._model_name = ""
 
     async def generate(self, context: Context) -> Sampled:
-        prompt = await self._prompt(context)
+        prompt = await self.prompt(context)
         first = context.link(prompt)
         links = [first] + [first.for_another_choice()] * (self._count - 1)
         tasks = [asyncio.create_task(self._sample(prompt, link, index)) for index, link in enumerate(links)]
@@ -139,7 +142,7 @@ class TokenIn:
             body["prompt_token_ids"] = prompt
         return Sampled(body, [reply.choice for reply in replies], self._model_name)
 
-    async def _prompt(self, context: Context) -> list[int]:
+    async def prompt(self, context: Context) -> list[int]:
         """In a thread, since a long text takes a while to tokenize."""
         renderer, conversation = self._renderer, context.conversation
         is_prefilled = bool(self._request.get("continue_final_message"))
@@ -169,6 +172,12 @@ class TokenIn:
                 try:
                     attempt = self._flights.attempt
                     endpoint, segment = await self._upstream.generate(model, attempt, generation, flight.interrupted)
+                except Overflow:
+                    if not reply.ids:
+                        raise
+                    # The interrupt came at the context's end.
+                    reply.finish, reply.choice.limit = "length", len(reply.ids)
+                    break
                 except Refused as refusal:
                     if not reply.ids:
                         raise
@@ -176,10 +185,11 @@ class TokenIn:
                     raise ModelFailure(f"model {model.name} answered {status} when a reply was to go on") from None
             self._model_name = endpoint.answering_name(model)
             if segment.ids or segment.finish != "interrupted":
+                reply.choice.limit = None if segment.limit is None else len(reply.ids) + segment.limit
                 reply.ids += segment.ids
                 reply.segments.append(segment)
                 reply.choice.add_flight(flight, len(segment.ids), segment.versions)
-            reply.finish = self._finish(reply.ids, segment)
+            reply.finish = self._finish(reply, segment)
             if not reply.finish and not flight.interrupted.is_set():
                 aborts += 1
                 if aborts == _MOST_ABORTS:
@@ -198,13 +208,14 @@ class TokenIn:
             settings["seed"] = sampling.derived_seed(self._seed, index, sampled)
         return {name: value for name, value in settings.items() if value is not None}
 
-    def _finish(self, ids: list[int], segment: Segment) -> str | None:
+    def _finish(self, reply: _Reply, segment: Segment) -> str | None:
         if segment.finish != "interrupted":
             return segment.finish
         # The interrupt may have come between its last token and the engine's saying so.
+        ids, limit = reply.ids, reply.choice.limit
         if ids and ids[-1] in self._renderer.stop_token_ids:
             return "stop"
-        return "length" if self._limit is not None and len(ids) >= self._limit else None
+        return "length" if limit is not None and len(ids) >= limit else None
 
     def _tokens(self, prompt: list[int], reply: _Reply) -> Tokens:
         segments = reply.segments

@@ -40,6 +40,12 @@ class EngineApi(ABC):
     """Of what we ask it for, as it is started by default."""
     unsupported: tuple[str, ...] = ()
     """The registry's fields that it has no way to honour."""
+    needs_limit = False
+    """Sent no token limit, it may stop before the context's end, or go past it."""
+    default_text_limit: int | None = None
+    """The limit of a text completion that names none."""
+    fallback_limit: int | None = None
+    """For a call from ids that names none, if the context's length is unknown and there must be a limit."""
 
     @abstractmethod
     def prepare(self, request: JsonObject, *, chat: bool, experts_from: int | None) -> JsonObject:
@@ -52,6 +58,10 @@ class EngineApi(ABC):
     @abstractmethod
     async def generate(self, call: Call, generation: Generation) -> Segment:
         """Once the call is interrupted, stops the engine's work on it and returns what has been sampled."""
+
+    async def count_tokens(self, request: JsonObject, post: Post) -> int | None:
+        """The length of the prompt that it would render for a chat request. None if it does not say."""
+        return as_length((await post("/tokenize", request)).get("count"))
 
     def is_policys_mistake(self, status: int, body: JsonObject) -> bool:
         """Whether an error was caused by what the model wrote. A retry would hide it."""
@@ -72,8 +82,16 @@ class EngineApi(ABC):
         name = model.served_name or _default_name(model, listing)
         parent = listing.get(name, {}).get("parent")
         if not parent:
-            return Served(name, model.adapter, listing.get(name, {}).get("max_model_len"))
-        return Served(parent, model.adapter or name, listing.get(parent, {}).get("max_model_len"))
+            return Served(name, model.adapter, self.context_length(listing.get(name, {})))
+        return Served(parent, model.adapter or name, self.context_length(listing.get(parent, {})))
+
+    def context_length(self, entry: JsonObject) -> int | None:
+        """From a model's entry in /v1/models."""
+        return as_length(entry.get("max_model_len"))
+
+
+def as_length(value: object) -> int | None:
+    return value if type(value) is int and value > 0 else None
 
 
 def _default_name(model: Model, listing: Listing) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rollyard.dialects.wire import without
 from rollyard.gateway.endpoint import ModelFailure
 from rollyard.gateway.engines import replies
-from rollyard.gateway.engines.api import EngineApi, Generation, Post
+from rollyard.gateway.engines.api import EngineApi, Generation, Post, as_length
 from rollyard.gateway.engines.call import GRACE_SECONDS, Call, unless_interrupted
 from rollyard.gateway.engines.replies import Finish, Segment, Tokens
 from rollyard.schemas.base import JsonObject
@@ -31,6 +31,12 @@ _CANDIDATE_COUNTS = (512, 1 << 20)
 class LlamaCpp(EngineApi):
     logprobs_kind = "raw"
     unsupported = ("adapter", "routed_experts")
+    needs_limit = True
+
+    def context_length(self, entry: JsonObject) -> int | None:
+        """Of one slot."""
+        meta = entry.get("meta")
+        return as_length(meta.get("n_ctx")) if isinstance(meta, dict) else None
 
     def prepare(self, request: JsonObject, *, chat: bool, experts_from: int | None) -> JsonObject:
         # It gives no logprobs at all unless it is asked for an alternative.
@@ -41,6 +47,10 @@ class LlamaCpp(EngineApi):
             with suppress(KeyError, TypeError):
                 choice["token_ids"] = [entry["id"] for entry in choice["logprobs"]["content"]]
         return replies.read_choices(request, response, await _prompt_ids(request, post))
+
+    async def count_tokens(self, request: JsonObject, post: Post) -> int | None:
+        ids = replies.as_ids(await _prompt_ids(request, post))
+        return len(ids) if ids else None
 
     async def generate(self, call: Call, generation: Generation) -> Segment:
         """Streamed, since no route aborts a request."""

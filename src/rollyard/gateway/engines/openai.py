@@ -17,5 +17,8 @@ class OpenAi(EngineApi):
     async def extract(self, request: JsonObject, response: JsonObject, post: Post) -> list[Tokens]:
         return [Tokens(problem="the openai engine returns no token ids")] * len(response["choices"])
 
+    async def count_tokens(self, request: JsonObject, post: Post) -> int | None:
+        return None
+
     async def generate(self, call: Call, generation: Generation) -> Segment:
         raise ModelFailure(f"model {call.model.name}: the openai engine takes no token ids")

@@ -45,6 +45,8 @@ class Segment(NamedTuple):
     versions: list[PolicySpan] = []
     """Within `ids`, where the engine reports weight versions that are numbers."""
     routed_experts: RoutedExperts | None = None
+    limit: int | None = None
+    """The most ids that it could have had, if that is known."""
 
 
 Sample = TypeVar("Sample", Tokens, Segment)

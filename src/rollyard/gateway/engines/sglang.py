@@ -37,6 +37,7 @@ _EXPERT_BYTES = 4
 
 class SgLang(EngineApi):
     logprobs_kind = "processed"
+    default_text_limit = 16
 
     def identify(self, model: Model, listing: Listing) -> Served:
         """SGLang samples its base model for any name that is not `base:adapter`, so no other may go unchecked."""
@@ -45,7 +46,7 @@ class SgLang(EngineApi):
             return served
         base, colon, adapter = served.base.rpartition(":")
         if colon:
-            return Served(base, model.adapter or adapter)
+            return Served(base, model.adapter or adapter, self.context_length(listing.get(base, {})))
         raise ModelFailure(
             f"model {model.name}: its endpoint serves {list(listing)[:10]}, and not {served.base!r}; "
             "set its served name to one of them, and give a LoRA's name as its adapter"
@@ -74,6 +75,10 @@ class SgLang(EngineApi):
         if encoded and not request.get("return_routed_experts"):
             response["sglext"] = without(extension, "routed_experts")
         return [replies.with_experts(first, _experts, encoded, 0, first.length), *others]
+
+    async def count_tokens(self, request: JsonObject, post: Post) -> int | None:
+        # With this field, it would not render the messages as it does for a chat completion.
+        return await super().count_tokens(without(request, "add_generation_prompt"), post)
 
     async def generate(self, call: Call, generation: Generation) -> Segment:
         """Not streamed: an aborted request returns what it has, while each event of a stream repeats all before it."""

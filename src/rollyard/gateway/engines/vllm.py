@@ -16,8 +16,6 @@ from rollyard.schemas.records import RoutedExperts
 
 # Reading an event costs the gateway far more than reading a token. An interrupt forgoes those not yet sent.
 _TOKENS_PER_EVENT = 16
-# For a proxy that does not list the context's length. vLLM refuses a limit that is longer.
-_FALLBACK_MAX_TOKENS = 4096
 _NPY_HEADER = re.compile(
     rb"'descr': '[<|][ui](?P<item_bytes>\d)', 'fortran_order': False, 'shape': \((?P<shape>[\d, ]+)\).*\n"
 )
@@ -25,6 +23,10 @@ _NPY_HEADER = re.compile(
 
 class Vllm(EngineApi):
     logprobs_kind = "raw"
+    # It would take one from the model's generation_config.json, or for a call from ids use 16.
+    needs_limit = True
+    default_text_limit = 16
+    fallback_limit = 4096
 
     def prepare(self, request: JsonObject, *, chat: bool, experts_from: int | None) -> JsonObject:
         prepared = replies.asking_for_logprobs(request, chat=chat)
@@ -46,7 +48,6 @@ class Vllm(EngineApi):
 
     async def generate(self, call: Call, generation: Generation) -> Segment:
         settings = generation.sampling | {
-            "max_tokens": _max_tokens(generation, call.served.context_length),
             "stop_token_ids": generation.all_stop_token_ids,
             "logprobs": 0,
         }
@@ -115,15 +116,6 @@ class Vllm(EngineApi):
         [choice] = reply["choices"]
         segment = _segment(prompt, choice["token_ids"], replies.logprobs_of(choice) or [], choice, reply)
         return replies.with_experts(segment, _experts, choice.get("routed_experts"), len(prompt) + len(segment.ids))
-
-
-def _max_tokens(generation: Generation, context_length: int | None) -> int:
-    """There must be one: left out or null, it is 16."""
-    asked: int | None = generation.sampling.get("max_tokens")
-    if context_length is None:
-        return asked or _FALLBACK_MAX_TOKENS
-    room = max(1, context_length - len(generation.prompt))
-    return min(asked or room, room)
 
 
 def _segment(

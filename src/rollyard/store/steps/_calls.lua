@@ -36,3 +36,10 @@ local function mark(try, call)
   marks[entry] = reason
   if next(marks) then try.marks = marks else try.marks = nil end
 end
+
+-- What was kept of each call after `last_entry`.
+local function past_notes(number, last_entry)
+  local past = redis.call('ZRANGEBYLEX', K.notes, '[' .. past_note(number, last_entry + 1), '(' .. number .. '|past}')
+  for i, note in ipairs(past) do past[i] = string.sub(note, #(number .. '|past|') + 1) end
+  return past
+end

@@ -33,7 +33,5 @@ if not load_call(number, name) then
   save(number, rollout)
 end
 local labels = redis.call('HGET', K.data, 'labels.' .. rollout.group)
-local past = redis.call('ZRANGEBYLEX', K.notes, '[' .. past_note(number, last_entry + 1), '(' .. number .. '|past}')
-for i, note in ipairs(past) do past[i] = string.sub(note, #(number .. '|past|') + 1) end
 local earlier_calls = call.auxiliary and try.steps - 1 or own_calls() - 1
-return {labels, table.concat(notes(number .. '|known')), try.tokens or 0, earlier_calls, past}
+return {labels, table.concat(notes(number .. '|known')), try.tokens or 0, earlier_calls, past_notes(number, last_entry)}

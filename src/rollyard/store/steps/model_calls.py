@@ -20,6 +20,7 @@ _ADMIT = Script("steps/admit_call")
 _RECORD = Script("steps/record_call")
 _CHANGE = Script("steps/change_call")
 _EXTEND = Script("steps/extend_attempt")
+_READ_PAST = Script("steps/read_past")
 _LIST = Script("steps/list_calls")
 
 # A burst of replies that is stored all at once also leaves at once, and comes back as the next burst. In turns, it
@@ -106,8 +107,13 @@ class Calls:
             raise RollyardError(message, ErrorCode.LIMIT_REACHED)
         labels, known, used, number, past = reply
         tokens_left = use.max_tokens - used if use.max_tokens else None
-        sampling = jsontext.loads(labels).get("sampling", {}) if role == "policy" else {}
+        sampling = _tasks_sampling(labels, role)
         return Admission(attempt, name, role, sampling, known, tokens_left, number, past)
+
+    async def read_past(self, attempt: AttemptId, last_entry: int, role: Role) -> tuple[JsonObject, list[bytes]]:
+        """The `sampling` and the `past` that a call would be admitted with."""
+        labels, past = await self._run(_READ_PAST, attempt, last_entry)
+        return _tasks_sampling(labels, role), past
 
     async def stop_clock(self, attempt: AttemptId, seconds: int) -> None:
         """Keep the next `seconds` from counting against the attempt's timeout; 0 starts the clock again."""
@@ -168,6 +174,11 @@ class Calls:
 
     async def _run(self, script: Script, attempt: AttemptId, *arguments: Argument) -> Any:
         return await run_for_attempt(self._link, script, attempt, *arguments)
+
+
+def _tasks_sampling(labels: bytes, role: Role) -> JsonObject:
+    sampling: JsonObject = jsontext.loads(labels).get("sampling", {})
+    return sampling if role == "policy" else {}
 
 
 def _note(**fields: object) -> bytes:
