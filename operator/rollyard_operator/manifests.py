@@ -17,7 +17,7 @@ from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.runner import Lease
 from rollyard.schemas.spec import JobSpec
 from rollyard.worker.bundle import build_zipapp
-from rollyard.worker.contract import attempt_environment
+from rollyard.worker.contract import GEMINI_VARIABLES, attempt_environment
 from rollyard_operator import preparation
 from rollyard_operator.settings import Settings
 
@@ -94,6 +94,8 @@ def attempt_pod(owner: Owner, spec: JobSpec, lease: Lease, settings: Settings) -
     pod_spec.setdefault("activeDeadlineSeconds", 2 * lease.timeout_seconds + _BACKSTOP_SECONDS)
 
     artifacts = _ARTIFACTS if spec.config.artifacts or lease.artifacts else None
+    # What `envFrom` holds cannot be seen from here, so it may be the job's own key for Google.
+    inherited = GEMINI_VARIABLES if agent.get("envFrom") else [variable["name"] for variable in agent.get("env", [])]
     values = attempt_environment(
         lease.model_dump(),
         url=settings.url,
@@ -101,6 +103,7 @@ def attempt_pod(owner: Owner, spec: JobSpec, lease: Lease, settings: Settings) -
         result_file=_RESULT_FILE,
         artifacts_dir=artifacts,
         transcript_file=_TRANSCRIPT_FILE if lease.transcript else None,
+        inherited=inherited,
     )
     field = _annotation(_INPUT_ANNOTATION)
     env = [variable for variable in agent.get("env", []) if variable["name"] not in values]

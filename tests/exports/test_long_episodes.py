@@ -37,6 +37,12 @@ ITEMS = {
         {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
         {"type": "function_call_output", "call_id": "1", "output": "o"},
     ],
+    "gemini": [
+        {"parts": [{"text": "u"}]},
+        {"role": "model", "parts": [{"text": "r", "thought": True}]},
+        {"role": "model", "parts": [{"functionCall": {"id": id_, "name": "f"}} for id_ in "12"]},
+        {"role": "user", "parts": [{"functionResponse": {"name": "f", "response": {}}}]},
+    ],
 }
 
 
@@ -130,6 +136,8 @@ def test_a_request_translates_the_same_a_part_at_a_time(dialect):
         histories.append(earlier[: len(earlier) - chance.randrange(2)] + chance.choices(ITEMS[dialect], k=2))
         if dialect == "responses":
             request = {"input": histories[-1], "instructions": chance.choice(["", "s"])}
+        elif dialect == "gemini":
+            request = {"contents": histories[-1], "system_instruction": chance.choice([None, {"parts": {"text": "s"}}])}
         else:
             request = {"messages": histories[-1], "system": chance.choice(["", "s"])}
         if dialect == "messages":

@@ -5,6 +5,7 @@ import pytest
 
 from rollyard.schemas.runner import Lease
 from rollyard.schemas.spec import JobSpec
+from rollyard.worker.contract import GEMINI_VARIABLES
 from rollyard_operator.manifests import Owner, attempt_pod, tasks_pod, warm_pod
 from rollyard_operator.settings import Settings
 
@@ -53,6 +54,21 @@ def test_a_template_passes_through_except_for_what_an_attempt_needs():
         {"name": "PRICE", "value": "$$$$5"},
     ]
     assert made["spec"]["automountServiceAccountToken"] is made["spec"]["enableServiceLinks"] is False
+
+
+@pytest.mark.parametrize(
+    ("own", "env", "expected"),
+    [
+        ({}, {"GOOGLE_CLOUD_PROJECT": "p"}, {"GOOGLE_GEMINI_BASE_URL": "http://server", "GEMINI_API_KEY": "k"}),
+        ({}, {"GOOGLE_API_KEY": "mine"}, {"GOOGLE_API_KEY": "mine"}),
+        ({"env": [{"name": "GEMINI_API_KEY", "value": "mine"}]}, {}, {"GEMINI_API_KEY": "mine"}),
+        ({"envFrom": [{"secretRef": {"name": "keys"}}]}, {}, {}),
+    ],
+)
+def test_a_jobs_own_key_for_google_still_reaches_google(own, env, expected):
+    job = spec(podTemplate={"spec": {"containers": [{"name": "agent"} | own]}})
+    [agent] = pod(job, model="policy", model_key="k", env=env)["spec"]["containers"]
+    assert {each["name"]: each["value"] for each in agent["env"] if each["name"] in GEMINI_VARIABLES} == expected
 
 
 def test_a_verifier_does_not_inherit_the_agents_template():

@@ -29,12 +29,14 @@ def test_the_contract(scripted, tmp_path):
     assert {
         name: value
         for name, value in env.items()
-        if name.startswith(("ROLL", "OPENAI", "ANTHROPIC")) and "FILE" not in name
+        if name.startswith(("ROLL", "OPENAI", "ANTHROPIC", "GEMINI", "GOOGLE_GEMINI")) and "FILE" not in name
     } == {
         "OPENAI_BASE_URL": f"{scripted.url}/v1",
         "OPENAI_API_KEY": "model-key",
         "ANTHROPIC_BASE_URL": scripted.url,
         "ANTHROPIC_API_KEY": "model-key",
+        "GOOGLE_GEMINI_BASE_URL": scripted.url,
+        "GEMINI_API_KEY": "model-key",
         "ROLLYARD_MODEL": "policy",
         "ROLLYARD_INPUT": row,
         "ROLLYARD_URL": scripted.url,

@@ -4,7 +4,16 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rollyard.dialects import chat, completions, messages, messages_request, responses, responses_request
+from rollyard.dialects import (
+    chat,
+    completions,
+    gemini,
+    gemini_request,
+    messages,
+    messages_request,
+    responses,
+    responses_request,
+)
 from rollyard.dialects.dropped import Dropped
 from rollyard.schemas.base import JsonObject
 
@@ -13,7 +22,7 @@ from rollyard.schemas.base import JsonObject
 class Dialect:
     name: str
     path: re.Pattern[str]
-    """Where its calls are posted. A group `model` or `stream` that matches sets that field of the request."""
+    """Where its calls are posted. Its groups `model` and `stream`, if it has them, set those fields of the request."""
     to_upstream: Callable[[JsonObject, Dropped], JsonObject]
     """The agent's request, left as it is, to an unstreamed one for the engine. It notes what it leaves out."""
     from_upstream: Callable[[JsonObject, JsonObject], JsonObject]
@@ -85,7 +94,22 @@ _MESSAGES = Dialect(
     count_path=re.compile("/v1/messages/count_tokens"),
     token_count=messages.token_count,
 )
-DIALECTS = {dialect.name: dialect for dialect in (_CHAT, _COMPLETIONS, _RESPONSES, _MESSAGES)}
+_GEMINI_MODEL = "/v1(?:alpha|beta)?/models/(?P<model>.+)"
+_GEMINI = Dialect(
+    name="gemini",
+    path=re.compile(f"{_GEMINI_MODEL}:(?:generateContent|(?P<stream>streamGenerateContent))"),
+    to_upstream=gemini_request.to_upstream,
+    from_upstream=gemini.from_upstream,
+    to_events=gemini.to_events,
+    keep_alive=gemini.keep_alive,
+    error_events=gemini.error_events,
+    reply_message=gemini.reply_message,
+    error=gemini.error,
+    overflow=gemini.overflow,
+    count_path=re.compile(f"{_GEMINI_MODEL}:countTokens"),
+    token_count=gemini.token_count,
+)
+DIALECTS = {dialect.name: dialect for dialect in (_CHAT, _COMPLETIONS, _RESPONSES, _MESSAGES, _GEMINI)}
 
 
 def model_card(name: str) -> JsonObject:

@@ -19,7 +19,7 @@ from rollyard.schemas.deferred import peek
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import ModelCall
 
-_HISTORY_FIELDS = {"chat": "messages", "messages": "messages", "responses": "input"}
+_HISTORY_FIELDS = {"chat": "messages", "messages": "messages", "responses": "input", "gemini": "contents"}
 
 
 class _Translator(NamedTuple):

@@ -36,6 +36,7 @@ class _Identity(NamedTuple):
 class _Request(NamedTuple):
     path: str
     headers: dict[bytes, bytes]
+    query: bytes
     key: str
     route: Route | None
     dialect: Dialect
@@ -51,10 +52,10 @@ class Gateway:
         return routes.is_gateways(path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, headers = scope["path"], dict(scope["headers"])
+        path, headers, query = scope["path"], dict(scope["headers"]), scope["query_string"]
         route = routes.find_route(path)
         dialect = route.dialect if route else routes.likely_dialect(path, headers)
-        request = _Request(path, headers, routes.key_in(headers, scope["query_string"]), route, dialect)
+        request = _Request(path, headers, query, routes.key_in(headers, query), route, dialect)
         try:
             if scope["method"] != "POST":
                 await send_reply(send, await self._look_up(scope["method"], request))
@@ -118,6 +119,7 @@ class Gateway:
             body = await read_body(receive, first=first)
             if not isinstance(parsed := parse_body(body), dict):
                 raise RollyardError("the body must be a JSON object")
+            routes.check_query(request.route, request.query)
             sent = parsed | request.route.fields
             to = await addressee.find(self._store.registry, identity.spec, to, sent.get("model"))
             dropped = Dropped()

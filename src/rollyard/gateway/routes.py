@@ -6,6 +6,7 @@ from typing import NamedTuple
 from starlette.datastructures import QueryParams
 
 from rollyard.dialects import DIALECTS, Dialect
+from rollyard.dialects.wire import refusal
 from rollyard.schemas.base import JsonObject
 
 MODELS = "/v1/models"
@@ -35,7 +36,15 @@ def find_route(path: str) -> Route | None:
 
 def likely_dialect(path: str, headers: dict[bytes, bytes]) -> Dialect:
     """For the errors of a path that is no dialect's."""
+    if path.startswith("/v1beta/") or b"x-goog-api-key" in headers:
+        return DIALECTS["gemini"]
     return DIALECTS["messages" if b"anthropic-version" in headers else "chat"]
+
+
+def check_query(route: Route, query: bytes) -> None:
+    """Unless it is asked for events, Gemini's API streams one JSON array. Its SDKs always ask."""
+    if route.fields.get("stream") and QueryParams(query).get("alt") != "sse":
+        raise refusal("streamGenerateContent without `alt=sse`", "add ?alt=sse to the URL, or use generateContent")
 
 
 def key_in(headers: dict[bytes, bytes], query: bytes) -> str:
@@ -50,6 +59,6 @@ def _fields(found: re.Match[str]) -> JsonObject:
     fields: JsonObject = {}
     if groups.get("model"):
         fields["model"] = groups["model"]
-    if groups.get("stream"):
-        fields["stream"] = True
+    if "stream" in groups:
+        fields["stream"] = bool(groups["stream"])
     return fields

@@ -107,6 +107,8 @@ def was_truncated(response: JsonObject, choice: int) -> bool:
     match response:
         case {"choices": list(choices)} if 0 <= choice < len(choices):
             return isinstance(choices[choice], dict) and choices[choice].get("finish_reason") == "length"
+        case {"candidates": list(choices)} if 0 <= choice < len(choices):
+            return isinstance(choices[choice], dict) and choices[choice].get("finishReason") == "MAX_TOKENS"
         case {"stop_reason": "max_tokens"} | {"incomplete_details": {"reason": "max_output_tokens"}}:
             return True
     return False

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 INLINE_INPUT_BYTES = 32 * 1024
 # A warm process that has reported its attempts and asks to be replaced. That is no crash.
 MAKING_WAY_EXIT_CODE = 75
+# Google's SDKs would send a job's own key, and the calls that it means for Google, to the gateway.
+GEMINI_VARIABLES = ("GOOGLE_GEMINI_BASE_URL", "GEMINI_API_KEY", "GOOGLE_API_KEY")
 
 
 def attempt_environment(
@@ -18,8 +20,12 @@ def attempt_environment(
     result_file: str,
     artifacts_dir: str | None = None,
     transcript_file: str | None = None,
+    inherited: Collection[str] = (),
 ) -> dict[str, str]:
-    """The job's variables and then the contract's, which win. `url` is the server's, as the attempt reaches it."""
+    """The job's variables and then the contract's, which win. Gemini's are set only if the job has none of its own.
+
+    `url` is the server's, as the attempt reaches it. `inherited` names the variables that it gets from elsewhere.
+    """
     url = url.rstrip("/")
     env = {
         **lease["env"],
@@ -41,4 +47,6 @@ def attempt_environment(
     if lease["model"] and lease["model_key"]:
         env.update(OPENAI_BASE_URL=f"{url}/v1", OPENAI_API_KEY=lease["model_key"], ROLLYARD_MODEL=lease["model"])
         env.update(ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY=lease["model_key"])
+        if not any(name in env or name in inherited for name in GEMINI_VARIABLES):
+            env.update(GOOGLE_GEMINI_BASE_URL=url, GEMINI_API_KEY=lease["model_key"])
     return env

@@ -98,6 +98,7 @@ class Scratch:
             result_file=str(self.result_file),
             artifacts_dir=str(self.artifacts()),
             transcript_file=str(transcript_file) if transcript_file else None,
+            inherited=[os.fsdecode(name) for name in self._site.inherited],
         )
         # As bytes, so that text arrives as UTF-8 whatever the locale.
         env = {name.encode(): value.encode(errors="surrogateescape") for name, value in contract.items()}
