@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollyard.dialects.dropped import Dropped
-from rollyard.dialects.system_messages import REMINDER_TAG, with_one_system_message
+from rollyard.dialects.system_messages import with_one_system_message
 from rollyard.dialects.turns import (
     SAMPLING,
     ToolCall,
@@ -109,10 +109,7 @@ class _Conversation:
         results = [self._result(block, at) for at, block in blocks if block.get("type") == "tool_result"]
         parts = self._parts([(at, block) for at, block in blocks if block.get("type") != "tool_result"])
         yield from results
-        if results and all(part.get("text", "").startswith(REMINDER_TAG) for part in parts):
-            # These are the agent's own remarks, and no new question of the user's.
-            yield from ({"role": "system", "content": part["text"]} for part in parts)
-        else:
+        if parts or not results:
             yield {"role": "user", "content": content(parts)}
 
     def _result(self, block: JsonObject, where: str) -> JsonObject:

@@ -7,6 +7,7 @@ from rollyard.common import jsontext
 from rollyard.dialects import DIALECTS
 from rollyard.dialects.images import image_url
 from rollyard.dialects.recorded import chat_request
+from rollyard.dialects.tidying import is_tidied
 from rollyard.dialects.wire import MISSHAPEN, as_object, objects, was_aborted
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.deferred import peek
@@ -51,7 +52,9 @@ class Conversation:
             (self.tools, self.template_options, self.auxiliary)
             == (later.tools, later.template_options, later.auxiliary)
             and len(self.messages) < len(later.chats)
-            and all(_said(ours) == _said(theirs) for ours, theirs in pairs if ours is not theirs)
+            and all(
+                _said(ours) == _said(theirs) or is_tidied(theirs, ours) for ours, theirs in pairs if ours is not theirs
+            )
         )
 
     def extend(self, exchange: _Exchange, call: ModelCall) -> None:

@@ -1,7 +1,8 @@
 """Putting sampled turns back. Pure.
 
 Agents do not send back what was sampled: they drop reasoning, write tool arguments anew, and trim white space.
-So messages are compared by a digest of their meaning, which none of that changes.
+So messages are compared by a digest of their meaning, which none of that changes. A turn whose arguments the agent
+has tidied is known by the id of its first tool call.
 """
 
 import json
@@ -11,6 +12,7 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from rollyard.common import jsontext
+from rollyard.dialects.tidying import is_tidied
 from rollyard.gateway.conversation.past import PastCall
 from rollyard.schemas.base import JsonObject
 
@@ -36,10 +38,13 @@ class Conversation(NamedTuple):
 def restore(request: JsonObject, past: Iterable[PastCall]) -> Conversation:
     messages = list(request["messages"])
     by_meaning: defaultdict[str, list[PastCall]] = defaultdict(list)
+    by_call_id: defaultdict[str | None, list[PastCall]] = defaultdict(list)
     for call in past:
         by_meaning[call.meaning].append(call)
         if call.stop:
             by_meaning[call.meaning_with_stop].append(call)
+        if ids := _call_ids(call.reply):
+            by_call_id[ids[0]].append(call)
 
     # A prefilled reply is the agent's to word.
     prefill = len(messages) - 1 if request.get("continue_final_message") else None
@@ -47,6 +52,9 @@ def restore(request: JsonObject, past: Iterable[PastCall]) -> Conversation:
     turns: list[tuple[int, str, list[PastCall]]] = []
     for position, message in enumerate(messages):
         meaning = meaning_of(message)
+        if meaning not in by_meaning and (ids := _call_ids(message)):
+            originals = (call for call in reversed(by_call_id[ids[0]]) if is_tidied(message, call.reply or {}))
+            meaning = next((call.meaning for call in originals), meaning)
         if message.get("role") == "assistant" and meaning in by_meaning and position != prefill:
             turns.append((position, history.hexdigest(), by_meaning[meaning]))
         history.update(meaning.encode())
@@ -135,7 +143,7 @@ def _likeliest(message: JsonObject, calls: list[PastCall]) -> PastCall:
 def _as_sampled(message: JsonObject, call: PastCall) -> JsonObject:
     """It keeps the agent's ids for its tool calls, which the tools' results name."""
     sampled = dict(call.reply or message)
-    if call.stop and meaning_of(message) != call.meaning:
+    if call.stop and call.meaning != meaning_of(message) == call.meaning_with_stop:
         # Agents that stop at a closing tag put it back.
         sampled = with_stop(sampled, call.stop)
     if "name" in message:
