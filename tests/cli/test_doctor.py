@@ -153,6 +153,12 @@ CASES = {
         {"side calls": "warn"},
         ['answersTo: ["user"]'],
     ),
+    "no conversation is clearly the main one": (
+        [call("t", "T", name="small"), call(break_cause="new_conversation")],
+        {},
+        {"side calls": "warn"},
+        ["small, big", "answersTo: [NAME]"],
+    ),
     "title left out": (
         [*MAIN, call("t", name="small", auxiliary="policy", trainable=False, sampling={"temperature": 0})],
         {},
@@ -175,6 +181,12 @@ CASES = {
     "no reward": (MAIN, {"reward": None}, {"reward": "fail"}, ["has none"]),
     "a reward of 0": (MAIN, {"reward": 0}, {}, []),
     "crash": (MAIN, {"error": CRASH, "log": "first\nKeyError\n"}, {"reward": "fail"}, ["ends: KeyError", "Fix the"]),
+    "crash at a cap": (
+        MAIN,
+        {"error": CRASH, "stop_reason": "limit"},
+        {"limits": "warn", "reward": "fail"},
+        ["catch the cap's error"],
+    ),
     "crash, scored": (MAIN, {"error": CRASH, "state": "succeeded", "reward": 0}, {"reward": "warn"}, ["code 1"]),
     "gave up": (
         MAIN,

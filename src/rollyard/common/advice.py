@@ -13,9 +13,11 @@ NEVER_BEGAN = "It had made no model call, so there is no episode to score."
 _CHANGE_THE_REQUEST = "Change what the agent sends, or model.sampling. `rollyard show` has the request."
 
 _NOT_THE_JOBS = re.compile(r"is registered, but is not this job's")
-# How vLLM, SGLang and llama.cpp word their refusals.
+# How vLLM, SGLang, llama.cpp and our dialects word their refusals.
 _TOOLS_ARE_OFF = re.compile(r"enable-auto-tool-choice|tool-call-parser|--jinja")
-_TOO_LONG = re.compile(r"context (length|size|window)|maximum context|max_model_len|too long", re.IGNORECASE)
+_TOO_LONG = re.compile(
+    r"context (length|size|window)|maximum context|max_model_len|too long|input token count", re.IGNORECASE
+)
 _TEMPLATE = re.compile(r"chat[ _]template", re.IGNORECASE)
 
 

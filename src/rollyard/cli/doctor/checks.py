@@ -210,7 +210,7 @@ def _dropped(calls: list[ModelCall]) -> Check:
 def _side_calls(model: ModelUse, rollout: Rollout, conversations: list[Conversation]) -> Check:
     if not conversations:
         return Check("side calls", "skip", "no call can be read as a conversation")
-    main = _main(model, conversations)
+    main = max(conversations, key=lambda each: (_rank(model, each), len(each.messages)))
     trained_on = _side_conversations(main, conversations)
     if not trained_on:
         auxiliary = [call for call in _calls(rollout.steps) if call.auxiliary]
@@ -220,7 +220,10 @@ def _side_calls(model: ModelUse, rollout: Rollout, conversations: list[Conversat
     calls = [reply.call for conversation in trained_on for reply in _replies(conversation) if reply.call]
     main_names = _model_names(main)
     names = [name for side in trained_on for name in _model_names(side) if name not in (*main_names, model.name)]
-    if names:
+    if names and any(_rank(model, side) == _rank(model, main) for side in trained_on):
+        finding = f"calls that ask for several models are all trained on: {_listed([*main_names, *names])}"
+        cure = f"For a side call's NAME, add auxiliaryModels: [{{name: {model.name}, answersTo: [NAME]}}]"
+    elif names:
         finding = f"{_count(calls, 'call')} trained on beside the main conversation, asking for {_listed(names)}"
         patterns = json.dumps(list(dict.fromkeys(names)))
         cure = f"Add auxiliaryModels: [{{name: {model.name}, answersTo: {patterns}}}]"
@@ -249,11 +252,9 @@ def _side_conversations(main: Conversation, conversations: list[Conversation]) -
     return [other for other in others if set(_model_names(other)) - main_names or stands_apart(other)]
 
 
-def _main(model: ModelUse, conversations: list[Conversation]) -> Conversation:
-    def rank(each: Conversation) -> tuple[bool, int, int, int]:
-        return model.name in _model_names(each), len(each.tools), len(_replies(each)), len(each.messages)
-
-    return max(conversations, key=rank)
+def _rank(model: ModelUse, conversation: Conversation) -> tuple[bool, int, int]:
+    """The highest is taken for the main conversation."""
+    return model.name in _model_names(conversation), len(conversation.tools), len(_replies(conversation))
 
 
 def _model_names(conversation: Conversation) -> list[str]:
@@ -294,6 +295,8 @@ def _reward(rollout: Rollout, attempts: list[AttemptRecord], earlier: list[Check
     if failed.error and failed.error.kind == "model" and any(check.status == "fail" for check in earlier):
         return Check("reward", "fail", "none: the attempt failed with its model calls")
     problem, cure = _failure(failed)
+    if failed.stage == "agent" and rollout.stop_reason == "limit":
+        cure = "Have the agent catch the cap's error, or set config.onFailure: Verify."
     return Check("reward", "fail", f"none: {problem}", (cure,))
 
 
