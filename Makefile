@@ -5,7 +5,7 @@ JUDGES := trl==1.20.0 datasets==5.2.0 lance-context==0.6.7 atif==1.8.0 ray==2.61
 # WITHOUT=long leaves the tests with that mark out of test-heavy and e2e.
 LESS = $(if $(WITHOUT), and not $(WITHOUT))
 
-.PHONY: demo test test-heavy e2e bench bench-episodes bench-gateway bench-scale lint
+.PHONY: agents demo test test-heavy e2e bench bench-episodes bench-gateway bench-scale lint
 
 .venv/base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Rollyard needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
@@ -27,6 +27,13 @@ LESS = $(if $(WITHOUT), and not $(WITHOUT))
 	$(BIN)/python scripts/extract_vllm_front_end.py 0.35.0 .venv/vllm-rs
 	$(BIN)/python -m pip install --quiet pyzmq==27.3.0 msgpack==1.2.4
 	touch $@
+
+.venv/agents/installed: examples/harnesses/install.sh | .venv/base
+	PYTHON=$(PYTHON) examples/harnesses/install.sh .venv/agents
+	touch $@
+
+# Installs the agents of examples/harnesses, with their commands in .venv/agents/bin. Needs Node.js and npm.
+agents: .venv/agents/installed
 
 # Collects rollouts of the math example from a small model on the CPU.
 demo: .venv/base

@@ -1,6 +1,7 @@
 #!/bin/sh
 export OPENCODE_DISABLE_AUTOUPDATE=1 OPENCODE_DISABLE_MODELS_FETCH=1 OPENCODE_DISABLE_LSP_DOWNLOAD=1
-export OPENCODE_DISABLE_DEFAULT_PLUGINS=1
+# It would download its library for plugins into each new home.
+export OPENCODE_DISABLE_DEFAULT_PLUGINS=1 npm_config_offline=true
 
 # It compacts its history when less than `output` is left of `context`. Pruning would edit the history more often.
 OPENCODE_CONFIG_CONTENT=$(
