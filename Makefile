@@ -28,12 +28,9 @@ LESS = $(if $(WITHOUT), and not $(WITHOUT))
 	$(BIN)/python -m pip install --quiet pyzmq==27.3.0 msgpack==1.2.4
 	touch $@
 
-.venv/agents/installed: examples/harnesses/install.sh | .venv/base
-	PYTHON=$(PYTHON) examples/harnesses/install.sh .venv/agents
-	touch $@
-
-# Installs the agents of examples/harnesses, with their commands in .venv/agents/bin. Needs Node.js and npm.
-agents: .venv/agents/installed
+# Installs the agents of examples/harnesses, or those that AGENTS names, with their commands in .venv/agents/bin.
+agents:
+	PYTHON=$(PYTHON) examples/harnesses/install.sh .venv/agents $(AGENTS)
 
 # Collects rollouts of the math example from a small model on the CPU.
 demo: .venv/base

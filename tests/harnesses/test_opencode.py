@@ -22,3 +22,12 @@ def test_a_sub_agent_is_one_more_sequence(episode):
     delegate = call("task", subagent_type="general", prompt=SUB_TASK, description="Survey the files")
     script = Script([READ, delegate, *SHELL, "It is fixed."], [*SHELL[:2], "There is one."], side_replies=TITLE)
     assert calls_per_sequence(episode("opencode", "opencode", script)) == [13, 3]
+
+
+@pytest.mark.long
+def test_compaction_starts_the_conversation_again(episode):
+    fill = call("bash", description="Print a lot", command="seq 1000 1900")
+    turns = [*SHELL[:5], fill, *SHELL[5:], "It is fixed."]
+    script = Script(turns, summary_cue="anchored summary", side_replies=TITLE, context_tokens=16_000)
+    rollout = episode("opencode", "opencode", script, env={"CONTEXT_TOKENS": "16000"})
+    assert calls_per_sequence(rollout) == [7, 5]
