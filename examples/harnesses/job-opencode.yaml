@@ -16,7 +16,7 @@ spec:
   model:
     name: policy
   auxiliaryModels:
-    - {name: policy, answersTo: [title]} # the policy writes the title of the session, and is not trained on it
+    - {name: policy, answersTo: [title, summary]} # the policy writes these, and is not trained on them
   tasks:
     file: tasks.jsonl
     idField: id

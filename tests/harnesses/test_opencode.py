@@ -25,9 +25,10 @@ def test_a_sub_agent_is_one_more_sequence(episode):
 
 
 @pytest.mark.long
-def test_compaction_starts_the_conversation_again(episode):
+def test_compaction_is_one_more_sequence(episode):
     fill = call("bash", description="Print a lot", command="seq 1000 1900")
     turns = [*SHELL[:5], fill, *SHELL[5:], "It is fixed."]
     script = Script(turns, summary_cue="anchored summary", side_replies=TITLE, context_tokens=16_000)
     rollout = episode("opencode", "opencode", script, env={"CONTEXT_TOKENS": "16000"})
     assert calls_per_sequence(rollout) == [7, 5]
+    assert [step.request["model"] for step in rollout.steps if step.auxiliary] == ["title", "summary"]
