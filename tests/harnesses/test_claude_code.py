@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.harnesses.policy import SUB_TASK, Script, call
@@ -10,6 +12,8 @@ READ = call("Read", file_path="intervals.py")
 EDIT = call("Edit", new_string="# Closed intervals.  \ndef merge(", old_string="def merge(", file_path="intervals.py")
 WRITE = call("Write", file_path="notes.txt", content="Nested intervals.  \nDone.")
 FIX = Script([READ, EDIT, WRITE, SHELL[:2], *SHELL[2:], "It is fixed."])
+FILL = [call("Bash", command=f"seq {start} {start + 250}") for start in range(1000, 7000, 1000)]
+LONG_FIX = Script([*SHELL[:5], *FILL, *SHELL[5:], "It is fixed."], summary_cue="<summary> block")
 
 
 def test_a_fix_is_one_sequence(episode):
@@ -24,8 +28,14 @@ def test_a_sub_agent_is_one_more_sequence(episode):
 
 
 @pytest.mark.long
+def test_compaction_starts_the_conversation_again(episode):
+    # It keeps some 33,000 tokens of the context free.
+    rollout = episode("claude-code", "claude", LONG_FIX, env={"CONTEXT_TOKENS": "60000"})
+    # It asks for the summary without its latest turn, so that call does not go on from the one before.
+    assert calls_per_sequence(rollout) == [10, 1, 7]
+
+
+@pytest.mark.long
 def test_an_overflow_makes_it_compact(episode):
-    fill = call("Bash", command="seq 1000 1900")
-    turns = [*SHELL[:5], fill, *SHELL[5:], "It is fixed."]
-    script = Script(turns, summary_cue="<summary> block", context_tokens=24_000)
-    assert calls_per_sequence(episode("claude-code", "claude", script), overflows=1) == [7, 6]
+    rollout = episode("claude-code", "claude", replace(LONG_FIX, context_tokens=28_000))
+    assert len(calls_per_sequence(rollout, overflows=1)) == 3

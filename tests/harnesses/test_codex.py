@@ -5,11 +5,15 @@ from tests.harnesses.rig import COMMANDS, calls_per_sequence
 
 pytestmark = pytest.mark.heavy
 SHELL = [call("exec_command", yield_time_ms=30_000, cmd=each) for each in COMMANDS]
-FIX = Script([call("goals__get_goal"), SHELL[:2], *SHELL[2:], "It is fixed."])
+PATCH = "*** Begin Patch\n*** Add File: notes.txt\n+Nested intervals.\n*** End Patch"
+APPLY = call("exec_command", cmd=f"apply_patch <<'END'\n{PATCH}\nEND")
+FIX = Script([call("goals__get_goal"), APPLY, SHELL[:2], *SHELL[2:], "It is fixed."])
 
 
 def test_a_fix_is_one_sequence(episode):
-    assert calls_per_sequence(episode("codex", "codex", FIX)) == [11]
+    rollout = episode("codex", "codex", FIX)
+    assert calls_per_sequence(rollout) == [12]
+    assert "?? notes.txt" in str(rollout.steps[-1].request)
 
 
 @pytest.mark.long
@@ -29,4 +33,5 @@ def test_compaction_starts_the_conversation_again(episode):
     turns = [*SHELL[:5], fill, *SHELL[5:], "It is fixed."]
     script = Script(turns, summary_cue="CHECKPOINT COMPACTION", context_tokens=20_000)
     rollout = episode("codex", "codex", script, env={"CONTEXT_TOKENS": "15000"})
-    assert calls_per_sequence(rollout) == [8, 5]
+    # Codex asks for the summary without its tools, so that call's prompt starts differently.
+    assert calls_per_sequence(rollout) == [7, 1, 5]

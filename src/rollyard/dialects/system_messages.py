@@ -17,7 +17,7 @@ def with_one_system_message(messages: list[JsonObject]) -> list[JsonObject]:
     """
     result: list[JsonObject] = []
     for message in with_leading_joined(messages):
-        if result and result[-1]["role"] == "tool" and message["role"] == "user" and _is_remark(message["content"]):
+        if result and result[-1]["role"] == "tool" and message["role"] == "user" and is_remark(message["content"]):
             result[-1] = _with_more(result[-1], message["content"])
         elif message["role"] != "system" or not result:
             result.append(message)
@@ -63,11 +63,12 @@ def _as_reminder(content: str | list[JsonObject]) -> str | list[JsonObject]:
     if any(part["type"] != "text" for part in parts):
         return parts
     text = "\n\n".join(part["text"] for part in parts)
-    return text if _is_remark(text) else f"<system-reminder>\n{text}\n</system-reminder>"
+    return text if is_remark(text) else f"<system-reminder>\n{text}\n</system-reminder>"
 
 
-def _is_remark(content: str | list[JsonObject]) -> bool:
-    return bool(content) and all(part["type"] == "text" and _TAGGED.fullmatch(part["text"]) for part in _parts(content))
+def is_remark(content: str | list[JsonObject]) -> bool:
+    """Whether it is all the agent's own words."""
+    return bool(content) and all(_TAGGED.fullmatch(part.get("text", "")) for part in _parts(content))
 
 
 def _parts(content: str | list[JsonObject]) -> list[JsonObject]:

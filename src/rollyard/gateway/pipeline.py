@@ -1,12 +1,12 @@
 """An admitted call: complete its request, generate, and record it before anyone sees the reply."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rollyard.common import jsontext
 from rollyard.dialects import Dialect
 from rollyard.dialects.images import image_digests, media_problem
-from rollyard.dialects.wire import MISSHAPEN, code_and_message, was_aborted
+from rollyard.dialects.wire import MISSHAPEN, code_and_message, was_aborted, without
 from rollyard.gateway import engine_renders, engines, estimate, metrics, sampling, token_in
 from rollyard.gateway.addressee import Addressee
 from rollyard.gateway.context_limits import Overflow
@@ -28,6 +28,7 @@ from rollyard.store.store import Store
 # The agent's request was at fault; any other error is the model server's.
 _AGENT_STATUSES = (400, 413, 422)
 _ERROR_CHARACTERS = 500
+_EFFORT = "reasoning_effort"
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,10 @@ class Pipeline:
         flights = Flights(self._store, ask.to.use.name, admission.attempt)
         try:
             outcome = _refused(ask, ask.refusal) if ask.refusal else await self._answer(ask, admission, past, flights)
+            if _refuses_effort(ask, outcome):
+                translated = without(ask.translated, _EFFORT)
+                ask = replace(ask, translated=translated, dropped_fields=sorted([*ask.dropped_fields, _EFFORT]))
+                outcome = await self._answer(ask, admission, past, flights)
         except ModelFailure as failure:
             outcome = _unavailable(ask, failure)
 
@@ -170,6 +175,11 @@ def _prepared(ask: Ask, model: Model, overrides: JsonObject, past: Past) -> tupl
     if ask.is_chat:
         request["messages"] = context.conversation.messages
     return request, context
+
+
+def _refuses_effort(ask: Ask, outcome: Outcome) -> bool:
+    """Each chat template knows its own few levels of reasoning effort, and an agent cannot tell which."""
+    return outcome.status != 200 and _EFFORT in ask.translated and "effort" in _error_text(outcome.response).lower()
 
 
 def _answered(ask: Ask, model: Model, context: Context | None, sampled: Sampled) -> Outcome:

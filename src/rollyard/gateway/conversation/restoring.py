@@ -12,6 +12,7 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from rollyard.common import jsontext
+from rollyard.dialects.system_messages import is_remark
 from rollyard.dialects.tidying import is_tidied
 from rollyard.gateway.conversation.past import PastCall
 from rollyard.schemas.base import JsonObject
@@ -24,7 +25,7 @@ class Conversation(NamedTuple):
     """With each turn of ours as it was sampled."""
     history: str
     opening: str
-    """The digest of its messages up to the first of the user's."""
+    """The digest of its messages up to the user's first question."""
     setup: str
     """The digest of its tools, and of the chat template's options."""
     previous: PastCall | None = None
@@ -49,6 +50,7 @@ def restore(request: JsonObject, past: Iterable[PastCall]) -> Conversation:
     # A prefilled reply is the agent's to word.
     prefill = len(messages) - 1 if request.get("continue_final_message") else None
     history, opening = blake2b(digest_size=_DIGEST_BYTES), ""
+    in_opening = True
     turns: list[tuple[int, str, list[PastCall]]] = []
     for position, message in enumerate(messages):
         meaning = meaning_of(message)
@@ -58,8 +60,12 @@ def restore(request: JsonObject, past: Iterable[PastCall]) -> Conversation:
         if message.get("role") == "assistant" and meaning in by_meaning and position != prefill:
             turns.append((position, history.hexdigest(), by_meaning[meaning]))
         history.update(meaning.encode())
-        if not opening and message.get("role") == "user":
+        if in_opening and message.get("role") == "user":
             opening = history.hexdigest()
+            # Codex starts each conversation with the same remark, so a sub-agent's differs only in what follows.
+            in_opening = is_remark(message.get("content") or "")
+        elif opening:
+            in_opening = False
 
     setup = digest([request.get(name) or None for name in ("tools", "chat_template_kwargs", "reasoning_effort")])
     conversation = Conversation(messages, history.hexdigest(), opening, setup)
