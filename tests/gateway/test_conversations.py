@@ -7,8 +7,10 @@ import json
 import anthropic
 import numpy as np
 import pytest
+from aiohttp import web
 
 from rollyard import to_sequences
+from rollyard.exports.conversations import to_conversations
 from tests.support.upstream import sdk, start, vllm_reply
 
 ARGUMENTS = '{"path": "a.py",  "line": 1.0}'
@@ -86,6 +88,27 @@ async def test_so_does_one_that_speaks_messages_and_drops_its_thinking(admin, mo
     assert await causes(job) == [None] * 3
 
 
+async def test_so_does_one_that_tidies_arguments(admin, model):
+    job, _, chat = await start(admin, model)
+    templated(model, CALLING)
+    function = {"name": "read", "arguments": '{"whole": false, "path": "a.py ", "line": 1}'}
+    tidied = assistant("Looking.") | {"tool_calls": [{"id": "call_1", "type": "function", "function": function}]}
+    exchange = [tidied, {"role": "tool", "tool_call_id": "call_1", "content": "text"}]
+    for turns in range(3):
+        await chat.create(model="any", messages=[user("Fix it."), *exchange * turns])
+    assert await causes(job) == [None] * 3
+    conversations, _ = to_conversations((await job.rollouts())[0])
+    assert len(conversations) == 1
+
+
+async def test_conversations_that_begin_with_the_same_remark_are_told_apart(admin, model):
+    job, _, chat = await start(admin, model)
+    templated(model, {"content": "Hi."})
+    for task in ("Fix it.", "Survey it."):
+        await chat.create(model="any", messages=[user("<folder>/repo</folder>"), user(task)])
+    assert await causes(job) == [None, "new_conversation"]
+
+
 FIRST = [user("Hello.")]
 GOES_ON = [*FIRST, assistant("Hi."), user("More.")]
 
@@ -110,6 +133,23 @@ async def test_every_break_has_its_cause(admin, model, second, engine, cause):
     await chat.create(model="any", messages=FIRST)
     await chat.create(model="any", **second)
     assert await causes(job) == [None, cause]
+
+
+async def test_an_effort_that_the_template_refuses_is_dropped(admin, model):
+    job, _, chat = await start(admin, model)
+    templated(model, {"content": "Hi."})
+    render = model.answer
+
+    async def answer(request):
+        if request.get("reasoning_effort") == "high":
+            return web.json_response({"error": {"message": "Unexpected reasoning effort high."}}, status=400)
+        return await render(request)
+
+    model.answer = answer
+    for messages in (FIRST, GOES_ON):
+        await chat.create(model="any", messages=messages, reasoning_effort="high")
+    assert await causes(job) == [None, None]
+    assert [step.dropped_fields for step in (await job.rollouts())[0].steps] == [["reasoning_effort"]] * 2
 
 
 async def test_routed_experts_are_stored_once_though_every_call_breaks(admin, model):

@@ -4,7 +4,6 @@ import asyncio
 
 import anthropic
 import openai
-import pytest
 from aiohttp import web
 
 from tests.support.upstream import HELLO, sdk, start, until
@@ -48,8 +47,10 @@ async def test_a_failure_after_keep_alives_is_raised_and_loses_the_attempt(admin
 
     model.answer = fail_late
     job, lease, _ = await start(admin, model)
-    with pytest.raises(openai.APIError, match="out of memory"):
-        await by_chat(job.runner.url, lease)
+    calls = (ask(job.runner.url, lease) for ask in (by_chat, by_responses, by_messages))
+    for error in await asyncio.gather(*calls, return_exceptions=True):
+        assert isinstance(error, openai.APIError | anthropic.APIError)
+        assert "out of memory" in str(error)
     await job.finish(lease, {"reward": 0})
     [attempt] = await admin.list_attempts(lease.rollout_id)
     assert (attempt.error.kind, attempt.steps[0].status) == ("model", 500)

@@ -28,7 +28,7 @@ def _is_same_call(sent: JsonObject, sampled: JsonObject) -> bool:
         return False
     given, written = _arguments(sent), _arguments(sampled)
     if given is None or written is None:
-        return sent["function"] == sampled["function"]
+        return bool(sent["function"] == sampled["function"])
     return all(name in given and _is_same_value(given[name], value) for name, value in written.items())
 
 
