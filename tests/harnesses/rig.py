@@ -90,7 +90,9 @@ def run_episode(folder, setting, agent, program, script, env=None):
 
 def _job_file(folder, agent, env):
     for example in ("coding", "harnesses"):
-        shutil.copytree(ROOT / "examples" / example, folder / example, ignore=shutil.ignore_patterns(".*"))
+        shutil.copytree(
+            ROOT / "examples" / example, folder / example, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True
+        )
     file = folder / "harnesses" / f"job-{agent}.yaml"
     job = yaml.safe_load(file.read_text())
     job["spec"]["tasks"]["limit"] = 1

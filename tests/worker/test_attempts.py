@@ -52,6 +52,12 @@ def test_the_contract(scripted, tmp_path):
     assert not list((tmp_path / "scratch").iterdir())
 
 
+@pytest.mark.parametrize("launcher", [["env", "GEMINI_API_KEY=mine"]])
+def test_an_inherited_key_for_google_still_reaches_google(scripted):
+    attempt = scripted.add("env | grep GEMINI; exit 1", model="policy", model_key="model-key")
+    assert scripted.report(attempt).log.split() == ["GEMINI_API_KEY=mine"]
+
+
 def test_bad_programs_and_results_are_named(scripted):
     causes = {
         scripted.add(["no-such-program"]): "cannot start 'no-such-program': No such file",

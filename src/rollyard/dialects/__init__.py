@@ -41,6 +41,8 @@ class Dialect:
     """The lengths of a prompt and of the context, to the body of the 400 on which agents compact their history."""
     streams_overflow: bool = False
     """A streamed call gets that error as `error_events`, with status 200."""
+    restates_errors: bool = False
+    """An engine's error reaches the agent in this dialect's form, and not as the engine wrote it."""
     count_path: re.Pattern[str] | None = None
     token_count: Callable[[int], JsonObject] | None = None
     """A prompt's length, to the reply at `count_path`."""
@@ -106,6 +108,7 @@ _GEMINI = Dialect(
     reply_message=gemini.reply_message,
     error=gemini.error,
     overflow=gemini.overflow,
+    restates_errors=True,
     count_path=re.compile(f"{_GEMINI_MODEL}:countTokens"),
     token_count=gemini.token_count,
 )

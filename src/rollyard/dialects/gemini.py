@@ -5,7 +5,7 @@ from rollyard.dialects.dropped import Dropped
 from rollyard.dialects.gemini_contents import chat_messages, signature_of
 from rollyard.dialects.gemini_request import shows_thoughts
 from rollyard.dialects.turns import Turn, Usage, as_input, new_id
-from rollyard.dialects.wire import code_and_message, without
+from rollyard.dialects.wire import without
 from rollyard.schemas.base import JsonObject
 
 _STATUSES = {
@@ -112,8 +112,5 @@ def keep_alive(request: JsonObject, sent_before: int) -> bytes:
 
 
 def error_events(request: JsonObject, status: int, body: JsonObject) -> bytes:
-    """Bare JSON: the JavaScript SDK would take an error in an event for an empty reply."""
-    match body:
-        case {"error": {"status": str()}}:
-            return jsontext.dumps(body) + b"\n"
-    return jsontext.dumps(error(status, *code_and_message(body))) + b"\n"
+    """The body is in Google's form already. It goes bare: in an event, the JavaScript SDK takes it for a reply."""
+    return jsontext.dumps(body) + b"\n"

@@ -285,6 +285,8 @@ def _engines_error(ask: Ask, model: Model, answer: Answer) -> Outcome:
         return Outcome(
             400, ask.dialect.error(400, "malformed_tool_call", text), problem=Problem(text, policys_mistake=True)
         )
+    if ask.dialect.restates_errors:
+        body = ask.dialect.error(answer.status, *code_and_message(body))
     return _failed(model.name, answer.status, body, answer.retry_after)
 
 
