@@ -8,7 +8,6 @@ import struct
 import pytest
 from aiohttp import web
 
-from rollyard import Model
 from rollyard.devmodel.engine import Completion, Token
 from rollyard.devmodel.serving import serve_in_thread
 from rollyard.devmodel.stub import END_OF_TURN, stub_engine
@@ -16,19 +15,18 @@ from rollyard.gateway.context_limits import Overflow
 from rollyard.gateway.endpoint import ModelFailure
 from rollyard.gateway.engines import ENGINES
 from rollyard.schemas import experts
-from tests.support.upstream import ATTEMPT, NEUTRAL, generate, interrupt_when, until, vllm_reply
+from tests.support.upstream import (
+    ATTEMPT,
+    NEUTRAL,
+    generate,
+    interrupt_when,
+    registered,
+    sglang_reply,
+    until,
+    vllm_reply,
+)
 
 BASE_AND_LORA = [{"id": "base", "max_model_len": 100}, {"id": "lora", "parent": "base"}]
-
-
-def registered(*urls, **fields):
-    return Model(name="policy", endpoints=list(urls), **fields)
-
-
-def sglang_reply(ids, finish, **meta):
-    logprobs = [[-0.5, token_id, None] for token_id in ids]
-    meta = {"prompt_tokens": 3, "completion_tokens": len(ids), "output_token_logprobs": logprobs} | meta
-    return {"text": "", "output_ids": ids, "meta_info": meta | {"finish_reason": {"type": finish}}}
 
 
 def int32(*numbers):

@@ -9,12 +9,13 @@ import time
 import urllib.request
 from types import SimpleNamespace
 
+import anthropic
 import pytest
 
 from rollyard import Model, TokenSequence, to_sequences
 from tests.support.jobs import Driver
 from tests.support.servers import serving
-from tests.support.upstream import NEUTRAL, generate, interrupt_when, sdk, until
+from tests.support.upstream import NEUTRAL, generate, interrupt_when, messages_sdk, sdk, until
 
 pytestmark = pytest.mark.heavy
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -95,14 +96,19 @@ def test_one_forward_pass_reproduces_an_exported_rollout(worst_error, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def llama_url(tmp_path_factory):
+def llama_command():
     program, gguf = os.environ.get("ROLLYARD_TEST_LLAMA_SERVER"), os.environ.get("ROLLYARD_TEST_GGUF")
     if not (program and gguf):
         pytest.skip("needs $ROLLYARD_TEST_LLAMA_SERVER and $ROLLYARD_TEST_GGUF: see .ci/run")
+    return [program, "--model", gguf]
+
+
+@pytest.fixture(scope="module")
+def llama_url(llama_command, tmp_path_factory):
     template = ["--jinja", "--chat-template", TEMPLATE]
     float32 = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
     small = ["--ctx-size", "2048", "--parallel", "2", "--threads", "1"]
-    with serving([program, "--model", gguf, *template, *float32, *small], tmp_path_factory.mktemp("llama")) as url:
+    with serving([*llama_command, *template, *float32, *small], tmp_path_factory.mktemp("llama")) as url:
         yield url
 
 
@@ -303,3 +309,32 @@ async def test_llama_from_ids_through_the_gateway_with_a_weight_update(admin, ll
     [sequence] = to_sequences(rollout)
     assert [span.version for span in sequence.policy_versions] == [0, 1, 1]
     assert worst_error([sequence]) < 1e-3
+
+
+@pytest.fixture(scope="module")
+def shifting_llama_url(llama_command, tmp_path_factory):
+    """At the end of its 256 tokens, it drops earlier ones and goes on."""
+    small = ["--jinja", "--ctx-size", "256", "--parallel", "1", "--threads", "1", "--context-shift"]
+    with serving([*llama_command, *small], tmp_path_factory.mktemp("llama")) as url:
+        yield url
+
+
+@pytest.mark.parametrize("rendered_by", ["engine", "gateway"])
+async def test_llamas_context_is_counted_filled_and_overflowed(admin, shifting_llama_url, rendered_by):
+    name, tokenizer = f"llama-{rendered_by}", NAME if rendered_by == "gateway" else None
+    await admin.add_model(Model(name=name, endpoints=[shifting_llama_url], engine="llamacpp", tokenizer=tokenizer))
+    job = await Driver.start(admin, model={"name": name, "sampling": {"ignore_eos": True, "temperature": 0}})
+    messages = messages_sdk(job, await job.next())
+    nearly_full, too_long = ([{"role": "user", "content": "a " * words}] for words in (220, 300))
+
+    assert (await messages.count_tokens(model="any", messages=nearly_full)).input_tokens == 251
+    assert (await messages.create(model="any", messages=nearly_full, max_tokens=8)).stop_reason == "max_tokens"
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long: 331 tokens > 256 maximum"):
+        await messages.create(model="any", messages=too_long, max_tokens=32_000)
+
+    step, _ = (await job.rollouts())[0].steps
+    assert (len(step.prompt_token_ids), step.truncated) == (251, True)
+    if rendered_by == "gateway":
+        assert (len(step.completion_token_ids), step.sampling["max_tokens"], step.trainable) == (5, 5, True)
+    else:
+        assert "--context-shift" in step.untrainable_reason

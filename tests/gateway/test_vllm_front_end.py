@@ -7,6 +7,7 @@ import sys
 import uuid
 from pathlib import Path
 
+import anthropic
 import pytest
 
 from rollyard import Model, to_sequences
@@ -14,7 +15,7 @@ from rollyard.gateway.context_limits import Overflow
 from rollyard.gateway.engines import ENGINES
 from tests.support.jobs import Driver
 from tests.support.servers import free_port, serving
-from tests.support.upstream import ATTEMPT, HELLO, NEUTRAL, generate, interrupt_when, sdk, until
+from tests.support.upstream import ATTEMPT, HELLO, NEUTRAL, generate, interrupt_when, messages_sdk, sdk, until
 
 pytestmark = pytest.mark.heavy
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -189,3 +190,21 @@ async def test_a_weight_update_interrupts_a_call_through_the_gateway(admin, core
     if routed_experts:
         routed = b"".join(map(stand_in.experts, sequence.token_ids[:-1]))
         assert base64.b64decode(sequence.routed_experts.data) == routed
+
+
+@pytest.mark.parametrize("rendered_by", ["engine", "gateway"])
+async def test_its_context_is_counted_filled_and_overflowed(admin, core, rendered_by):
+    name = f"vllm-{uuid.uuid4().hex[:8]}"
+    await admin.add_model(registered(core, name=name, tokenizer=NAME if rendered_by == "gateway" else None))
+    job = await Driver.start(admin, model={"name": name})
+    messages = messages_sdk(job, await job.next())
+    nearly_full, too_long = ([{"role": "user", "content": "a " * words}] for words in (8158, 9000))
+
+    assert (await messages.count_tokens(model="any", messages=nearly_full)).input_tokens == 8189
+    assert (await messages.create(model="any", messages=nearly_full, max_tokens=32_000)).stop_reason == "max_tokens"
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long: 9031 tokens > 8192 maximum"):
+        await messages.create(model="any", messages=too_long, max_tokens=32_000)
+
+    [asked], (step, _) = core.requests, (await job.rollouts())[0].steps
+    assert (len(asked.prompt), asked.sampling["max_tokens"], step.sampling["max_tokens"]) == (8189, 3, 3)
+    assert (step.trainable, step.truncated) == (True, True)

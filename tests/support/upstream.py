@@ -6,6 +6,7 @@ import json
 import uuid
 from contextlib import asynccontextmanager
 
+import anthropic
 import openai
 from aiohttp import web
 
@@ -37,6 +38,12 @@ def vllm_reply(text="hi", prompt=(1, 2, 3), completion=(4, 5)):
         "prompt_token_ids": list(prompt),
         "usage": usage | {"total_tokens": len(prompt) + len(completion)},
     }
+
+
+def sglang_reply(ids, finish, **meta):
+    logprobs = [[-0.5, token_id, None] for token_id in ids]
+    meta = {"prompt_tokens": 3, "completion_tokens": len(ids), "output_token_logprobs": logprobs} | meta
+    return {"text": "", "output_ids": ids, "meta_info": meta | {"finish_reason": {"type": finish}}}
 
 
 class ScriptedModel:
@@ -147,6 +154,17 @@ async def start(admin, model, use=None, job=None, expires=True, **registration):
 
 def sdk(url, lease, **options):
     return openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=lease.model_key, **{"max_retries": 0} | options)
+
+
+def messages_sdk(job, lease):
+    """With a timeout, or it refuses to ask for a long reply without streaming."""
+    return anthropic.AsyncAnthropic(
+        base_url=job.runner.url, api_key=lease.model_key, max_retries=0, timeout=99
+    ).messages
+
+
+def registered(*urls, **fields):
+    return Model(name="policy", endpoints=list(urls), **fields)
 
 
 async def generate(upstream, model, prompt=(1, 2, 3), sampling=None, experts_from=None, interrupted=None):

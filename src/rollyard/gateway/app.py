@@ -13,7 +13,8 @@ from rollyard.dialects.wire import MISSHAPEN
 from rollyard.gateway import addressee, routes
 from rollyard.gateway.addressee import Addressee
 from rollyard.gateway.http import Reply, parse_body, read_body, send_reply
-from rollyard.gateway.pipeline import Ask, Pipeline
+from rollyard.gateway.outcomes import Ask
+from rollyard.gateway.pipeline import Pipeline
 from rollyard.gateway.rendering import Renderers
 from rollyard.gateway.routes import Route
 from rollyard.gateway.upstream import Upstream

@@ -13,7 +13,8 @@ from starlette.types import Receive, Send
 from rollyard.common import jsontext
 from rollyard.gateway import retries
 from rollyard.gateway.http import EventStream, Reply, send_reply, wait_until_caller_leaves
-from rollyard.gateway.pipeline import Ask, Outcome, Pipeline
+from rollyard.gateway.outcomes import Ask, Outcome
+from rollyard.gateway.pipeline import Pipeline
 from rollyard.schemas.errors import HTTP_STATUS, RollyardError
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.steps.call import Departure, is_too_late
