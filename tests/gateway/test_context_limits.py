@@ -16,13 +16,13 @@ from rollyard.devmodel.stub import END_OF_TURN, stub_engine
 from rollyard.gateway import estimate
 from rollyard.gateway.context_limits import Limits, Overflow, send_within_context
 from rollyard.gateway.endpoint import Answer, Refused
+from tests.support.jobs import http
 from tests.support.tokenizers import stub_folder
 from tests.support.upstream import (
     HELLO,
     generate,
     messages_sdk,
     registered,
-    sdk,
     sglang_reply,
     start,
     until,
@@ -143,7 +143,7 @@ async def test_a_jobs_own_limit_is_lowered_too(admin, model, stub, use):
 
 async def test_each_prompt_of_a_text_completion_has_its_own_room(admin, model, stub_url):
     job, lease, _ = await start(admin, model, endpoints=[stub_url])
-    await sdk(job.runner.url, lease).completions.create(model="any", prompt=["1 + 2", "1 + 2".ljust(95)])
+    await http("POST", f"{job.runner.url}/v1/completions", lease.model_key, {"prompt": ["1 + 2", "1 + 2".ljust(95)]})
     assert [step.sampling["max_tokens"] for step in await steps_of(job)] == [16, 5]
 
 
@@ -180,6 +180,15 @@ async def test_a_limit_beyond_a_listed_context_costs_no_second_request(admin, mo
         await chat.create(**ASK, max_tokens=limit)
     assert [request.get("max_tokens") for request in model.requests] == [9, sent, sent]
     assert [step.sampling["max_tokens"] for step in await steps_of(job)] == [9, 97, 97]
+
+
+async def test_an_odd_limit_that_the_engine_takes_is_recorded_as_sent(admin, model):
+    model.listed = LISTED
+    job, _, chat = await start(admin, model)
+    for limit in (0, "9"):
+        await chat.create(**ASK, max_tokens=limit)
+    assert [request["max_tokens"] for request in model.requests] == [0, "9"]
+    assert [step.sampling["max_tokens"] for step in await steps_of(job)] == [0, "9"]
 
 
 async def test_sglang_from_ids_is_believed_when_it_has_less_room_than_it_lists(upstream, model):

@@ -50,7 +50,7 @@ class Limits(NamedTuple):
         if self.context_length is None or prompt_tokens is None or prompt_tokens >= self.context_length:
             return self.max_tokens
         room = self.context_length - prompt_tokens
-        return min(self.max_tokens or room, room)
+        return room if self.max_tokens is None else min(self.max_tokens, room)
 
 
 class _Complaint(NamedTuple):
@@ -98,7 +98,7 @@ async def send_within_context(
                 raise Overflow(prompt_tokens, context_length) from None
             if (lower := min(room, complaint.longest_reply or room)) < limits.max_tokens:
                 limits = Limits(int(lower), context_length)
-            elif may_omit_limit:
+            elif may_omit_limit and limits.max_tokens:
                 # The limit was more than the room, so the context will keep the reply under it.
                 limits = Limits(None, context_length)
             else:

@@ -36,9 +36,15 @@ def _one_for_each_choice(ask: Ask, outcome: Outcome, flights: Flights, seconds: 
     step["logprobs_kind"] = ENGINES[model.engine].logprobs_kind
     pairs = zip(sampled.choices, sampled.reply["choices"], strict=True)
     return [
-        step | _choice_fields(index, choice, given) | {"sampling": sampling.with_limit(outcome.settings, choice.limit)}
+        step | _choice_fields(index, choice, given) | {"sampling": _in_force(outcome.settings, choice)}
         for index, (choice, given) in enumerate(pairs)
     ]
+
+
+def _in_force(settings: JsonObject, choice: Choice) -> JsonObject:
+    """A limit that is not a whole number went to the engine as it was."""
+    is_as_sent = not isinstance(sampling.token_limit(settings), int | None)
+    return settings if is_as_sent else sampling.with_limit(settings, choice.limit)
 
 
 def _not_the_policys(to: Addressee) -> JsonObject:

@@ -58,10 +58,12 @@ class Upstream:
                     raise Refused(answer)
                 return answer
 
-            if asked is not None and (type(asked) is not int or asked < 1):
+            if asked is not None and (type(asked) is not int or asked < 0):
                 # What such a limit means is for the engine to say.
                 return await send(asked), Limits(None, served.context_length)
-            limit = first_limit(asked, served.context_length, needs_limit=engine.needs_limit or not is_chat)
+            # A text completion whose limit is left out gets a short one.
+            needs_limit = engine.needs_limit or (asked is not None and not is_chat)
+            limit = first_limit(asked, served.context_length, needs_limit=needs_limit)
             limits = Limits(limit, served.context_length)
             return await send_within_context(send, limits, may_omit_limit=is_chat, is_only_a_cap=is_only_a_cap)
 
