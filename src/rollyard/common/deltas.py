@@ -4,9 +4,10 @@ A model call's lists and long strings are cut into pieces: a message, a tool, a 
 of pieces is named by a hash of its content. An entry names the longest prefix that is stored already and holds only
 the pieces after it. The writer needs nothing but those names, so any replica can write the next step.
 
-An entry is one zstd frame of: the length of a JSON header, the header `[steps, runs]`, and the new pieces' bytes.
+An entry is one or two zstd frames. Each holds some fields of every step, as: the length of a JSON header, the header
+`[steps, runs]`, and the new pieces' bytes. The first has all that a trainer reads, which is a small part of a call.
 A run is `[step, path, form, base prefix, piece layouts]`, and fills the null at `path` in that step.
-`pieces.py` describes a layout. The runs that a trainer reads come first, so that it can stop after them.
+`pieces.py` describes a layout.
 """
 
 import struct
@@ -32,7 +33,7 @@ _NUMBER_FORMS = {int: "I", float: "d"}
 _NUMBER_BYTES = {"I": 4, "d": 8}
 _HEADER_LENGTH = struct.Struct("<I")
 _COMPRESSOR = zstandard.ZstdCompressor(level=1)
-_TRAINING_LISTS = {"prompt_token_ids", "completion_token_ids", "logprobs", "policy_versions", "image_digests"}
+_SECOND_FRAME = {"request", "response", "sampling", "completion_token_texts", "dropped_fields"}
 
 JsonObject = dict[str, Any]
 Path = tuple[str | int, ...]
@@ -41,14 +42,25 @@ Path = tuple[str | int, ...]
 def encode(steps: list[JsonObject], known: bytes) -> tuple[bytes, bytes]:
     """The entry for `steps`, given the hashes of earlier entries; and the hashes that it adds to them."""
     stored = {known[at : at + HASH_BYTES] for at in range(0, len(known), HASH_BYTES)}
+    new_hashes: list[bytes] = []
+    if all(step["kind"] == "model_call" for step in steps):
+        large = [{name: value for name, value in step.items() if name in _SECOND_FRAME} for step in steps]
+        # The nulls keep the fields' order.
+        small = [step | dict.fromkeys(moved) for step, moved in zip(steps, large, strict=True)]
+        entry = _frame(small, stored, new_hashes) + _frame(large, stored, new_hashes)
+    else:
+        entry = _frame(steps, stored, new_hashes)
+    return entry, b"".join(new_hashes)
+
+
+def _frame(steps: list[JsonObject], stored: set[bytes], new_hashes: list[bytes]) -> bytes:
+    """Adds to `stored` and `new_hashes` the names of what it stores."""
     outlines = []
     runs = []
     new_pieces: list[bytes] = []
-    new_hashes: list[bytes] = []
     for index, step in enumerate(steps):
         lifted: list[tuple[Path, Any]] = []
-        outlines.append(_outline(step, (), lifted) if step["kind"] == "model_call" else step)
-        lifted.sort(key=lambda pair: pair[0][0] not in _TRAINING_LISTS)
+        outlines.append(step if step.get("kind") in ("env_step", "event") else _outline(step, (), lifted))
         for path, value in lifted:
             form, pieces = _cut(value)
             hashes = list(_prefix_hashes(b"", pieces))
@@ -61,8 +73,7 @@ def encode(steps: list[JsonObject], known: bytes) -> tuple[bytes, bytes]:
             new_hashes += hashes[shared:]
             stored.update(hashes[shared:])
     header = jsontext.dumps([outlines, runs])
-    entry = b"".join([_HEADER_LENGTH.pack(len(header)), header, *new_pieces])
-    return _COMPRESSOR.compress(entry), b"".join(new_hashes)
+    return _COMPRESSOR.compress(b"".join([_HEADER_LENGTH.pack(len(header)), header, *new_pieces]))
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
@@ -136,38 +147,54 @@ class CompactSteps:
         """Takes time and memory for each distinct piece, and expands no step."""
         return (PackedStep(jsontext.dumps(outline), runs) for outline, runs in self.outlines())
 
-    def outlines(self, *, for_training: bool = False) -> Iterator[tuple[JsonObject, dict[Path, Run]]]:
+    def outlines(self, *, first_frames: bool = False) -> Iterator[tuple[JsonObject, dict[Path, Run]]]:
         """Each step with null in place of its runs, and those runs.
 
-        `for_training` is faster. It gives only the runs in `_TRAINING_LISTS`, and raises KeyError if one of them
-        begins with a run of another field.
+        `first_frames` is faster. It may give null for the fields in `_SECOND_FRAME`, and raises KeyError if another
+        field's run begins with one of theirs.
         """
         decompressor = zstandard.ZstdDecompressor()
-        prefixes = _Prefixes()
-        parts: dict[str, bytes] = {}
-        steps_before = 0
-        for position, compressed in enumerate(self.entries):
-            entry = BytesIO(decompressor.decompress(compressed))
-            [header_length] = _HEADER_LENGTH.unpack(entry.read(_HEADER_LENGTH.size))
-            outlines, described = jsontext.loads_stored(entry.read(header_length))
-            while for_training and described and described[-1][1][0] not in _TRAINING_LISTS:
-                described.pop()
+        reader = _FrameReader()
+        for position, entry in enumerate(self.entries):
+            if first_frames:
+                steps = reader.read(decompressor.decompress(entry))
+            else:
+                steps = reader.read(decompressor.decompressobj(read_across_frames=True).decompress(entry))
             if reason := self.untrainable.get(position):
-                for outline in outlines:
+                for outline, _ in steps:
                     outline |= {"trainable": False, "untrainable_reason": outline["untrainable_reason"] or reason}
-            runs: list[dict[Path, Run]] = [{} for _ in outlines]
+            yield from steps
+
+
+class _FrameReader:
+    """Reads one attempt's entries, in order."""
+
+    def __init__(self) -> None:
+        self._prefixes = _Prefixes()
+        self._parts: dict[str, bytes] = {}
+        self._steps_before = 0
+
+    def read(self, frames: bytes) -> list[tuple[JsonObject, dict[Path, Run]]]:
+        """One entry's frames, decompressed."""
+        stream = BytesIO(frames)
+        steps: list[tuple[JsonObject, dict[Path, Run]]] = []
+        while length := stream.read(_HEADER_LENGTH.size):
+            outlines, described = jsontext.loads_stored(stream.read(*_HEADER_LENGTH.unpack(length)))
+            if steps:
+                for (outline, _), more in zip(steps, outlines, strict=True):
+                    outline |= more
+            else:
+                steps = [(outline, {}) for outline in outlines]
             for index, path_list, form, base_hex, layouts in described:
-                added = read_pieces(layouts, entry, parts)
-                if for_training and path_list[0] not in _TRAINING_LISTS:
-                    continue
                 path, base_name = tuple(path_list), bytes.fromhex(base_hex)
-                base, shared = prefixes.find(base_name, path) if base_name else (None, 0)
+                base, shared = self._prefixes.find(base_name, path) if base_name else (None, 0)
                 pieces = base.pieces[:shared] if base else []
-                pieces += added
-                runs[index][path] = run = Run(steps_before + index, path, form, pieces, base, shared)
-                prefixes.add(run, base_name)
-            steps_before += len(outlines)
-            yield from zip(outlines, runs, strict=True)
+                pieces += read_pieces(layouts, stream, self._parts)
+                _, runs = steps[index]
+                runs[path] = Run(self._steps_before + index, path, form, pieces, base, shared)
+                self._prefixes.add(runs[path], base_name)
+        self._steps_before += len(steps)
+        return steps
 
 
 class _Prefixes:

@@ -56,10 +56,11 @@ def _from_models(rollout: Rollout) -> Iterator[TrainableCall]:
 
 def _from_stored(steps: CompactSteps) -> Iterator[TrainableCall]:
     """Raises KeyError if it would take more of a step than these fields."""
-    for index, (step, runs) in enumerate(steps.outlines(for_training=True)):
+    for index, (step, runs) in enumerate(steps.outlines(first_frames=True)):
         if step["kind"] == "model_call" and step["trainable"]:
-            for (name,), run in runs.items():
-                step[str(name)] = run.numbers() or run.value()
+            for path, run in runs.items():
+                if len(path) == 1:
+                    step[str(path[0])] = run.numbers() or run.value()
             if step["image_digests"] is None:
                 raise KeyError("image_digests")
             yield TrainableCall(
