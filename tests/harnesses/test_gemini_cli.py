@@ -18,6 +18,7 @@ EDIT = call(
 )
 WRITE = call("write_file", content="Nested intervals\u2028are merged.\n", file_path="NOTES.md")
 SEARCH = call("grep_search", pattern="merged")
+FIX = Script([[READ, LIST, SEARCH], [EDIT, WRITE], *SHELL, "It is fixed."])
 REPORTS = {
     "generalist": {"result": {"response": "There is one."}},
     "codebase_investigator": {"report": {"SummaryOfFindings": "One.", "ExplorationTrace": [], "RelevantLocations": []}},
@@ -29,7 +30,7 @@ def prints(lines):
 
 
 def test_a_fix_is_one_sequence(episode):
-    rollout = episode("gemini-cli", "gemini", Script([[READ, LIST, SEARCH], [EDIT, WRITE], *SHELL, "It is fixed."]))
+    rollout = episode("gemini-cli", "gemini", FIX)
     assert calls_per_sequence(rollout) == [13]
     assert len(rollout.steps) == 13
 
