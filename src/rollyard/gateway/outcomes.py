@@ -97,7 +97,7 @@ def overflowed(ask: Ask, prompt_tokens: int, context_length: int | None) -> Outc
     prompt_tokens = max(prompt_tokens, context_length)
     problem = Problem(
         f"a prompt of {prompt_tokens} tokens leaves no room for a reply: "
-        f"the maximum context length of model {ask.to.use.name} is {context_length} tokens"
+        f"for model {ask.to.use.name}, the maximum context length is {context_length} tokens"
     )
     return Outcome(400, ask.dialect.overflow(prompt_tokens, context_length), problem=problem, overflow=True)
 
