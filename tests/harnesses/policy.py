@@ -11,9 +11,7 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import jinja2.sandbox
 from aiohttp import web
-from tokenizers import Tokenizer
 
 PORT = 8000
 # What a script gives a sub-agent to do. A conversation in which the policy is told this is the sub-agent's.
@@ -63,6 +61,10 @@ class Script:
 
 class Policy:
     def __init__(self, folder, script):
+        # Here, so that the tests can be collected without the `tokens` extra.
+        import jinja2.sandbox
+        from tokenizers import Tokenizer
+
         self.script = script
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         source = (folder / "chat_template.jinja").read_text()
