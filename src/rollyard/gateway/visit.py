@@ -11,6 +11,7 @@ from contextlib import suppress
 from starlette.types import Receive, Send
 
 from rollyard.common import jsontext
+from rollyard.dialects.wire import code_and_message
 from rollyard.gateway import retries
 from rollyard.gateway.http import EventStream, Reply, send_reply, wait_until_caller_leaves
 from rollyard.gateway.outcomes import Ask, Outcome
@@ -121,7 +122,10 @@ class Visit:
             return None
         on_recorded()
         step = await retries.outcome(self._store, self._attempt, self._digest, self._call_name)
-        return Outcome(step["status"], step["response"]) if step else None
+        if not step:
+            return None
+        overflow = step["status"] == 400 and code_and_message(step["response"])[0] == "context_length_exceeded"
+        return Outcome(step["status"], step["response"], overflow=overflow)
 
     async def _reply(self, outcome: Outcome, send: Send, stream: EventStream) -> None:
         request, dialect = self._ask.request, self._ask.dialect
