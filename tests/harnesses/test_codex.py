@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.harnesses.policy import SUB_TASK, Script, call
@@ -14,6 +16,22 @@ def test_a_fix_is_one_sequence(episode):
     rollout = episode("codex", "codex", FIX)
     assert calls_per_sequence(rollout) == [12]
     assert "?? notes.txt" in str(rollout.steps[-1].request)
+
+
+@pytest.mark.long
+def test_so_is_one_with_free_form_tools_and_a_search_for_tools(episode):
+    search = [call("tool_search", query="close agent"), call("multi_agent_v1__close_agent", target="nobody")]
+    script = Script([call("apply_patch", input=PATCH), *search, *SHELL, "It is fixed."])
+    rollout = episode("codex", "codex", script, env={"CODEX_MODEL": "gpt-5.5"})
+    assert calls_per_sequence(rollout) == [14]
+    assert "?? notes.txt" in str(rollout.steps[-1].request)
+
+
+@pytest.mark.long
+def test_so_is_one_that_calls_its_tools_from_javascript(episode):
+    programs = [f"text(await tools.exec_command({json.dumps(each['arguments'])}))" for each in SHELL]
+    script = Script([*(call("exec", input=program) for program in programs), "It is fixed."])
+    assert calls_per_sequence(episode("codex", "codex", script, env={"CODEX_MODEL": "gpt-6.3-astra"})) == [11]
 
 
 @pytest.mark.long

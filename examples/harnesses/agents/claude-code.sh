@@ -6,6 +6,8 @@ export CLAUDE_CODE_MAX_CONTEXT_TOKENS="$CONTEXT_TOKENS"
 export ENABLE_TOOL_SEARCH=false
 # A sub-agent's report is then a tool's result. As a later question, it would make Qwen's templates drop the reasoning.
 export CLAUDE_CODE_DISABLE_BACKGROUND_TASKS=1
+# Otherwise it gives up on a call after ten minutes of keep-alives, as during a slow weight update.
+export CLAUDE_STREAM_IDLE_TIMEOUT_MS=1800000
 # Otherwise it refuses to skip its permission prompts as root.
 export IS_SANDBOX=1
 
