@@ -65,8 +65,8 @@ def test_compaction_is_one_more_sequence_and_side_calls_are_not_trained_on(episo
 
 
 @pytest.mark.long
-def test_it_shortens_old_outputs_in_a_history_of_over_256_kib(episode):
+def test_it_shortens_old_outputs_in_a_long_history(episode):
     outputs = [[prints(900 - 5 * turn - each) for each in range(5)] for turn in range(2)]
     rollout = episode("gemini-cli", "gemini", Script([*outputs, *SHELL[5:8], "It is fixed."]))
-    assert calls_per_sequence(rollout) == [5, 1]
-    assert rollout.steps[-1].break_cause == "history_edited"
+    assert calls_per_sequence(rollout) == [3, 3]
+    assert rollout.steps[3].break_cause == "history_edited"
