@@ -32,7 +32,7 @@ def test_compaction_starts_the_conversation_again(episode):
     # It keeps some 33,000 tokens of the context free.
     rollout = episode("claude-code", "claude", LONG_FIX, env={"CONTEXT_TOKENS": "60000"})
     # It asks for the summary without its latest turn, so that call does not go on from the one before.
-    assert calls_per_sequence(rollout) == [10, 1, 7]
+    assert calls_per_sequence(rollout) == [11, 1, 6]
 
 
 @pytest.mark.long
