@@ -22,7 +22,9 @@ unittest.main("hidden_tests", argv=["tests"], verbosity=2, buffer=True, warnings
 
 
 def apply(patch: Path) -> bool:
-    return patch.exists() and subprocess.run(["git", "apply", "--allow-empty", patch]).returncode == 0
+    # In a folder of some other repository, git would skip every file and report success.
+    env = os.environ | {"GIT_CEILING_DIRECTORIES": str(Path.cwd().parent)}
+    return patch.exists() and subprocess.run(["git", "apply", "--allow-empty", patch], env=env).returncode == 0
 
 
 def passing_tests(source: str) -> set[str]:

@@ -62,6 +62,15 @@ def test_a_patch_cannot_replace_the_tests_or_their_runner(episode):
     assert episode("cache", script) == {"reward": 0, "metrics": {"patch_applied": 1, "tests_passed": 2}}
 
 
+def test_a_patch_is_applied_to_a_plain_folder_inside_another_repository(tmp_path, monkeypatch):
+    subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
+    monkeypatch.chdir(shutil.copytree(CODING / "repos" / "cache", tmp_path / "copy"))
+    patch = tmp_path / "patch.diff"
+    patch.write_text("diff --git a/new b/new\nnew file mode 100644\n--- /dev/null\n+++ b/new\n@@ -0,0 +1 @@\n+a\n")
+    grade(patch, TESTS["cache"])
+    assert (tmp_path / "copy" / "new").exists()
+
+
 def test_a_missing_or_broken_patch_scores_0_and_a_task_without_tests_is_an_error(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "broken.diff").write_text("--- a/none\n+++ b/none\n@@ -1 +1 @@\n-a\n+b\n")
