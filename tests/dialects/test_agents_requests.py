@@ -195,6 +195,11 @@ def test_tidying_is_told_from_editing(written, sent, same):
     assert not is_tidied(calling("edit", json.dumps(sent)) | {"content": "more"}, sampled)
 
 
+def test_arguments_that_are_no_object_are_never_tidied():
+    assert not is_tidied(calling("edit", 5), calling("edit", {"a": "x"}))
+    assert not is_tidied(calling("edit", {"a": "x"}), calling("edit", ["a"]))
+
+
 def test_codex_gets_events_while_it_waits_and_a_code_that_says_whether_to_try_again():
     responses = DIALECTS["responses"]
     assert events(responses.keep_alive({"client_metadata": {}}, 0)) == [{"type": "keepalive"}]

@@ -33,8 +33,10 @@ def _is_same_call(sent: JsonObject, sampled: JsonObject) -> bool:
 
 
 def _arguments(call: JsonObject) -> JsonObject | None:
-    arguments: JsonObject | str = call["function"].get("arguments") or {}
-    return as_object(arguments) if isinstance(arguments, str) else arguments
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        return as_object(arguments)
+    return arguments if isinstance(arguments, dict) else None
 
 
 def _is_same_value(given: Any, written: Any) -> bool:
