@@ -122,3 +122,12 @@ async def test_the_verifiers_calls_reach_its_own_model(admin, model, other):
     assert (lease.stage, lease.model, reply.choices[0].message.content) == ("verifier", other.name, "from the other")
     assert ([request["temperature"] for request in other.requests], rollout.reward) == ([0], 1)
     assert [step.trainable for step in (await admin.list_attempts(rollout.id))[-1].steps] == [False]
+
+
+async def test_a_pattern_for_the_agents_side_calls_does_not_make_the_policy_its_own_judge(admin, model, other):
+    spec = {"auxiliaryModels": [{"name": model.name, "answersTo": ["*haiku*"]}]}
+    spec["verifier"] = {"command": ["verify"], "model": {"name": other.name}}
+    job, lease, _ = await start(admin, model, job=spec)
+    await job.finish(lease)
+    reply = await sdk(job.runner.url, await job.next()).chat.completions.create(model="claude-haiku", messages=HELLO)
+    assert reply.choices[0].message.content == "from the other"

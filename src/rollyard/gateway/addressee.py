@@ -26,7 +26,8 @@ async def find(registry: Registry, spec: JobSpec, own: Addressee, name: object) 
     """`name` is the request's `model`. Most agents send one of their makers', which means nothing here."""
     if not isinstance(name, str) or name == own.use.name:
         return own
-    if other := _auxiliary(spec.auxiliary_models, name):
+    # `answersTo` is about the agent's side calls. It must not send a judge's to another model.
+    if other := _auxiliary(spec.auxiliary_models, name, with_patterns=own.role == "policy"):
         return Addressee(ModelUse(name=other.name, sampling=other.sampling), "auxiliary")
     if await with_retries(registry.get, name):
         raise RollyardError(
@@ -35,10 +36,10 @@ async def find(registry: Registry, spec: JobSpec, own: Addressee, name: object) 
     return own
 
 
-def _auxiliary(models: list[AuxiliaryModel], name: str) -> AuxiliaryModel | None:
+def _auxiliary(models: list[AuxiliaryModel], name: str, *, with_patterns: bool) -> AuxiliaryModel | None:
     by_name = [model for model in models if model.name == name]
     by_pattern = [model for model in models if any(_matches(name, pattern) for pattern in model.answers_to)]
-    return next(iter(by_name + by_pattern), None)
+    return next(iter(by_name + by_pattern if with_patterns else by_name), None)
 
 
 def _matches(name: str, pattern: str) -> bool:
