@@ -58,10 +58,11 @@ async def test_sglangs_error_for_a_malformed_tool_call_is_the_policys_own(admin,
     job, lease, _ = await start(admin, model, engine="sglang")
 
     async def fail(_):
-        return web.json_response({"object": "error", "message": "bad JSON", "type": "malformed_tool_call"}, status=500)
+        error = {"object": "error", "message": "bad JSON in log_effort", "type": "malformed_tool_call"}
+        return web.json_response(error, status=500)
 
     model.answer = fail
     with pytest.raises(openai.BadRequestError, match="malformed tool call: bad JSON"):
-        await sdk(job.runner.url, lease, max_retries=2).chat.completions.create(**ASK)
+        await sdk(job.runner.url, lease, max_retries=2).chat.completions.create(**ASK, reasoning_effort="low")
     await job.finish(lease, {"reward": 0})
     assert (len(model.requests), (await job.rollouts())[0].reward) == (1, 0)

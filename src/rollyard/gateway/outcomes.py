@@ -61,7 +61,9 @@ class Outcome:
 
 def refuses_effort(ask: Ask, outcome: Outcome) -> bool:
     """Each chat template knows its own few levels of reasoning effort, and an agent cannot tell which."""
-    return outcome.status != 200 and EFFORT in ask.translated and "effort" in _error_text(outcome.response).lower()
+    if outcome.status == 200 or (outcome.problem and outcome.problem.policys_mistake):
+        return False
+    return EFFORT in ask.translated and "effort" in _error_text(outcome.response).lower()
 
 
 def answered(ask: Ask, model: Model, context: Context | None, sampled: Sampled) -> Outcome:
