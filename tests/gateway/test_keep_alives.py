@@ -4,6 +4,7 @@ import asyncio
 
 import anthropic
 import openai
+import pytest
 from aiohttp import web
 
 from tests.support.upstream import HELLO, sdk, start, until
@@ -11,8 +12,8 @@ from tests.support.upstream import HELLO, sdk, start, until
 TIMEOUT = 0.9
 
 
-async def by_chat(url, lease):
-    async with sdk(url, lease, timeout=TIMEOUT).chat.completions.stream(model="any", messages=HELLO) as stream:
+async def by_chat(url, lease, timeout=TIMEOUT):
+    async with sdk(url, lease, timeout=timeout).chat.completions.stream(model="any", messages=HELLO) as stream:
         return (await stream.get_final_completion()).choices[0].message.content
 
 
@@ -54,3 +55,19 @@ async def test_a_failure_after_keep_alives_is_raised_and_loses_the_attempt(admin
     await job.finish(lease, {"reward": 0})
     [attempt] = await admin.list_attempts(lease.rollout_id)
     assert (attempt.error.kind, attempt.steps[0].status) == ("model", 500)
+
+
+@pytest.mark.parametrize(("delay", "kind"), [(0, "agent"), (TIMEOUT / 2, "model")])
+async def test_a_crash_at_an_overflow_is_not_the_agents_own_if_the_status_was_200(admin, model, delay, kind):
+    async def overflow(_):
+        await asyncio.sleep(delay)
+        return web.json_response({"error": {"message": "too long", "code": "context_length_exceeded"}}, status=400)
+
+    job, lease, chat = await start(admin, model)
+    await chat.create(model="any", messages=HELLO * 2)
+    model.answer = overflow
+    with pytest.raises(openai.APIError, match="maximum context length") as raised:
+        await by_chat(job.runner.url, lease, timeout=TIMEOUT if delay else 60)
+    await job.finish(lease, exit_code=1)
+    [attempt] = await admin.list_attempts(lease.rollout_id)
+    assert (isinstance(raised.value, openai.BadRequestError), attempt.error.kind) == (not delay, kind)

@@ -130,6 +130,8 @@ class Visit:
     async def _reply(self, outcome: Outcome, send: Send, stream: EventStream) -> None:
         request, dialect = self._ask.request, self._ask.dialect
         is_streamed = request.get("stream")
+        if outcome.overflow and stream.has_begun and not dialect.streams_overflow and self._call_name:
+            await self._store.calls.change(self._attempt, self._call_name, "in_stream", self._caller.id)
         if is_streamed and outcome.status == 200:
             await stream.write(dialect.to_events(request, outcome.response), last=True)
         elif stream.has_begun or (is_streamed and outcome.overflow and dialect.streams_overflow):

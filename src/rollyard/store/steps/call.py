@@ -42,6 +42,8 @@ class Call:
     """The model server was at fault, and not the request."""
     policys_mistake: bool = False
     """The error is about what the policy wrote."""
+    overflowed_in_stream: bool = False
+    """It overflowed the context after a keep-alive, so its caller got an event where it may expect a 400."""
     problem: str = ""
     """The error or the fault, in words."""
     trainable: int = 0

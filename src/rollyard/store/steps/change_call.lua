@@ -3,6 +3,7 @@
 --   claim     the retry that `detail` names, which has just begun to wait
 --   doubt     we cannot tell, so it must not be trained on
 --   replace   nobody, since a retry takes the place of this failed or stranded call
+--   in_stream still the same caller, who gets an overflow as an event of a stream that has begun
 -- Returns 1, 0 if the call was not as expected, or -1 if the attempt is over.
 -- keys: job rollouts notes
 -- include: rollouts/_state steps/_calls
@@ -28,6 +29,8 @@ elseif action == 'replace' then
   if call.entry and not call.failed then return 0 end
   if not call.entry then count_pending(try, -1, call) end
   call.replaced = true
+elseif action == 'in_stream' then
+  call.overflowed_in_stream = true
 else
   call.doubted = true
 end

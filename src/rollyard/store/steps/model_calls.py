@@ -149,7 +149,7 @@ class Calls:
         self,
         attempt: AttemptId,
         name: str,
-        action: Literal["leave", "claim", "doubt", "replace"],
+        action: Literal["leave", "claim", "doubt", "replace", "in_stream"],
         expected_caller: str | None,
         detail: str = "",
     ) -> bool:
