@@ -131,3 +131,16 @@ async def test_a_pattern_for_the_agents_side_calls_does_not_make_the_policy_its_
     await job.finish(lease)
     reply = await sdk(job.runner.url, await job.next()).chat.completions.create(model="claude-haiku", messages=HELLO)
     assert reply.choices[0].message.content == "from the other"
+
+
+async def test_another_models_malformed_tool_call_is_not_the_policys_mistake(admin, model, other):
+    async def malformed(_):
+        return web.json_response({"object": "error", "message": "bad JSON", "type": "malformed_tool_call"}, status=500)
+
+    other.answer = malformed
+    await other.register(admin, engine="sglang")
+    job, lease, chat = await start(admin, model, job={"auxiliaryModels": [{"name": other.name}]})
+    await chat.create(model="any", messages=HELLO)
+    with pytest.raises(openai.APIStatusError):
+        await chat.create(model=other.name, messages=HELLO)
+    assert (await ended(admin, job, lease)).reward is None

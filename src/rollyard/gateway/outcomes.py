@@ -112,7 +112,7 @@ def engines_error(ask: Ask, model: Model, answer: Answer) -> Outcome:
     body = parse_reply(answer.content)
     if not isinstance(body, dict):
         body = ask.dialect.error(answer.status, "upstream_error", answer.content[:10_000].decode(errors="replace"))
-    if ENGINES[model.engine].is_policys_mistake(answer.status, body):
+    if ask.to.role == "policy" and ENGINES[model.engine].is_policys_mistake(answer.status, body):
         # As a 400, which no SDK retries: sampling again would hide the mistake.
         text = f"the policy wrote a malformed tool call: {_error_text(body)}"
         return Outcome(
