@@ -170,6 +170,12 @@ def test_chat_joins_only_the_system_messages_at_its_start():
     assert upstream("chat", messages=[one, two, *HELLO, one])["messages"] == [joined, *HELLO, one]
 
 
+def test_the_name_of_a_joined_system_message_is_noted():
+    system = [{"role": "system", "content": "one"}, {"role": "system", "name": "example", "content": "two"}]
+    DIALECTS["chat"].to_upstream({"messages": [*system, HELLO[0] | {"title": "kept"}]}, dropped := Dropped())
+    assert dropped.names == ["messages[].name"]
+
+
 def test_a_sub_agent_reads_its_task():
     task = {"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "hello"}]}
     assert upstream("responses", input=[task]) == {"messages": HELLO}

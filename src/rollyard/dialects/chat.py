@@ -11,7 +11,10 @@ _EVERY_CHUNK = ("id", "created", "model", "system_fingerprint", "service_tier")
 
 
 def to_upstream(request: JsonObject, dropped: Dropped) -> JsonObject:
-    messages = with_leading_joined(expect(request.get("messages"), list, "messages"))
+    given = expect(request.get("messages"), list, "messages")
+    messages = with_leading_joined(given)
+    for joined in given[1 : 1 + len(given) - len(messages)]:
+        dropped.all_but(joined, "messages[]", ("role", "content"))
     return unstreamed(request) | {"messages": [without_half_pairs(message) for message in messages]}
 
 
