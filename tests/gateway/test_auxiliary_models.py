@@ -34,17 +34,25 @@ async def test_names_reach_their_models_and_only_the_policys_words_are_trained_o
     ]
     use = {"sampling": {"temperature": 0.9}, "maxCalls": 2}
     job, lease, chat = await start(admin, model, use, job={"auxiliaryModels": auxiliary})
-    for name in ("title", "gpt-5", other.name, "claude-Haiku-4", "opus[1m]", model.name):
+    for name in (
+        "title",
+        "gpt-5",
+        other.name,
+        "claude-Haiku-4",
+        "opus[1m]",
+        f"openai/{other.name.upper()}",
+        f"openai/{model.name}",
+    ):
         await chat.create(model=name, messages=HELLO)
     listed = await sdk(job.runner.url, lease).models.list()
     rollout = await ended(admin, job, lease)
 
     assert [card.id for card in listed.data] == [model.name, other.name]
-    assert [step.auxiliary for step in rollout.steps] == [model.name, None, other.name, other.name, other.name, None]
-    assert [request["temperature"] for request in model.requests + other.requests] == [1, 0.9, 0.9, 0.2, 0.2, 0.2]
-    assert [call.step for sequence in to_sequences(rollout) for call in sequence.calls] == [1, 5]
+    assert [step.auxiliary for step in rollout.steps] == [model.name, None, *[other.name] * 4, None]
+    assert [request["temperature"] for request in model.requests + other.requests] == [1, 0.9, 0.9, *[0.2] * 4]
+    assert [call.step for sequence in to_sequences(rollout) for call in sequence.calls] == [1, 6]
     usage = (await admin.get_job(rollout.job_id)).usage
-    assert (usage.model_calls, usage.untrainable_calls, usage.auxiliary_calls) == (2, 0, 4)
+    assert (usage.model_calls, usage.untrainable_calls, usage.auxiliary_calls) == (2, 0, 5)
     for name in ("sft", "atif", "sequences"):
         written = exports.FORMATS[name]([rollout], file := io.BytesIO())
         assert (written.records, written.figures["calls_left_out"]) == (2, 0)
@@ -144,3 +152,18 @@ async def test_another_models_malformed_tool_call_is_not_the_policys_mistake(adm
     with pytest.raises(openai.APIStatusError):
         await chat.create(model=other.name, messages=HELLO)
     assert (await ended(admin, job, lease)).reward is None
+
+
+@pytest.mark.parametrize(("name", "reward"), [("customer", None), ("summary", 1)])
+async def test_a_late_refusal_is_the_episodes_own_only_if_it_is_the_policys(admin, model, other, name, reward):
+    async def refuse(_):
+        return web.json_response({"error": {"message": "maximum context length is 9 tokens"}}, status=400)
+
+    auxiliary = [{"name": other.name, "answersTo": ["customer"]}, {"name": model.name, "answersTo": ["summary"]}]
+    job, lease, chat = await start(admin, model, job={"auxiliaryModels": auxiliary})
+    for answered in ("any", "customer"):
+        await chat.create(model=answered, messages=HELLO)
+    model.answer = other.answer = refuse
+    with pytest.raises(openai.BadRequestError):
+        await chat.create(model=name, messages=HELLO)
+    assert (await ended(admin, job, lease)).reward == reward

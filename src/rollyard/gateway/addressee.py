@@ -26,8 +26,7 @@ async def find(registry: Registry, spec: JobSpec, own: Addressee, name: object) 
     """`name` is the request's `model`. Most agents send one of their makers', which means nothing here."""
     if not isinstance(name, str) or name == own.use.name:
         return own
-    # `answersTo` is about the agent's side calls. It must not send a judge's to another model.
-    if other := _auxiliary(spec.auxiliary_models, name, with_patterns=own.role == "policy"):
+    if other := _auxiliary(spec.auxiliary_models, name, own):
         return Addressee(ModelUse(name=other.name, sampling=other.sampling), "auxiliary")
     if await with_retries(registry.get, name):
         raise RollyardError(
@@ -36,10 +35,16 @@ async def find(registry: Registry, spec: JobSpec, own: Addressee, name: object) 
     return own
 
 
-def _auxiliary(models: list[AuxiliaryModel], name: str, *, with_patterns: bool) -> AuxiliaryModel | None:
-    by_name = [model for model in models if model.name == name]
-    by_pattern = [model for model in models if any(_matches(name, pattern) for pattern in model.answers_to)]
-    return next(iter(by_name + by_pattern if with_patterns else by_name), None)
+def _auxiliary(models: list[AuxiliaryModel], name: str, own: Addressee) -> AuxiliaryModel | None:
+    others = [model for model in models if model.name != own.use.name]
+    # Routers such as LiteLLM put a provider before a name, as in `openai/customer`.
+    bare_name = name.rpartition("/")[2].lower()
+    found = [model for model in others if model.name == name]
+    found += [model for model in others if model.name.lower() == bare_name]
+    # `answersTo` is about the agent's side calls. It must not send a judge's to another model.
+    if own.role == "policy":
+        found += [model for model in models if any(_matches(name, pattern) for pattern in model.answers_to)]
+    return found[0] if found else None
 
 
 def _matches(name: str, pattern: str) -> bool:

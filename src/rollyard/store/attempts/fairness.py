@@ -41,8 +41,8 @@ def hindrance(facts: Facts, timeout_seconds: int, *, has_model: bool) -> Hindran
     last = max(facts.calls, key=lambda call: call.started, default=None)
     if crashed and last and last.was_taken_over:
         return Hindrance("infrastructure", "it crashed after the reply to its last model call was lost")
-    if crashed and last and last.overflowed_in_stream:
-        return Hindrance("model", "it crashed at an overflow of the context that came too late to have status 400")
+    if last and last.overflowed_in_stream:
+        return Hindrance("model", "it ended at an overflow of the context that came too late to have status 400")
     if report.blocked_seconds and (raised := _RAISED_A_TIMEOUT.match(report.message or "")):
         return _blocked(facts, f"led to {raised['error']}")
     if report.blocked_seconds and has_model and facts.stage == "agent" and not facts.calls:

@@ -5,7 +5,6 @@ An attempt is scored only if it had a fair run. The table in docs/concepts.md is
 
 import re
 import signal
-from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from rollyard.common import advice
@@ -43,33 +42,28 @@ def judge(facts: Facts, spec: JobSpec) -> Verdict:
         return Verdict("released", _details(facts))
     if report.ending == "lost":
         return _failure(facts, "lost", "infrastructure", report.message or "the attempt was lost")
-    if unfair := hindrance(
-        facts, spec.program(facts.stage).timeout_seconds, has_model=bool(spec.model_of(facts.stage))
-    ):
+    has_model = bool(spec.model_of(facts.stage))
+    if unfair := hindrance(facts, spec.program(facts.stage).timeout_seconds, has_model=has_model):
         return _failure(facts, "lost", unfair.kind, unfair.cause, unfair.advice)
-    if refusal := _fatal_refusal(facts):
+    if refusal := _fatal_refusal(facts, spec):
         return _failure(facts, "failed", "model", refusal, advice.for_refusal(refusal))
     return _own_ending(facts, spec)
 
 
-def _fatal_refusal(facts: Facts) -> str | None:
-    calls_by_model: defaultdict[str | None, list[Call]] = defaultdict(list)
+def _fatal_refusal(facts: Facts, spec: JobSpec) -> str | None:
+    """Once the policy has answered, its refusal can be of what it brought about, such as a full context."""
+    policy = spec.model.name if spec.model else None
+    was_answered = any(_was_answered(call) and not call.auxiliary for call in facts.calls)
     for call in sorted(facts.calls, key=lambda call: call.started):
-        calls_by_model[call.auxiliary].append(call)
-    for calls in calls_by_model.values():
-        if refusal := _fatal_refusal_by_one_model(calls):
+        if not call.failed or call.faulted:
+            continue
+        refusal = call.problem or "its model call was refused"
+        is_another_models = call.auxiliary not in (None, policy)
+        if is_another_models or not was_answered or advice.is_wrong_setup(refusal):
             return refusal
-    if facts.capped and not any(map(_was_answered, facts.calls)):
+    if facts.capped and not was_answered:
         return "the limit on an attempt's steps refused its first model call"
     return None
-
-
-def _fatal_refusal_by_one_model(calls: list[Call]) -> str | None:
-    """Once a model has answered, a refusal can be of what the episode brought about, such as a full context."""
-    refusals = [call.problem or "its model call was refused" for call in calls if call.failed and not call.faulted]
-    if any(map(_was_answered, calls)):
-        refusals = [refusal for refusal in refusals if advice.is_wrong_setup(refusal)]
-    return refusals[0] if refusals else None
 
 
 def _was_answered(call: Call) -> bool:
