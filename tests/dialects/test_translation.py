@@ -197,3 +197,10 @@ def test_cards_and_errors_fit_the_sdks_types():
         body = DIALECTS["messages"].error(status, "code", "why")
         assert anthropic.types.ErrorResponse.model_validate(body).error.message == "why"
         assert openai.types.ErrorObject.model_validate(DIALECTS["chat"].error(status, "code", "why")["error"]).code
+
+
+def test_the_older_field_for_structured_output_and_a_bias_reach_the_engine():
+    schema = {"type": "json_schema", "schema": SCHEMA}
+    assert upstream("messages", output_format=schema) == upstream("messages", output_config={"format": schema})
+    for name in ("messages", "responses"):
+        assert upstream(name, logit_bias={"7": -100})["logit_bias"] == {"7": -100}

@@ -5,12 +5,13 @@ from urllib.parse import quote
 
 import aiohttp
 
-from rollyard.dialects import DIALECTS
+from rollyard.gateway.routes import find_route
 from tests.support.jobs import VERIFIER, Driver
 from tests.support.servers import ADMIN_KEY
 from tests.support.upstream import HELLO
 
 MODEL_KEY = "the-model-servers-key"
+CONTENTS = [{"parts": [{"text": "hello"}]}]
 
 
 def operations(document):
@@ -44,9 +45,13 @@ class Scene:
         method, path = route.split()
         if method in ("GET", "DELETE"):
             return None
-        if path in {dialect.path for dialect in DIALECTS.values()}:
-            asks = {"/v1/completions": {"prompt": "hello"}, "/v1/responses": {"input": "hello"}}
-            return {"model": self.model.name} | asks.get(path, {"messages": HELLO, "max_tokens": 8})
+        if found := find_route(path):
+            asks = {
+                "completions": {"prompt": "hello"},
+                "responses": {"input": "hello"},
+                "gemini": {"contents": CONTENTS},
+            }
+            return {"model": self.model.name} | asks.get(found.dialect.name, {"messages": HELLO, "max_tokens": 8})
         spec = {"config": {"command": ["agent"], "env": {"A": "b"}}, "tasks": {"keepOpen": True, "idField": "id"}}
         task = {"input": {"q": 9}, "task_id": "9", "group_id": uuid.uuid4().hex}
         report = {"id": self.agent.id, "exit_code": 0, "result": "{}", "message": "", "log": "x", "run_seconds": 1}

@@ -72,6 +72,9 @@ WHO_MAY = {
         "POST /v1/completions",
         "POST /v1/responses",
         "POST /v1/messages",
+        "POST /v1/messages/count_tokens",
+        "POST /v1beta/models/any:generateContent",
+        "POST /v1beta/models/any:countTokens",
     ],
 }
 MAY_WRITE = {"admin", "token", "verifiers-token", "model-key", *JOB_SCOPES}
@@ -89,8 +92,11 @@ def server(tmp_path_factory):
 
 async def test_the_table_has_every_route(server):
     documented = operations((await http("GET", f"{server.url}/openapi.json"))[1])
-    gateway = ["GET /v1/models", "GET /v1/models/{name}", *(f"POST {each.path}" for each in DIALECTS.values())]
     listed = [route for routes in WHO_MAY.values() for route in routes]
+    gateway = ["GET /v1/models", "GET /v1/models/{name}"]
+    for pattern in (each for dialect in DIALECTS.values() for each in (dialect.path, dialect.count_path) if each):
+        [route] = [route for route in listed if pattern.fullmatch(route.removeprefix("POST "))]
+        gateway.append(route)
     assert sorted(listed) == sorted([*documented, *gateway, "GET /openapi.json"])
 
 

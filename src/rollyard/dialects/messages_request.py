@@ -31,6 +31,7 @@ _TRANSLATED = (
     "tool_choice",
     "thinking",
     "output_config",
+    "output_format",
 )
 _WITHOUT_EFFECT = ("metadata", "cache_control", "service_tier", "speed", "inference_geo")
 _TOOL_FIELDS = (
@@ -59,7 +60,7 @@ def to_upstream(request: JsonObject, dropped: Dropped) -> JsonObject:
         "messages": messages,
         "stop": request.get("stop_sequences") or None,
         "reasoning_effort": output.get("effort"),
-        "response_format": _format(output.get("format"), dropped),
+        "response_format": _format(output.get("format") or request.get("output_format"), dropped),
         **_tools(request, dropped),
         **_thinking(request, dropped),
     }

@@ -18,6 +18,7 @@ SAMPLING = (
     "frequency_penalty",
     "presence_penalty",
     "repetition_penalty",
+    "logit_bias",
     "chat_template_kwargs",
 )
 # In some APIs a tool's input must be an object, and a model may write anything. This key carries what it wrote.
