@@ -23,6 +23,7 @@ def test_nothing_that_was_released_is_removed_or_narrowed(released):
     assert ACCEPTED.keys() <= found.keys(), "remove from ACCEPTED what is no longer found"
 
 
+@pytest.mark.heavy
 def test_every_doctored_break_is_found_and_no_addition_is(released, tmp_path):
     tree = unpack(FIRST_RELEASE, tmp_path)
     for edit in ADDITIONS + BREAKS:

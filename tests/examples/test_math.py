@@ -88,6 +88,7 @@ def test_replayed_gsm8k_rollouts_get_the_published_labels(tmp_path):
     assert (sum(rollout["reward"] for rollout in rollouts), len(rollouts)) == (38, 120)
 
 
+@pytest.mark.heavy
 def test_the_calculator_agent_calls_its_tool_and_then_answers(tmp_path):
     rollouts = run_example(tmp_path, "job-calculator.yaml", {"limit": 2}, "--local-model", "stub", samplesPerTask=1)
     assert [rollout["reward"] for rollout in rollouts] == [1, 1]

@@ -71,6 +71,7 @@ def test_every_dialect_gives_the_same_conversation(shell):
         assert line["tools"] == with_tools[0]["tools"] != []
 
 
+@pytest.mark.heavy
 def test_filters(shell):
     def tasks(*flags):
         return "".join(json.loads(line)["task_id"] for line in shell.run("export", "j", *flags)[0].splitlines())

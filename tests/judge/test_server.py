@@ -94,6 +94,7 @@ async def test_a_replica_that_joins_changes_no_verdict_and_is_asked_what_it_hold
             assert await rewards_after_a_stall(own, model, "replica", called="replica") == [1]
 
 
+@pytest.mark.heavy
 async def test_an_attempt_that_ran_while_no_server_did_is_not_scored(own, model):
     async with AsyncRolloutStore.connect(own["server"].url, key=ADMIN_KEY) as store:
         job, lease, _ = await start(store, model)

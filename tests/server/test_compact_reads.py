@@ -1,4 +1,5 @@
 import aiohttp
+import pytest
 
 from rollyard import AttemptRecord, Rollout
 from rollyard.schemas.compact import MEDIA_TYPE
@@ -46,6 +47,7 @@ async def test_twice_the_turns_are_twice_the_bytes_and_read_as_the_json_does(adm
     assert await admin.list_attempts(rollout.id) == [AttemptRecord(**attempt) for attempt in attempts]
 
 
+@pytest.mark.heavy
 async def test_pages_end_where_their_form_fills_a_reply_and_go_on_from_there(admin, model):
     async def pages(leaf):
         cursor, found = "0", []

@@ -188,6 +188,7 @@ def test_a_bad_file_yields_nothing_and_names_the_cause(read, name, content, sett
         ("t.parquet", lambda text: parquet([{"q": "a"}, {"q": text}]), "row 2"),
     ],
 )
+@pytest.mark.heavy
 def test_a_row_at_the_size_limit_and_past_it(read, name, write, place):
     text = "x" * (16 * MIB - len('{"q":""}'))
     assert [len(task.input["q"]) for task in read(name, write(text))] == [1, len(text)]

@@ -101,6 +101,7 @@ async def test_a_bad_last_row_starts_no_rollout(shell, admin, command):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
 @pytest.mark.parametrize("isolation", ["Process", "Session"])
+@pytest.mark.heavy
 def test_printing_and_forking_harm_nothing_else(shell, isolation):
     write_agent(shell, UNRULY, ["print", "fork", "behave"], isolation)
     run, most_disk = shell.start("run", "job.yaml", "--out", "out.jsonl"), 0
