@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from itertools import chain
 from typing import NamedTuple
 
 from rollyard.client import lookups
@@ -58,9 +57,7 @@ class Batches:
 
     async def _read(self, taken: Taken, steps: bool) -> list[RolloutGroup]:
         ids = [rollout_id for group in taken.groups for rollout_id in group.rollout_ids]
-        # In two halves, so that the server reads one page while this client takes in another.
-        halves = (ids[: len(ids) // 2], ids[len(ids) // 2 :])
-        found = chain(*await asyncio.gather(*(lookups.finished(self._transport, half, None, steps) for half in halves)))
+        found = iter(await lookups.finished(self._transport, ids, None, steps))
         groups = []
         for group in taken.groups:
             rollouts = [next(found) for _ in group.rollout_ids]
