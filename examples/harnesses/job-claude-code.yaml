@@ -15,6 +15,8 @@ spec:
     command: [sh, -c, 'exec python "$ROLLYARD_JOB_DIR/verify.py"']
   model:
     name: policy
+  auxiliaryModels:
+    - {name: policy, answersTo: [compaction]} # the policy writes its summaries, and is not trained on them
   tasks:
     file: tasks.jsonl
     idField: id

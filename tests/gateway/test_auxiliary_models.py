@@ -167,3 +167,16 @@ async def test_a_late_refusal_is_the_episodes_own_only_if_it_is_the_policys(admi
     with pytest.raises(openai.BadRequestError):
         await chat.create(model=name, messages=HELLO)
     assert (await ended(admin, job, lease)).reward == reward
+
+
+async def test_a_call_that_says_it_is_for_compaction_answers_to_that(admin, model):
+    auxiliary = [{"name": model.name, "answersTo": ["compaction"]}]
+    job, lease, chat = await start(admin, model, job={"auxiliaryModels": auxiliary})
+    for headers in (
+        {"x-claude-code-request-class": "compaction"},
+        {"x-codex-turn-metadata": '{"request_kind": "compaction"}'},
+        {"x-codex-turn-metadata": '{"request_kind": "turn", "agent_name": "compaction"}'},
+        {"x-codex-turn-metadata": "compaction", "x-claude-code-request-class": "main"},
+    ):
+        await chat.create(model=model.name, messages=HELLO, extra_headers=headers)
+    assert [step.trainable for step in (await ended(admin, job, lease)).steps] == [False, False, True, True]

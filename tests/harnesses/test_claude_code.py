@@ -28,14 +28,14 @@ def test_a_sub_agent_is_one_more_sequence(episode):
 
 
 @pytest.mark.long
-def test_compaction_starts_the_conversation_again(episode):
+def test_compaction_is_one_more_sequence(episode):
     # It keeps some 33,000 tokens of the context free.
     rollout = episode("claude-code", "claude", LONG_FIX, env={"CONTEXT_TOKENS": "60000"})
-    # It asks for the summary without its latest turn, so that call does not go on from the one before.
-    assert calls_per_sequence(rollout) == [11, 1, 6]
+    assert calls_per_sequence(rollout) == [11, 6]
+    assert [number for number, step in enumerate(rollout.steps) if step.auxiliary] == [11]
 
 
 @pytest.mark.long
 def test_an_overflow_makes_it_compact(episode):
     rollout = episode("claude-code", "claude", replace(LONG_FIX, context_tokens=28_000))
-    assert len(calls_per_sequence(rollout, overflows=1)) == 3
+    assert len(calls_per_sequence(rollout, overflows=1)) == 2

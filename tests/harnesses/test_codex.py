@@ -46,10 +46,10 @@ def test_a_sub_agent_is_one_more_sequence(episode):
 
 
 @pytest.mark.long
-def test_compaction_starts_the_conversation_again(episode):
+def test_compaction_is_one_more_sequence(episode):
     fill = call("exec_command", cmd="seq 1000 1900")
     turns = [*SHELL[:5], fill, *SHELL[5:], "It is fixed."]
     script = Script(turns, summary_cue="CHECKPOINT COMPACTION", context_tokens=20_000)
     rollout = episode("codex", "codex", script, env={"CONTEXT_TOKENS": "15000"})
-    # Codex asks for the summary without its tools, so that call's prompt starts differently.
-    assert calls_per_sequence(rollout) == [7, 1, 5]
+    assert calls_per_sequence(rollout) == [7, 5]
+    assert [number for number, step in enumerate(rollout.steps) if step.auxiliary] == [7]

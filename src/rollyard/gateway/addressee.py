@@ -22,17 +22,25 @@ def own_model(spec: JobSpec, stage: Stage) -> Addressee | None:
     return Addressee(use, "policy" if use is spec.model else "verifier") if use else None
 
 
-async def find(registry: Registry, spec: JobSpec, own: Addressee, name: object) -> Addressee:
+async def find(registry: Registry, spec: JobSpec, own: Addressee, name: object, *, for_compaction: bool) -> Addressee:
     """`name` is the request's `model`. Most agents send one of their makers', which means nothing here."""
+    if for_compaction and own.role == "policy":
+        for model in spec.auxiliary_models:
+            if "compaction" in model.answers_to:
+                return _to_auxiliary(model)
     if not isinstance(name, str) or name == own.use.name:
         return own
     if other := _auxiliary(spec.auxiliary_models, name, own):
-        return Addressee(ModelUse(name=other.name, sampling=other.sampling), "auxiliary")
+        return _to_auxiliary(other)
     if await with_retries(registry.get, name):
         raise RollyardError(
             f"model {name} is registered, but is not this job's: ask for {own.use.name}, or list it in auxiliaryModels"
         )
     return own
+
+
+def _to_auxiliary(model: AuxiliaryModel) -> Addressee:
+    return Addressee(ModelUse(name=model.name, sampling=model.sampling), "auxiliary")
 
 
 def _auxiliary(models: list[AuxiliaryModel], name: str, own: Addressee) -> AuxiliaryModel | None:

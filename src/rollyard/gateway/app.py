@@ -122,7 +122,10 @@ class Gateway:
                 raise RollyardError("the body must be a JSON object")
             routes.check_query(request.route, request.query)
             sent = parsed | request.route.fields
-            to = await addressee.find(self._store.registry, identity.spec, to, sent.get("model"))
+            for_compaction = bool(identity.spec.auxiliary_models) and routes.is_for_compaction(request.headers)
+            to = await addressee.find(
+                self._store.registry, identity.spec, to, sent.get("model"), for_compaction=for_compaction
+            )
             dropped = Dropped()
             translated = dialect.to_upstream(sent, dropped)
             ask = Ask(to, dialect, sent, translated, dropped.names)

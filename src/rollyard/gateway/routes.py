@@ -6,7 +6,7 @@ from typing import NamedTuple
 from starlette.datastructures import QueryParams
 
 from rollyard.dialects import DIALECTS, Dialect
-from rollyard.dialects.wire import refusal
+from rollyard.dialects.wire import as_object, refusal
 from rollyard.schemas.base import JsonObject
 
 MODELS = "/v1/models"
@@ -52,6 +52,14 @@ def key_in(headers: dict[bytes, bytes], query: bytes) -> str:
     if key := headers.get(b"x-api-key") or headers.get(b"x-goog-api-key") or bearer:
         return key.decode("latin-1")
     return QueryParams(query).get("key", "")
+
+
+def is_for_compaction(headers: dict[bytes, bytes]) -> bool:
+    """Claude Code and Codex ask the same model for a summary of their history, and say so in a header."""
+    if headers.get(b"x-claude-code-request-class") == b"compaction":
+        return True
+    metadata = as_object(headers.get(b"x-codex-turn-metadata", b"").decode("latin-1")) or {}
+    return metadata.get("request_kind") == "compaction"
 
 
 def _fields(found: re.Match[str]) -> JsonObject:
