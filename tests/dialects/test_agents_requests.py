@@ -208,8 +208,8 @@ def test_arguments_that_are_no_object_are_never_tidied():
 
 def test_codex_gets_events_while_it_waits_and_a_code_that_says_whether_to_try_again():
     responses = DIALECTS["responses"]
-    assert events(responses.keep_alive({"client_metadata": {}}, 0)) == [{"type": "keepalive"}]
-    assert events(responses.keep_alive({}, 0)) == []
+    assert events(responses.keep_alive({"client_metadata": {}})) == [{"type": "keepalive"}]
+    assert events(responses.keep_alive({})) == []
     for status, body, code in [
         (502, responses.error(502, "model_unavailable", "why"), "model_unavailable"),
         (400, responses.error(400, "limit_reached", "why"), "invalid_prompt"),

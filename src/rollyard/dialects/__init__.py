@@ -29,8 +29,8 @@ class Dialect:
     """The agent's request and the engine's reply, to the reply that is recorded."""
     to_events: Callable[[JsonObject, JsonObject], bytes]
     """The agent's request and the recorded reply, to server-sent events that may follow keep-alives. Deterministic."""
-    keep_alive: Callable[[JsonObject, int], bytes]
-    """The agent's request and the count of earlier keep-alives, to what a stream sends while its call waits."""
+    keep_alive: Callable[[JsonObject], bytes]
+    """The agent's request, to what a stream sends while its call waits."""
     error_events: Callable[[JsonObject, int, JsonObject], bytes]
     """The agent's request, a status and an error body in any form, to the end of a stream that has begun."""
     reply_message: Callable[[JsonObject, int], JsonObject]

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 
 from rollyard.dialects.dropped import Dropped
 from rollyard.dialects.system_messages import with_leading_joined
-from rollyard.dialects.wire import code_and_message, data_events, expect, pick, without, without_half_pairs
+from rollyard.dialects.wire import (
+    OVERFLOW_CODE,
+    code_and_message,
+    data_events,
+    expect,
+    pick,
+    without,
+    without_half_pairs,
+)
 from rollyard.schemas.base import JsonObject
 
 _EVERY_CHUNK = ("id", "created", "model", "system_fingerprint", "service_tier")
@@ -76,10 +84,10 @@ def overflow(prompt_tokens: int, context_length: int) -> JsonObject:
         f"This model's maximum context length is {context_length} tokens. "
         f"However, your messages resulted in {prompt_tokens} tokens."
     )
-    return error(400, "context_length_exceeded", message)
+    return error(400, OVERFLOW_CODE, message)
 
 
-def keep_alive(request: JsonObject, sent_before: int) -> bytes:
+def keep_alive(request: JsonObject) -> bytes:
     return b": keep-alive\n\n"
 
 

@@ -5,7 +5,7 @@ from rollyard.dialects.dropped import Dropped
 from rollyard.dialects.gemini_contents import chat_messages, signature_of
 from rollyard.dialects.gemini_request import shows_thoughts
 from rollyard.dialects.turns import Turn, Usage, as_input, new_id
-from rollyard.dialects.wire import without
+from rollyard.dialects.wire import OVERFLOW_CODE, without
 from rollyard.schemas.base import JsonObject
 
 _STATUSES = {
@@ -99,14 +99,14 @@ def overflow(prompt_tokens: int, context_length: int) -> JsonObject:
     message = (
         f"The input token count ({prompt_tokens}) exceeds the maximum number of tokens allowed ({context_length})."
     )
-    return error(400, "context_length_exceeded", message)
+    return error(400, OVERFLOW_CODE, message)
 
 
 def token_count(tokens: int) -> JsonObject:
     return {"totalTokens": tokens}
 
 
-def keep_alive(request: JsonObject, sent_before: int) -> bytes:
+def keep_alive(request: JsonObject) -> bytes:
     """Neither SDK reads a comment, and an empty chunk would make the Python SDK's chats drop the turn."""
     return b"\n"
 

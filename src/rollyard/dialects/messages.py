@@ -6,7 +6,7 @@ from rollyard.common import jsontext
 from rollyard.dialects.dropped import Dropped
 from rollyard.dialects.messages_request import assistant_message
 from rollyard.dialects.turns import Turn, Usage, as_input, new_id
-from rollyard.dialects.wire import code_and_message, matched_stop, named_events
+from rollyard.dialects.wire import OVERFLOW_CODE, code_and_message, matched_stop, named_events
 from rollyard.schemas.base import JsonObject
 
 # Clients expect thinking to be signed. Nothing checks this one.
@@ -96,14 +96,14 @@ def error(status: int, code: str, message: str) -> JsonObject:
 
 def overflow(prompt_tokens: int, context_length: int) -> JsonObject:
     message = f"prompt is too long: {prompt_tokens} tokens > {context_length} maximum"
-    return error(400, "context_length_exceeded", message)
+    return error(400, OVERFLOW_CODE, message)
 
 
 def token_count(tokens: int) -> JsonObject:
     return {"input_tokens": tokens}
 
 
-def keep_alive(request: JsonObject, sent_before: int) -> bytes:
+def keep_alive(request: JsonObject) -> bytes:
     return named_events([{"type": "ping"}])
 
 

@@ -6,7 +6,7 @@ from rollyard.dialects import chat
 from rollyard.dialects.responses_request import chat_messages
 from rollyard.dialects.responses_tools import call_item, callable_tools
 from rollyard.dialects.turns import Turn, Usage, new_id
-from rollyard.dialects.wire import code_and_message, named_events, pick
+from rollyard.dialects.wire import OVERFLOW_CODE, code_and_message, named_events, pick
 from rollyard.schemas.base import JsonObject
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
@@ -114,18 +114,18 @@ def reply_message(reply: JsonObject, choice: int) -> JsonObject:
     return chat_messages(reply["output"])[choice]
 
 
-def keep_alive(request: JsonObject, sent_before: int) -> bytes:
+def keep_alive(request: JsonObject) -> bytes:
     """Codex, known by its `client_metadata`, counts only events. OpenAI's SDK takes none before the reply begins."""
     if "client_metadata" in request:
         return named_events([{"type": "keepalive"}])
-    return chat.keep_alive(request, sent_before)
+    return chat.keep_alive(request)
 
 
 def error_events(request: JsonObject, status: int, body: JsonObject) -> bytes:
     """OpenAI's SDK raises at the first event, and Codex reads the second."""
     code, message = code_and_message(body)
     raised = {"type": "error", "code": code, "message": message, "param": None} | chat.error(status, code, message)
-    if status < 500 and status != 429 and code != "context_length_exceeded":
+    if status < 500 and status != 429 and code != OVERFLOW_CODE:
         code = "invalid_prompt"  # Codex tries again at any code that it does not know.
     response = {"id": new_id("resp"), "object": "response", "status": "failed", "output": []}
     return _numbered([raised, _event("failed", response=response | {"error": {"code": code, "message": message}})])

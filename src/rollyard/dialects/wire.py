@@ -10,6 +10,9 @@ from rollyard.schemas.errors import RollyardError
 
 # What a pure translation raises on JSON of a shape that it did not expect.
 MISSHAPEN = (KeyError, IndexError, TypeError, ValueError, AttributeError)
+# The request was at fault. Any other error is the model server's.
+REFUSAL_STATUSES = (400, 413, 422)
+OVERFLOW_CODE = "context_length_exceeded"
 # Less than a request may nest, since the agent sends them back inside one.
 _ARGUMENTS_DEPTH = 90
 _KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, TypeVar
 
-from rollyard.dialects.wire import code_and_message
+from rollyard.dialects.wire import OVERFLOW_CODE, REFUSAL_STATUSES, code_and_message
 from rollyard.gateway.endpoint import Answer, Refused, parse_reply
 
 T = TypeVar("T")
@@ -107,12 +107,12 @@ async def send_within_context(
 
 def _complaint(answer: Answer) -> _Complaint | None:
     body = parse_reply(answer.content)
-    if answer.status not in (400, 413, 422) or not isinstance(body, dict):
+    if answer.status not in REFUSAL_STATUSES or not isinstance(body, dict):
         return None
     code, message = code_and_message(body)
     message = message[:_MESSAGE_CHARACTERS]
     context_length, longest_reply = _number(_CONTEXT_LENGTH, message), _number(_LONGEST_REPLY, message)
-    if not (context_length or longest_reply or code == "context_length_exceeded"):
+    if not (context_length or longest_reply or code == OVERFLOW_CODE):
         return None
     is_prompt_alone = bool(_PROMPT_ALONE.search(message))
     return _Complaint(context_length, _number(_PROMPT_TOKENS, message), longest_reply, is_prompt_alone)

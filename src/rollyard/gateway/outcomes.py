@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from rollyard.common import jsontext
 from rollyard.dialects import Dialect
 from rollyard.dialects.images import image_digests, media_problem
-from rollyard.dialects.wire import MISSHAPEN, code_and_message, was_aborted, without
+from rollyard.dialects.wire import MISSHAPEN, REFUSAL_STATUSES, code_and_message, was_aborted, without
 from rollyard.gateway import engine_renders
 from rollyard.gateway.addressee import Addressee
 from rollyard.gateway.conversation.memory import Context
@@ -17,8 +17,6 @@ from rollyard.schemas.errors import HTTP_STATUS, RollyardError
 from rollyard.schemas.registry import Model
 from rollyard.store.steps.model_calls import Problem
 
-# The agent's request was at fault; any other error is the model server's.
-_AGENT_STATUSES = (400, 413, 422)
 _ERROR_CHARACTERS = 500
 EFFORT = "reasoning_effort"
 
@@ -124,7 +122,7 @@ def engines_error(ask: Ask, model: Model, answer: Answer) -> Outcome:
 
 
 def _failed(model: str, status: int, body: JsonObject, retry_after: str | None = None) -> Outcome:
-    if status in _AGENT_STATUSES:
+    if status in REFUSAL_STATUSES:
         problem = Problem(f"model {model} refused a call with status {status}: {_error_text(body)}")
     else:
         problem = Problem(f"a call to model {model} failed with status {status}: {_error_text(body)}", faulted=True)

@@ -1,7 +1,6 @@
 """One caller's wait for a model call. The ledger learns that it came, and whether it stayed for the reply."""
 
 import asyncio
-import itertools
 import math
 import os
 import time
@@ -11,7 +10,7 @@ from contextlib import suppress
 from starlette.types import Receive, Send
 
 from rollyard.common import jsontext
-from rollyard.dialects.wire import code_and_message
+from rollyard.dialects.wire import OVERFLOW_CODE, code_and_message
 from rollyard.gateway import retries
 from rollyard.gateway.http import EventStream, Reply, send_reply, wait_until_caller_leaves
 from rollyard.gateway.outcomes import Ask, Outcome
@@ -84,11 +83,11 @@ class Visit:
         """Until either task is done. A streamed call is sent keep-alives meanwhile."""
         ask = self._ask
         pause = _keep_alive_seconds(self._caller) if ask.request.get("stream") else None
-        for sent_before in itertools.count():
+        while True:
             done, _ = await asyncio.wait((work, left), timeout=pause, return_when=asyncio.FIRST_COMPLETED)
             if done:
                 return
-            await stream.write(ask.dialect.keep_alive(ask.request, sent_before))
+            await stream.write(ask.dialect.keep_alive(ask.request))
             self._kept_alive()
 
     def _kept_alive(self) -> None:
@@ -124,7 +123,7 @@ class Visit:
         step = await retries.outcome(self._store, self._attempt, self._digest, self._call_name)
         if not step:
             return None
-        overflow = step["status"] == 400 and code_and_message(step["response"])[0] == "context_length_exceeded"
+        overflow = step["status"] == 400 and code_and_message(step["response"])[0] == OVERFLOW_CODE
         return Outcome(step["status"], step["response"], overflow=overflow)
 
     async def _reply(self, outcome: Outcome, send: Send, stream: EventStream) -> None:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from rollyard.common import advice
 from rollyard.common.sampling import NEUTRAL
-from rollyard.dialects.wire import code_and_message
+from rollyard.dialects.wire import REFUSAL_STATUSES, code_and_message
 from rollyard.exports.conversations import Conversation, Message, as_text, to_conversations
 from rollyard.schemas.deferred import peek
 from rollyard.schemas.records import AttemptRecord, ModelCall, Rollout, Step
@@ -16,8 +16,6 @@ from rollyard.schemas.spec import JobSpec, ModelUse
 from rollyard.sequences import merge_calls
 from rollyard.sequences.breaks import explain
 
-# The request was at fault. Any other error is the model server's.
-_REFUSAL_STATUSES = (400, 413, 422)
 # How the model families begin a tool call, and a call as bare JSON.
 _TOOL_CALL_TEXT = re.compile(
     r"<\|?tool.call|<\uff5ctool.call|<function=|<invoke name=|\[TOOL_CALLS\]|<\|python_tag\|>|to=functions\."
@@ -108,7 +106,7 @@ def _tokens(answered: list[ModelCall]) -> Check:
 
 
 def _refusals(calls: list[ModelCall]) -> Check:
-    errors = [call for call in calls if call.status in _REFUSAL_STATUSES]
+    errors = [call for call in calls if call.status in REFUSAL_STATUSES]
     refused = [call for call in errors if not _is_overflow(call) and not _is_malformed_tool_call(call)]
     if not refused:
         return Check("refusals", "ok", "none")
@@ -332,11 +330,11 @@ def _error(call: ModelCall) -> str:
 
 
 def _is_fault(call: ModelCall) -> bool:
-    return call.status != 200 and call.status not in _REFUSAL_STATUSES
+    return call.status != 200 and call.status not in REFUSAL_STATUSES
 
 
 def _is_overflow(call: ModelCall) -> bool:
-    return call.status in _REFUSAL_STATUSES and advice.is_overflow(_error(call))
+    return call.status in REFUSAL_STATUSES and advice.is_overflow(_error(call))
 
 
 def _is_malformed_tool_call(call: ModelCall) -> bool:
