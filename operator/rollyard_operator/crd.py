@@ -36,7 +36,7 @@ CONTRACT_VARIABLES = [
     ]
 ]
 _SPEC_RULES = {
-    "has(self.config.command) || has(self.tasks.commandField) || self.tasks.oracle": (
+    "has(self.config.command) || has(self.tasks.commandField) || self.tasks.oracle || has(self.rescoreOf)": (
         "config.command is required, unless tasks.commandField names each row's own"
     ),
     "!has(self.tasks.imageField) || self.isolation == 'Pod'": "tasks.imageField needs isolation: Pod",

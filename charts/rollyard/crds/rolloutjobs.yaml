@@ -550,6 +550,12 @@ spec:
                     || has(dyn(self).env.ROLLYARD_RESULT_FILE) || has(dyn(self).env.ROLLYARD_ROLLOUT_ID) || has(dyn(self).env.ROLLYARD_SAMPLE)
                     || has(dyn(self).env.ROLLYARD_SPLIT) || has(dyn(self).env.ROLLYARD_TOKEN) || has(dyn(self).env.ROLLYARD_URL))'
                   message: env names that start with ROLLYARD_ are reserved
+              rescoreOf:
+                maxLength: 36
+                pattern: ^[-0-9a-f]{36}$
+                type: string
+                description: The id of a job whose episodes are copied and scored again. No agent runs. `rollyard rescore`
+                  sets it.
               sandboxes:
                 description: The sandboxes that its attempts may start. By default, none.
                 type: object
@@ -795,7 +801,7 @@ spec:
                               type: string
                               description: Its name.
             x-kubernetes-validations:
-            - rule: has(self.config.command) || has(self.tasks.commandField) || self.tasks.oracle
+            - rule: has(self.config.command) || has(self.tasks.commandField) || self.tasks.oracle || has(self.rescoreOf)
               message: config.command is required, unless tasks.commandField names each row's own
             - rule: '!has(self.tasks.imageField) || self.isolation == ''Pod'''
               message: 'tasks.imageField needs isolation: Pod'
@@ -863,6 +869,8 @@ spec:
               message: 'auxiliaryModels cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.verifier) == has(oldSelf.verifier) && (!has(self.verifier) || self.verifier == oldSelf.verifier)
               message: 'verifier cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
+            - rule: has(self.rescoreOf) == has(oldSelf.rescoreOf) && (!has(self.rescoreOf) || self.rescoreOf == oldSelf.rescoreOf)
+              message: 'rescoreOf cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.sandboxes) == has(oldSelf.sandboxes) && (!has(self.sandboxes) || self.sandboxes == oldSelf.sandboxes)
               message: 'sandboxes cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.podTemplate) == has(oldSelf.podTemplate) && (!has(self.podTemplate) || self.podTemplate == oldSelf.podTemplate)

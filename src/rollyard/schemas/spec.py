@@ -253,6 +253,8 @@ class JobSpec(Manifest):
     """Other models that the agent may call, by name. Their calls are recorded and never trained on."""
     verifier: Verifier | None = None
     """A second program that scores the agent's output. Without one, the agent reports its own reward."""
+    rescore_of: str | None = Field(None, pattern=r"^[-0-9a-f]{36}$", max_length=36)
+    """The id of a job whose episodes are copied and scored again. No agent runs. `rollyard rescore` sets it."""
     sandboxes: Sandboxes | None = None
     """The sandboxes that its attempts may start. By default, none."""
     suspend: bool = False
@@ -290,8 +292,21 @@ class JobSpec(Manifest):
         return self
 
     @model_validator(mode="after")
+    def _can_rescore(self) -> Self:
+        if not self.rescore_of:
+            return self
+        if not self.verifier or self.shares_container:
+            raise ValueError("rescoreOf needs a verifier that runs apart from the agent, whose containers are gone")
+        if self.tasks.file or self.tasks.inline is not None or self.tasks.config_map or self.tasks.limit:
+            raise ValueError("rescoreOf copies all of that job's tasks, so write `tasks: {keepOpen: true}`")
+        if self.auxiliary_models:
+            raise ValueError("with rescoreOf the only model that is called is verifier.model: remove auxiliaryModels")
+        return self
+
+    @model_validator(mode="after")
     def _runnable(self) -> Self:
-        if self.config.command is None and self.tasks.command_field is None and not self.tasks.oracle:
+        has_command = self.config.command or self.tasks.command_field or self.tasks.oracle
+        if not has_command and not self.rescore_of:
             raise ValueError("config.command is required, unless tasks.commandField names each row's own")
         if self.tasks.image_field and self.isolation != "Pod":
             raise ValueError("tasks.imageField needs isolation: Pod")
@@ -316,6 +331,8 @@ class JobSpec(Manifest):
 
     @property
     def stages(self) -> list[Stage]:
+        if self.rescore_of:
+            return ["verifier"]
         return ["agent", "verifier"] if self.verifier else ["agent"]
 
     @property
@@ -340,12 +357,14 @@ class JobSpec(Manifest):
         return stage == "verifier" and self.verifier is not None and self.verifier.transcript
 
     def model_of(self, stage: Stage) -> ModelUse | None:
-        return (self.verifier.model if stage == "verifier" and self.verifier else None) or self.model
+        own = self.verifier.model if stage == "verifier" and self.verifier else None
+        # A rescoring names its policy only to say whose versions its episodes have.
+        return own if self.rescore_of else own or self.model
 
     @property
     def model_names(self) -> list[str]:
         """Every registry entry that the job calls, the policy first."""
-        uses = [self.model, *self.auxiliary_models, self.model_of("verifier")]
+        uses = [self.model_of("agent"), *self.auxiliary_models, self.model_of("verifier")]
         return list(dict.fromkeys(use.name for use in uses if use))
 
     def program(self, stage: Stage) -> AgentConfig | Verifier:
