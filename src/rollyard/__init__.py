@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rollyard.client.asynchronous import AsyncRolloutStore
     from rollyard.client.blocking import RolloutStore
     from rollyard.client.sandbox import AsyncSandbox, Sandbox
+    from rollyard.devmodel.in_process import serve_model
     from rollyard.schemas.errors import ErrorCode, RollyardError
     from rollyard.schemas.groups import GroupBatch, RolloutGroup
     from rollyard.schemas.jobs import AddedGroup, Job, Task
@@ -51,6 +52,7 @@ __all__ = [
     "Task",
     "TokenSequence",
     "run_agent",
+    "serve_model",
     "to_sequences",
 ]
 
@@ -62,6 +64,7 @@ _HOMES = {
     "client.asynchronous": ["AsyncRolloutStore"],
     "client.blocking": ["RolloutStore"],
     "client.sandbox": ["AsyncSandbox", "Sandbox"],
+    "devmodel.in_process": ["serve_model"],
     "schemas.errors": ["ErrorCode", "RollyardError"],
     "schemas.groups": ["GroupBatch", "RolloutGroup"],
     "schemas.jobs": ["AddedGroup", "Job", "Task"],

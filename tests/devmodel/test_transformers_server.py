@@ -6,7 +6,7 @@ import sys
 import openai
 import pytest
 
-from rollyard import Model
+from rollyard import Model, serve_model
 from rollyard.devmodel.engine import Sampling
 from rollyard.devmodel.serving import serve_in_thread
 from rollyard.gateway.upstream import Upstream
@@ -170,3 +170,22 @@ def test_a_model_that_cannot_be_downloaded_names_the_stub(transformers, tmp_path
     assert "Traceback" not in done.stderr
     assert "could not be downloaded" in done.stderr.splitlines()[-1]
     assert "--local-model stub" in done.stderr.splitlines()[-1]
+
+
+def test_serve_model_samples_from_the_object_until_the_block_ends(torch, tiny, tokenizer):
+    with serve_model(tiny, tokenizer, name="mine") as url:
+        client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
+        with torch.no_grad():
+            tiny.lm_head.weight.zero_()
+        reply = client.completions.create(model="mine", prompt=[5, 6], max_tokens=1, logprobs=0)
+    uniform = -torch.tensor(len(tokenizer)).log().item()
+    assert reply.choices[0].logprobs.token_logprobs == [pytest.approx(uniform)]
+    with pytest.raises(openai.APIConnectionError):
+        client.models.list()
+
+
+def test_serve_model_refuses_names_in_place_of_objects(tiny, tokenizer):
+    with pytest.raises(RollyardError, match="AutoModelForCausalLM"), serve_model(NAME, tokenizer):
+        pass
+    with pytest.raises(RollyardError, match="AutoTokenizer"), serve_model(tiny, NAME):
+        pass

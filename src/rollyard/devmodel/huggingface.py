@@ -47,6 +47,16 @@ class _Tokenizer:
 
 def transformers_engine(name: str, model: Any, tokenizer: Any) -> Engine:
     """Serve `model` itself, not a copy."""
+    if getattr(model, "generation_config", None) is None:
+        raise RollyardError(
+            f"The model to serve is a {type(model).__name__}, which cannot generate text. "
+            "Pass what transformers' AutoModelForCausalLM.from_pretrained returns."
+        )
+    if not hasattr(tokenizer, "eos_token_id"):
+        raise RollyardError(
+            f"The tokenizer is a {type(tokenizer).__name__}. "
+            "Pass what transformers' AutoTokenizer.from_pretrained returns."
+        )
     ends = model.generation_config.eos_token_id
     end_ids = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
     context_length = getattr(model.config.get_text_config(), "max_position_embeddings", 2048)
