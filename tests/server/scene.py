@@ -83,6 +83,8 @@ class Scene:
             "exclusion": {"reason": "leaked"},
             "batches": {"groups": 1, "split": "train", "max_staleness": 1, "max_unconsumed": 9, "straggler_seconds": 9},
             "acknowledgements": {"receipts": [1]},
+            "checkpoints": {},
+            "rewinds": {"digest": "0" * 32},
             "registry": {"name": "no-job-uses-this", "endpoints": [self.model.url], "servedName": "served"},
             "{update_id}": {"version": 1},
             "steps": {

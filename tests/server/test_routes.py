@@ -55,6 +55,8 @@ WHO_MAY = {
         "PUT /v1/jobs/{job}/consumers/{name}/batches/{batch_id}",
         "DELETE /v1/jobs/{job}/consumers/{name}/batches/{batch_id}",
         "POST /v1/jobs/{job}/consumers/{name}/acknowledgements",
+        "POST /v1/jobs/{job}/consumers/{name}/checkpoints",
+        "POST /v1/jobs/{job}/consumers/{name}/rewinds",
         "DELETE /v1/jobs/{job}/consumers/{name}",
         "GET /v1/sandbox-pods",
         "POST /v1/sandbox-pods",
@@ -97,6 +99,7 @@ WHO_MAY = {
 MAY_WRITE = {"admin", "token", "verifiers-token", "model-key", "sandbox", *JOB_SCOPES}
 # Let in, these find no such batch, consumer, update, file or container, or a sandbox that is not ready.
 FIND_NOTHING = ("{sandbox_id}/", "{batch_id}", "/acknowledgements", "/end", "/containers", "GET /v1/attempt/artifacts")
+FIND_NOTHING += ("/rewinds",)
 
 
 @pytest.fixture(scope="module")

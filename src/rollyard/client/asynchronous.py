@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -17,7 +17,7 @@ from rollyard.client.sandbox.background import Call
 from rollyard.client.transport import Transport, path
 from rollyard.client.weights import updating
 from rollyard.schemas.errors import RollyardError
-from rollyard.schemas.groups import GroupBatch, OnFailure, Take
+from rollyard.schemas.groups import DropReason, GroupBatch, OnFailure, Take
 from rollyard.schemas.jobs import AddedGroup, Job, JobChange, NewJob, Task, TaskBatch
 from rollyard.schemas.queries import Exclusion, Filters, RolloutIds, Snapshot
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
@@ -271,6 +271,7 @@ class AsyncRolloutStore:
         on_failure: OnFailure = "drop_group",
         max_unconsumed: int | None = None,
         straggler_seconds: float | None = None,
+        rerun: Sequence[DropReason] = (),
         steps: bool = True,
     ) -> GroupBatch:
         """Wait for a batch of complete groups that `consumer` has not had, and hold it until `acknowledge`.
@@ -288,6 +289,7 @@ class AsyncRolloutStore:
                 on_failure=on_failure,
                 max_unconsumed=max_unconsumed,
                 straggler_seconds=straggler_seconds,
+                rerun=rerun,
             )
         job_id = (await self.get_job(job)).job_id
         deadline = Deadline(timeout)
@@ -303,6 +305,21 @@ class AsyncRolloutStore:
     async def release(self, batch: GroupBatch) -> None:
         """Give the batch's groups back, to be taken again."""
         await self._batches.release(batch)
+
+    async def checkpoint(self, job: str, consumer: str) -> str:
+        """A short text that names where the consumer stands, to save with the weights and later give to `rewind`.
+
+        Acknowledge first what the weights were trained on: batches that are still held count as not trained on.
+        """
+        return await self._batches.checkpoint((await self.get_job(job)).job_id, consumer)
+
+    async def rewind(self, checkpoint: str) -> None:
+        """Put a consumer back where it stood at `checkpoint`, so that every task it had not finished with comes once.
+
+        A group that is still valid is given out again, and the task of one that was rolled back is run again.
+        Batches from before the rewind no longer count, and other stores that had used the consumer are refused.
+        """
+        await self._batches.rewind(checkpoint)
 
     async def remove_consumer(self, job: str, consumer: str) -> None:
         """Forget what a consumer has acknowledged, and lift its `max_unconsumed`."""

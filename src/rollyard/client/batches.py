@@ -8,7 +8,17 @@ from rollyard.client import lookups
 from rollyard.client.deadline import Deadline
 from rollyard.client.transport import Transport, path
 from rollyard.schemas.errors import RollyardError
-from rollyard.schemas.groups import GroupBatch, Receipts, RolloutGroup, Take, Taken
+from rollyard.schemas.groups import (
+    Checkpoint,
+    CheckpointName,
+    GroupBatch,
+    NewCheckpoint,
+    Receipts,
+    Rewind,
+    RolloutGroup,
+    Take,
+    Taken,
+)
 
 _RELEASE_SECONDS = 3
 
@@ -22,14 +32,18 @@ class Batches:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._held: dict[str, _Held] = {}
+        self._rewind_ids: dict[tuple[str, str], str | None] = {}
+        """By job and consumer: the first that this client heard of, or that of its own latest rewind."""
 
     async def take(self, job_id: str, consumer: str, asked: Take, deadline: Deadline, steps: bool) -> GroupBatch | str:
         """A batch, or what was missing when the time was up."""
         route = path("jobs", job_id, "consumers", consumer, "batches")
         try:
             while True:
-                asked = asked.model_copy(update={"wait_seconds": deadline.wait_seconds, "holding": list(self._held)})
-                taken = await self._transport.fetch(Taken, "POST", route, asked)
+                rewind_id = self._rewind_ids.get((job_id, consumer))
+                update = {"wait_seconds": deadline.wait_seconds, "holding": list(self._held), "rewind_id": rewind_id}
+                taken = await self._transport.fetch(Taken, "POST", route, asked.model_copy(update=update))
+                self._rewind_ids.setdefault((job_id, consumer), taken.rewind_id)
                 if taken.groups or taken.exhausted:
                     break
                 if deadline.passed:
@@ -42,12 +56,31 @@ class Batches:
             await self._release(asked.id, f"{route}/{asked.id}")
             raise
         receipts = [group.receipt for group in taken.groups]
-        return GroupBatch(id=asked.id, job_id=job_id, consumer=consumer, groups=groups, receipts=receipts)
+        return GroupBatch(
+            id=asked.id, job_id=job_id, consumer=consumer, groups=groups, receipts=receipts, rewind_id=taken.rewind_id
+        )
 
     async def acknowledge(self, batch: GroupBatch) -> None:
         route = path("jobs", batch.job_id, "consumers", batch.consumer, "acknowledgements")
-        await self._transport.request("POST", route, Receipts(receipts=batch.receipts))
+        await self._transport.request("POST", route, Receipts(receipts=batch.receipts, rewind_id=batch.rewind_id))
         self._forget(batch.id)
+
+    async def checkpoint(self, job_id: str, consumer: str) -> str:
+        route = path("jobs", job_id, "consumers", consumer, "checkpoints")
+        asked = NewCheckpoint(rewind_id=self._rewind_ids.get((job_id, consumer)))
+        saved = await self._transport.fetch(Checkpoint, "POST", route, asked)
+        self._rewind_ids.setdefault((job_id, consumer), saved.rewind_id)
+        return saved.checkpoint
+
+    async def rewind(self, checkpoint: str) -> None:
+        job_id, consumer, digest = CheckpointName.parse(checkpoint)
+        route = path("jobs", job_id, "consumers", consumer)
+        held_before = [batch_id for batch_id, held in self._held.items() if held.route.startswith(f"{route}/")]
+        asked = Rewind(digest=digest)
+        await self._transport.request("POST", f"{route}/rewinds", asked)
+        self._rewind_ids[job_id, consumer] = asked.id
+        for batch_id in held_before:
+            self._forget(batch_id)
 
     async def release(self, batch: GroupBatch) -> None:
         await self._release(batch.id, path("jobs", batch.job_id, "consumers", batch.consumer, "batches", batch.id))
@@ -63,7 +96,13 @@ class Batches:
             rollouts = [next(found) for _ in group.rollout_ids]
             first = rollouts[0]
             groups.append(
-                RolloutGroup(group_id=first.group_id, task_id=first.task_id, split=first.split, rollouts=rollouts)
+                RolloutGroup(
+                    group_id=first.group_id,
+                    task_id=first.task_id,
+                    split=first.split,
+                    rollouts=rollouts,
+                    rerun_of=group.rerun_of,
+                )
             )
         return groups
 

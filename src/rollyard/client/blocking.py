@@ -131,6 +131,8 @@ class RolloutStore:
     take_groups = _blocking(AsyncRolloutStore.take_groups)
     acknowledge = _blocking(AsyncRolloutStore.acknowledge)
     release = _blocking(AsyncRolloutStore.release)
+    checkpoint = _blocking(AsyncRolloutStore.checkpoint)
+    rewind = _blocking(AsyncRolloutStore.rewind)
     remove_consumer = _blocking(AsyncRolloutStore.remove_consumer)
     iter_results = _iterating(AsyncRolloutStore.iter_results)
     get_rollout = _blocking(AsyncRolloutStore.get_rollout)

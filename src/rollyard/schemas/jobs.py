@@ -67,12 +67,22 @@ class Consumer(Reply):
     """The complete groups of a split, by what one consumer has done with them."""
 
     split: str
+    pending: int = 0
+    """Groups that are not complete yet, whether or not they have started."""
     ready: int
     held: int
     """Taken, and not yet acknowledged."""
     acknowledged: int
     dropped: dict[str, int]
     """By reason: failures, excluded, rolled_back, stale or equal_rewards."""
+    rerun: dict[str, int] = {}
+    """The part of `dropped` whose tasks were run again."""
+    given_up: dict[str, int] = {}
+    """The part of `dropped` whose tasks should have been: they had had all their reruns, or the job had finished."""
+    last_given_up: list[str] = []
+    """The `task_id` of the last ten of those."""
+    skipped: int = 0
+    """Reruns that it had no need of, since they were asked for by another consumer or before a rewind."""
     left_out: dict[str, int]
     """Rollouts missing from the acknowledged groups, by reason: failed, excluded or straggler."""
     at_cap: bool

@@ -1,8 +1,8 @@
-"""What trainers call: take, renew, acknowledge."""
+"""What trainers call: take, renew, acknowledge, checkpoint and rewind."""
 
 from fastapi import Request
 
-from rollyard.schemas.groups import BatchId, ConsumerName, Receipts, Take, Taken
+from rollyard.schemas.groups import BatchId, Checkpoint, ConsumerName, NewCheckpoint, Receipts, Rewind, Take, Taken
 from rollyard.server.access import ADMIN, NamedJob, Shared, router
 
 admin = router("consumers", ADMIN)
@@ -37,7 +37,19 @@ async def release_batch(found: NamedJob, name: ConsumerName, batch_id: BatchId, 
 
 @admin.post("/jobs/{job}/consumers/{name}/acknowledgements", status_code=204)
 async def acknowledge(found: NamedJob, name: ConsumerName, given: Receipts, shared: Shared) -> None:
-    await shared.store.consumers.acknowledge(found, name, given.receipts)
+    await shared.store.consumers.acknowledge(found, name, given)
+
+
+@admin.post("/jobs/{job}/consumers/{name}/checkpoints")
+async def checkpoint(found: NamedJob, name: ConsumerName, asked: NewCheckpoint, shared: Shared) -> Checkpoint:
+    """Remember what it has acknowledged and dropped so far, for as long as the job is kept."""
+    return await shared.store.consumers.checkpoint(found, name, asked.rewind_id)
+
+
+@admin.post("/jobs/{job}/consumers/{name}/rewinds", status_code=204)
+async def rewind(found: NamedJob, name: ConsumerName, asked: Rewind, shared: Shared) -> None:
+    """Put it back as it was at a checkpoint, with no batch held."""
+    await shared.store.consumers.rewind(found, name, asked)
 
 
 @admin.delete("/jobs/{job}/consumers/{name}", status_code=204)

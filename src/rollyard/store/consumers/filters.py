@@ -1,14 +1,14 @@
 """Which groups and rollouts a consumer's options let through. Pure."""
 
 from rollyard.common.rewards import all_same
-from rollyard.schemas.groups import Take
+from rollyard.schemas.groups import DropReason, Take
 from rollyard.store.models.weights import View
 from rollyard.store.rollouts.stored import StoredRollout
 
 
 def filter_group(
-    rollouts: list[StoredRollout], excluded: dict[int, str], asked: Take, weights: View
-) -> str | dict[int, str]:
+    rollouts: list[StoredRollout], excluded: dict[int, str], asked: Take, weights: View, *, resumed: bool
+) -> DropReason | dict[int, str]:
     """Why the group is dropped, or else why each of its rollouts that is left out is."""
     left_out = {}
     for rollout in rollouts:
@@ -24,6 +24,9 @@ def filter_group(
         return "failures" if "failed" in left_out.values() else "excluded"
     seen = [pair for rollout in kept for pair in rollout.weights]
     if any(weights.has_abandoned(loads, version) for loads, version in seen):
+        return "rolled_back"
+    # A trainer that died while loading weights left calls that cannot be trained on. Their tasks can.
+    if resumed and any(loads in weights.uncommitted for loads, _ in seen):
         return "rolled_back"
     if asked.max_staleness is not None and any(weights.version - version > asked.max_staleness for _, version in seen):
         return "stale"

@@ -1,7 +1,7 @@
 -- Adds a group of rollouts for each task: all of them or, on a refusal, none.
 -- Each task is its group id, digest, labels and row. Returns the first rollout number and position of each group.
 -- keys: job group_ids archived_ids rollouts data waiting
--- include: rollouts/_state rollouts/_transitions jobs/_archived_groups
+-- include: rollouts/_state rollouts/_transitions jobs/_archived_groups jobs/_new_group
 local samples = tonumber(ARGV[1])
 local priority = tonumber(ARGV[2])
 local split = ARGV[3]
@@ -55,19 +55,9 @@ local placed = {'ok'}
 for _, task in ipairs(tasks) do
   local entry = entries[task.group_id]
   if not entry then
-    local first = redis.call('HINCRBY', K.job, 'total', samples) - samples
     local position = redis.call('HINCRBY', K.job, 'groups', 1) - 1
-    entry = first .. ' ' .. position .. ' ' .. task.digest
+    entry = select(2, add_group(task, position, samples, priority, split))
     entries[task.group_id] = entry
-    redis.call('HSET', K.group_ids, task.group_id, entry)
-    redis.call('HSET', K.data, 'labels.' .. first, task.labels, 'row.' .. first, task.row)
-    local rollout = {
-      state = 'queued', stage = 'agent', group = first, position = position, priority = priority, added = now_ms(),
-      split = split, size = samples,
-    }
-    for number = first, first + samples - 1 do save(number, rollout) end
-    redis.call('ZADD', K.waiting, 0, ticket(rollout))
-    redis.call('HINCRBY', K.job, 'waiting', samples)
   end
   table.insert(placed, entry)
 end

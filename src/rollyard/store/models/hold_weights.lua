@@ -26,6 +26,10 @@ local function drained()
   return true
 end
 if not weights.loading and drained() then
+  if weights.unknown then
+    weights.uncommitted = weights.uncommitted or {}
+    table.insert(weights.uncommitted, weights.loads)
+  end
   -- From here until a commit, nobody knows which weights the engine holds.
   weights.loading = true
   weights.unknown = true

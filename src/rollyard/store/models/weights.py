@@ -35,6 +35,8 @@ class View(NamedTuple):
     """The update that holds them does not wait for generations to end."""
     rollbacks: tuple[tuple[int, int], ...] = ()
     """The count of loads at each rollback, and the version that it returned to."""
+    uncommitted: tuple[int, ...] = ()
+    """The counts of earlier loads that were never committed. Calls made under them are untrainable."""
 
     def has_abandoned(self, loads: int, version: int) -> bool:
         return any(loads < later and version > kept for later, kept in self.rollbacks)
@@ -160,4 +162,5 @@ def _view(state: bytes, now_ms: float) -> View:
         held_by=held_by,
         interrupts=held_by is not None and fields.get("manner") == "interrupt",
         rollbacks=rollbacks,
+        uncommitted=tuple(fields.get("uncommitted", ())),
     )

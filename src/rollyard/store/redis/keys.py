@@ -13,7 +13,7 @@ from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import ROLLOUT_ID
 
 FORMAT = 2
-"""2 adds steps that hold an image once, and archive files with compact steps. Data of 1 is read as it is."""
+"""2 adds steps that hold an image once, archive files with compact steps, and reruns. Data of 1 is read as it is."""
 FORMAT_KEY = "rollyard:format"
 PREFIX = "rollyard:1"
 WAKE_CHANNEL = f"{PREFIX}:wake"
@@ -34,6 +34,8 @@ JOB_KEYS = (
     "progress",  # hash: how many rollouts of each incomplete group have finished, and succeeded
     "stragglers",  # sorted set: labels of incomplete groups, by when half of each had succeeded
     "consumers",  # hash: name -> its split, how many groups that may have started, and its ledger
+    "checkpoints",  # hash: a consumer's name and a digest -> a copy of its ledger, compressed
+    "reruns",  # hash, by first rollout numbers: a rerun -> its `Origin`, and `of.` a group -> its rerun
     "exclusions",  # hash: rollout number -> which exclusion it was, and the reason
     "waiting",  # sorted set, by split, priority and age: groups that have not started
     "queue_agent",  # sorted sets of rollout numbers: by priority and age,

@@ -33,10 +33,11 @@ class Statuses:
             raise missing_job(job.id)
         fields = {name.decode(): value.decode() for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
         status = _from_fields(job, fields, sizes)
-        for name, ledger in sorted(zip(consumers[::2], map(Ledger.parse, consumers[1::2]), strict=True)):
+        for name, text, waiting in sorted(consumers):
+            ledger = Ledger.parse(text)
             split = keys.split_key(ledger.split)
             counts = (int(fields.get(f"{counter}.{split}", 0)) for counter in ("started", "complete"))
-            status.consumers[name.decode()] = ledger.status(*counts)
+            status.consumers[name.decode()] = ledger.status(*counts, waiting=waiting)
         if not status.finished:
             tasks_refused = "tasks_refused" in fields and not status.closed
             status.message = status.message or await self._obstacle(job, tasks_refused) or raised_alarm(fields)

@@ -6,4 +6,12 @@ for _, stage in ipairs({'agent', 'verifier'}) do
   table.insert(sizes, redis.call('ZCARD', K['leases_' .. stage]))
 end
 sizes[1] = sizes[1] + setting('waiting')
-return {redis.call('HGETALL', K.job), sizes, redis.call('HGETALL', K.consumers)}
+-- Each consumer's name and entry, and how many groups of its split have not started.
+local consumers = {}
+local entries = redis.call('HGETALL', K.consumers)
+for i = 1, #entries, 2 do
+  local split = string.match(entries[i + 1], '^%x+')
+  local waiting = redis.call('ZLEXCOUNT', K.waiting, '[' .. split .. '|', '(' .. split .. '}')
+  table.insert(consumers, {entries[i], entries[i + 1], waiting})
+end
+return {redis.call('HGETALL', K.job), sizes, consumers}
