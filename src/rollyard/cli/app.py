@@ -249,6 +249,31 @@ def retry(
 
 @app.command()
 @with_server
+def rescore(
+    server: "Server",
+    job: JobName,
+    job_file: Annotated[Path, Argument(metavar="JOB.yaml", help="Has the new verifier, and names the new job.")],
+    resume: Annotated[bool, Option("--resume", help="Continue the newest rescoring of this name.")] = False,
+    local_model: Annotated[
+        str | None, Option(metavar="NAME", help="Serve verifier.model here: `stub` or a Hugging Face name.")
+    ] = None,
+    model_url: Annotated[str | None, Option(metavar="URL", help="Where verifier.model is served.")] = None,
+    engine: _Engine = None,
+    as_json: Json = False,
+) -> None:
+    """Score a job's stored episodes with another verifier, in a new job.
+
+    No agent runs, and the old job is not changed. Exits as `run` does.
+    """
+    from rollyard.cli.models import ModelFlags
+    from rollyard.cli.rescore import rescore_job
+
+    model = ModelFlags(local_model, model_url, engine, None, None)
+    raise Exit(rescore_job(server, job, job_file, model, resume, as_json))
+
+
+@app.command()
+@with_server
 def export(
     server: "Server",
     job: JobName,

@@ -70,13 +70,17 @@ def watch(server: Server, name: str, as_json: bool) -> int:
     """Returns the exit code."""
     with server.store() as store:
         server.wait_for_operator(name)
-        job = store.get_job(name)
-        with progress(job.name) as show_progress:
-            while not job.finished:
-                show_progress(job)
-                time.sleep(_LOOK_SECONDS)
-                job = store.get_job(job.job_id)
-        return say_job(store, job, as_json)
+        return say_job(store, follow(store, store.get_job(name)), as_json)
+
+
+def follow(store: RolloutStore, job: Job, expected: int = 0) -> Job:
+    """Shows the job's progress until it has finished. `expected` is as for `progress`."""
+    with progress(job.name, expected) as show_progress:
+        while not job.finished:
+            show_progress(job)
+            time.sleep(_LOOK_SECONDS)
+            job = store.get_job(job.job_id)
+    return job
 
 
 def logs(server: Server, name: str, limit: int, as_json: bool) -> None:

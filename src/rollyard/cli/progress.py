@@ -37,8 +37,8 @@ class Pace:
 
 
 @contextmanager
-def progress(name: str) -> Iterator[Callable[[Job], None]]:
-    """Yields the function to call with each new look at the job."""
+def progress(name: str, expected: int = 0) -> Iterator[Callable[[Job], None]]:
+    """Yields the function to call with each new look at the job. `expected` is an open job's total to come."""
     console = Console(stderr=True)
     drawn = sys.stderr.isatty() and console.is_interactive
     columns = TextColumn(name), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
@@ -49,12 +49,13 @@ def progress(name: str) -> Iterator[Callable[[Job], None]]:
     def update(job: Job) -> None:
         nonlocal next_line
         counts = job.counts
+        total = counts.total if job.closed else max(counts.total, expected)
         status = f"{counts.running} running, {counts.failed} failed, mean reward {reward_text(job.mean_reward)}"
-        status += pace.text(time.monotonic(), counts.finished, counts.total)
-        bar.update(row, completed=counts.finished, total=counts.total, description=status)
+        status += pace.text(time.monotonic(), counts.finished, total)
+        bar.update(row, completed=counts.finished, total=total, description=status)
         if not drawn and time.monotonic() >= next_line:
             next_line = time.monotonic() + _LINE_SECONDS
-            note(f"{name}: {counts.finished}/{counts.total} done, {status}")
+            note(f"{name}: {counts.finished}/{total} done, {status}")
         error = job.last_error and f"An attempt failed ({job.last_error.kind}): {cause(job.last_error)}"
         for notice in (job.message, error):
             if notice and notice not in noticed and len(noticed) < _NOTICES_SHOWN and not job.finished:

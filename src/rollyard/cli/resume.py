@@ -27,10 +27,15 @@ def find_job(
     source = job.spec.tasks
     submitted = source.keep_open and source.file is None and source.inline is None and source.config_map is None
     ignored = _SOURCE if submitted else {"inline"}
-    if changed := list(_differences(_fixed(job.spec, ignored), _fixed(spec, ignored), "spec")):
+    if changed := changed_fields(job.spec, spec, ignored):
         fields = ", ".join(changed)
         raise RollyardError(f"{job_file} has changed in {fields} since job {job.name} started; {_START_AGAIN}")
     return job, None if submitted else _unsent(store, job, job_tasks(job_file, spec))
+
+
+def changed_fields(old: JobSpec, new: JobSpec, ignored_in_tasks: set[str]) -> list[str]:
+    """Those that differ, and cannot change on a live job."""
+    return list(_differences(_fixed(old, ignored_in_tasks), _fixed(new, ignored_in_tasks), "spec"))
 
 
 def _newest(store: RolloutStore, metadata: Metadata, flag: str | None) -> Job:

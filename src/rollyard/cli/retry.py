@@ -30,7 +30,10 @@ def retry_job(server: Server, name: str, job_file: Path | None, as_json: bool) -
         server = server.for_manifest(given)
     with server.locate() as (url, key), RolloutStore(server.client(url, key)) as store:
         old = store.get_job(name)
-        server = _beside(server, old, given)
+        server = beside(server, old, given)
+        if (given or old).spec.rescore_of:
+            advice = "run `rollyard rescore` again, or name a job file with which to run the failed tasks' agents"
+            raise RollyardError(f"a rescoring runs no agent, so it cannot be retried; {advice}")
         failed = asyncio.run(_failed_tasks(server.client(url, key), old))
         if not failed:
             raise RollyardError(f"no rollout of job {old.name} has failed, so there is nothing to retry")
@@ -48,7 +51,7 @@ def retry_job(server: Server, name: str, job_file: Path | None, as_json: bool) -
     report(as_json, job.model_dump(mode="json"), text)
 
 
-def _beside(server: Server, old: Job, given: RolloutJob | None) -> Server:
+def beside(server: Server, old: Job, given: RolloutJob | None) -> Server:
     """Where the new job goes: in the old one's namespace, if it has one."""
     if given:
         server = server.for_manifest(given)

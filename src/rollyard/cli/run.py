@@ -56,20 +56,29 @@ def run_job(server: Server, job_file: Path, model: ModelFlags, out: Path | None,
                     if tasks is not None and not job.closed:
                         upload(store, job.job_id, tasks, keep_open=spec.tasks.keep_open)
                     job = store.update_job(job.job_id, parallelism=spec.parallelism, suspend=spec.suspend)
-                    _note_waiting(job, url)
-                    patience = DEFAULT_PATIENCE if server.url else PATIENCE
-                    job = asyncio.run(_work(server.client(url, key, patience), job, workdir))
+                    job = work_here(server, url, key, job, workdir)
             if out:
                 exports.export(store.iter_rollouts(job.job_id), out, exports.FORMATS["jsonl"])
             export = server.command("export", job.job_id, "--out", "rollouts.jsonl")
             where = {"records": str(out) if out else None, "export": None if out else export}
-            return say_job(store, job, as_json, **where, dashboard=server.command("ui", job.job_id))
+            return say_job(store, job, as_json, None, **where, dashboard=server.command("ui", job.job_id))
     except (KeyboardInterrupt, asyncio.CancelledError):
-        again = shlex.join(["rollyard", *sys.argv[1:]])
-        if not resume:
-            again += " --resume"
+        again = resume_command()
         note(f"Interrupted. Finished rollouts are kept. Continue with:\n  {again}" if job else "Interrupted.")
         return 128 + signal.SIGINT
+
+
+def resume_command() -> str:
+    """The command line of this process, with --resume."""
+    words = sys.argv[1:]
+    return shlex.join(["rollyard", *words] if "--resume" in words else ["rollyard", *words, "--resume"])
+
+
+def work_here(server: Server, url: str, key: str | None, job: Job, workdir: Path, expected: int = 0) -> Job:
+    """Runs the job's attempts until it has finished. `expected` is as for `progress`."""
+    _note_waiting(job, url)
+    patience = DEFAULT_PATIENCE if server.url else PATIENCE
+    return asyncio.run(_work(server.client(url, key, patience), job, workdir, expected))
 
 
 def _check_out(out: Path, job_file: Path, spec: JobSpec) -> None:
@@ -89,16 +98,16 @@ def _warn_of_readable_answers(spec: JobSpec) -> None:
 
 
 def _note_waiting(job: Job, url: str) -> None:
-    if not job.closed:
+    if not job.closed and not job.spec.rescore_of:
         note(f"Job {job.name} takes more tasks at {url}, and runs until a client closes it.")
     if job.spec.suspend:
         note(f"Job {job.name} has suspend: true, so no attempt starts until that is changed.")
 
 
-async def _work(store: AsyncRolloutStore, job: Job, workdir: Path) -> Job:
+async def _work(store: AsyncRolloutStore, job: Job, workdir: Path, expected: int) -> Job:
     with _cancelled_by_signals():
         async with store, local_runner(store, job, workdir) as runner:
-            with progress(job.name) as show:
+            with progress(job.name, expected) as show:
                 while not job.finished:
                     runner.check()
                     show(job)

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from rollyard.cli.harbor import Miss, oracle_misses
 from rollyard.cli.output import say_json, say_table
 from rollyard.client.blocking import RolloutStore
+from rollyard.schemas.base import JsonObject
 from rollyard.schemas.jobs import Consumer, Job, Usage
 from rollyard.schemas.records import Failure
 from rollyard.schemas.summary import Summary
@@ -36,7 +37,9 @@ def cause(failure: Failure) -> str:
     return failure.message.partition("\n")[0]
 
 
-def say_job(store: RolloutStore, job: Job, as_json: bool, **more: str | None) -> int:
+def say_job(
+    store: RolloutStore, job: Job, as_json: bool, json_only: JsonObject | None = None, **more: str | None
+) -> int:
     """`more` adds rows to the summary, and keys to its JSON. Returns the exit code of a command that waited for it."""
     summary = store.get_summary(job.job_id)
     misses = oracle_misses(store, job) if job.spec.tasks.oracle else None
@@ -44,7 +47,7 @@ def say_job(store: RolloutStore, job: Job, as_json: bool, **more: str | None) ->
         figures = summary.model_dump(mode="json", include={"failures", "pass_at_k"})
         if misses is not None:
             figures["oracle_misses"] = [miss._asdict() for miss in misses]
-        say_json(job.model_dump(mode="json") | figures | more)
+        say_json(job.model_dump(mode="json") | figures | (json_only or {}) | more)
     else:
         rows = list(_job_rows(job, summary))
         if misses is not None:
@@ -57,7 +60,10 @@ def say_job(store: RolloutStore, job: Job, as_json: bool, **more: str | None) ->
 def _job_rows(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
     counts = job.counts
     yield "Job", job_text(job)
-    yield "Phase", job.phase if job.closed or job.finished else f"{job.phase}, open for tasks"
+    if job.spec.rescore_of:
+        yield "Rescore of", job.spec.rescore_of
+    while_open = "still copying episodes" if job.spec.rescore_of else "open for tasks"
+    yield "Phase", job.phase if job.closed or job.finished else f"{job.phase}, {while_open}"
     if job.message:
         yield "Message", job.message
     states = ", ".join(f"{count:,} {state}" for state in _STATES if (count := getattr(counts, state)))

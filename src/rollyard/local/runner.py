@@ -119,8 +119,10 @@ def check_runnable(spec: JobSpec, workdir: Path) -> None:
         if problem := why_not_copyable(start):
             raise RollyardError(f"config.workspace: {problem}")
         hint = ". Commands run in a copy of config.workspace; a shell finds the job's folder in $ROLLYARD_JOB_DIR"
-    commands = [("config.command", spec.config.command, spec.config.env)]
-    commands.append(("config.setup", spec.config.setup, spec.config.env))
+    commands = []
+    if "agent" in spec.stages:
+        commands.append(("config.command", spec.config.command, spec.config.env))
+        commands.append(("config.setup", spec.config.setup, spec.config.env))
     if spec.verifier:
         commands.append(("verifier.command", spec.verifier.command, spec.verifier.env))
     for setting, command, env in commands:

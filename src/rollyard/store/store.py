@@ -16,6 +16,7 @@ from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link, RedisFullError
 from rollyard.store.redis.wakes import Wakes
+from rollyard.store.rescoring.copier import Copier
 from rollyard.store.sandboxes.records import Records
 from rollyard.store.sandboxes.requests import Offer, SandboxRequests
 from rollyard.store.sandboxes.upkeep import SandboxUpkeep
@@ -67,6 +68,7 @@ class Store:
         self.consumers = Consumers(self.link, self.jobs, self.reader, self.updates, self.replicas, lease_seconds)
         self.summaries = Summaries(self.reader)
         self.recorder = Recorder(self.link)
+        self.copier = Copier(self.link, self.jobs, self.reader)
         self._reaper = Reaper(self.link, self.jobs, self.attempts)
 
     async def prepare(self, models: list[Model]) -> None:
@@ -91,5 +93,6 @@ class Store:
             self.replicas.arrivals.watch_for_stalls(),
             self._reaper.run_forever(),
             self.archiver.run_forever(),
+            self.copier.run_forever(),
             self._sandbox_upkeep.run_forever(),
         )

@@ -57,9 +57,11 @@ function remarks(job, summary) {
     const groups = `${plural(acknowledged, "group")} acknowledged, ${count(held)} held, ${count(ready)} ready${drops}`;
     return note(`Consumer ${name}: ${groups}.`, at_cap && " Its cap holds collection back.");
   });
+  const source = job.spec.rescoreOf;
   return h("div",
     job.message && h("p.alert.text", job.message),
-    !job.closed && !job.finished_at && note("It is open for more tasks."),
+    source && note("It scores again the episodes of job ", h("a", { href: link("jobs", source) }, source), "."),
+    !job.closed && !job.finished_at && note(source ? "It is still copying them." : "It is open for more tasks."),
     job.last_error && !summary.failures.length &&
       parts.folded(`An attempt failed: ${brief(firstLine(job.last_error))}`, parts.log(job.last_error.message)),
     consumers);

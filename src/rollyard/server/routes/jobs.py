@@ -20,7 +20,10 @@ watcher = router("jobs", ADMIN, READ, "tasks")
 @admin.post("/jobs")
 async def create_job(new: NewJob, shared: Shared, namespace: InNamespace = None) -> Job:
     """Create an empty, open job. Inline rows are not added: send them as tasks."""
+    await shared.store.copier.check(new.spec, namespace or shared.settings.default_namespace)
     await shared.store.jobs.create(new, namespace)
+    if new.spec.rescore_of:
+        shared.store.copier.wake()
     return await shared.store.statuses.of(await shared.store.jobs.find(new.job_id, None))
 
 
@@ -62,6 +65,7 @@ async def delete_job(job: str, shared: Shared, namespace: InNamespace = None) ->
         raise RollyardError("delete a job by its job_id, not its name")
     if found := await shared.store.jobs.by_id(job):
         found.check_namespace(namespace)
+        await shared.store.copier.check_unneeded(found)
         await shared.store.archiver.delete(found)
 
 
@@ -74,13 +78,18 @@ async def set_namespace(job: JobId, given: JobNamespace, shared: Shared) -> None
 @uploader.post("/jobs/{job}/tasks")
 async def add_tasks(found: NamedJob, batch: TaskBatch, shared: Shared) -> list[AddedGroup]:
     """Add a group of rollouts for each task. A task whose `group_id` is known is not added again."""
+    if found.spec.rescore_of:
+        raise RollyardError(
+            f"job {found.name} runs no agent, so it takes no tasks: it has rescoreOf", ErrorCode.CONFLICT
+        )
     return await add_groups(shared.store.link, found, batch)
 
 
 @uploader.post("/jobs/{job}/close")
 async def close_job(found: NamedJob, shared: Shared) -> Job:
-    """Say that no more tasks will come. A job cannot complete before this."""
-    await shared.store.jobs.close(found)
+    """Say that no more tasks will come. A job cannot complete before this. One with `rescoreOf` closes itself."""
+    if not found.spec.rescore_of:
+        await shared.store.jobs.close(found)
     return await shared.store.statuses.of(found)
 
 

@@ -72,7 +72,7 @@ def error_of(rollout: StoredRollout, stop_message: str) -> JsonObject | None:
     if rollout.state["state"] != "failed":
         return None
     if "swept" in rollout.state:
-        return {"kind": "infrastructure", "message": stop_message}
+        return {"kind": "infrastructure", "message": rollout.state.get("stop_message", stop_message)}
     error: JsonObject = rollout.ending(len(rollout.tries))["error"]
     return error
 

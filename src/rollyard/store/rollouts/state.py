@@ -85,4 +85,6 @@ class RolloutState(TypedDict):
     """As text, since Lua would round it."""
     swept: NotRequired[bool]
     """It was cut short, so its last attempt has no ending."""
+    stop_message: NotRequired[str]
+    """Why, if that was in the job that it was copied from. Otherwise its own job has the message."""
     straggler: NotRequired[bool]

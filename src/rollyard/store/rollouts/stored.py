@@ -104,9 +104,12 @@ class StoredRollout:
     def label_fields(self) -> list[str]:
         return [f"labels.{self.state['group']}"]
 
+    def group_fields(self) -> list[str]:
+        return [*self.label_fields(), f"row.{self.state['group']}"]
+
     def summary_fields(self) -> list[str]:
         """Everything but steps."""
-        return [*self.label_fields(), f"row.{self.state['group']}", *self.ending_fields()]
+        return [*self.group_fields(), *self.ending_fields()]
 
     def ending_fields(self) -> list[str]:
         return [f"{self.number}.{index}" for index, attempt in enumerate(self.tries, 1) if "ended" in attempt]
@@ -120,19 +123,19 @@ class StoredRollout:
         return [f"{self.number}.{index}.{n}" for n in range(1, self.tries[index - 1].get("entries", 0) + 1)]
 
     def all_fields(self) -> list[str]:
-        return [*self.label_fields(), f"row.{self.state['group']}", *self.own_fields()]
+        return [*self.group_fields(), *self.own_fields()]
 
     def own_fields(self) -> list[str]:
         """Those that it does not share with its group."""
-        names = []
-        for index, attempt in enumerate(self.tries, 1):
-            ending = f"{self.number}.{index}"
-            names.append(ending)
-            names += [f"{ending}.artifact.{name}" for name in attempt.get("artifacts", ())]
-            if "posted" in attempt:
-                names.append(f"{ending}.result")
-            names += self.step_fields(index)
-        return names
+        return [name for index in range(1, len(self.tries) + 1) for name in self.try_fields(index)]
+
+    def try_fields(self, index: int) -> list[str]:
+        attempt = self.tries[index - 1]
+        ending = f"{self.number}.{index}"
+        names = [ending, *(f"{ending}.artifact.{name}" for name in attempt.get("artifacts", ()))]
+        if "posted" in attempt:
+            names.append(f"{ending}.result")
+        return names + self.step_fields(index)
 
     def posted_result_field(self) -> str:
         return f"{self.number}.{len(self.tries)}.result"

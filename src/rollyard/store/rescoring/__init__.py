@@ -1,0 +1,1 @@
+"""Filling a job that has `rescoreOf` with the episodes of the job that it names."""

@@ -1,0 +1,195 @@
+"""Copying episodes into rescorings, as the bytes that are stored, and under the numbers that they had.
+
+A copy's payloads are written first, and its groups are then added in one script, if no other replica has added them.
+So after a crash at any point, any replica makes the same copy again.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+
+import orjson
+import structlog
+
+from rollyard.common import jsontext
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.spec import JobSpec
+from rollyard.store.jobs.lifecycle import Jobs, StoredJob
+from rollyard.store.reading.reader import Reader
+from rollyard.store.redis import keys
+from rollyard.store.redis.link import Argument, Link
+from rollyard.store.redis.scripts import Script
+from rollyard.store.rescoring.episodes import Episode, episode_of
+from rollyard.store.rollouts.stored import StoredRollout
+
+_PLAN = Script("rescoring/plan_copy")
+_PUT = Script("rescoring/put_fields", when_full=False)
+_ADD = Script("rescoring/add_copies", when_full=False)
+
+# Unscored rollouts cannot be archived, so only this many, or twice the parallelism, are brought into Redis ahead.
+_LEAST_AHEAD = 500
+_AT_ONCE = 100
+# The sizes of rows and results are not known ahead, so their number bounds a batch too.
+_READ_AT_ONCE = 25
+_BATCH_BYTES = 4 << 20
+_COPYING_PAUSE_SECONDS = 0.25
+_IDLE_PAUSE_SECONDS = 2
+
+log = structlog.get_logger()
+
+
+class Copier:
+    def __init__(self, link: Link, jobs: Jobs, reader: Reader) -> None:
+        self._link = link
+        self._jobs = jobs
+        self._reader = reader
+        self._woken = asyncio.Event()
+
+    async def check(self, spec: JobSpec, namespace: str | None) -> None:
+        """Refuse a new job whose `rescoreOf` cannot be copied into it."""
+        if not spec.rescore_of:
+            return
+        old = await self._jobs.by_id(spec.rescore_of)
+        if old is None or old.namespace not in (None, namespace):
+            where = f" in namespace {namespace}" if namespace else " that has no namespace"
+            raise RollyardError(f"rescoreOf: there is no job {spec.rescore_of}{where}")
+        policy = old.spec.model and old.spec.model.name
+        if policy != (spec.model and spec.model.name):
+            advice = f"set model.name to {policy}" if policy else "remove model"
+            raise RollyardError(f"rescoreOf: the episodes keep job {old.name}'s policy versions, so {advice}")
+        if spec.tasks.image_field not in (None, old.spec.tasks.image_field):
+            raise RollyardError(f"rescoreOf: tasks.imageField is not job {old.name}'s, so remove it")
+
+    async def check_unneeded(self, old: StoredJob) -> None:
+        """Refuse to delete a job that a rescoring has yet to finish copying."""
+        for job in await self._unfilled():
+            if job.spec.rescore_of == old.id:
+                advice = f"let that go on, or first run `rollyard cancel {job.id}`"
+                message = f"job {job.name} is still copying the episodes of job {old.name}; {advice}"
+                raise RollyardError(message, ErrorCode.CONFLICT)
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def run_forever(self) -> None:
+        while True:
+            self._woken.clear()
+            jobs: list[StoredJob] = []
+            with suppress(RollyardError):
+                jobs = await self._unfilled()
+            if not any([await self._tend(job) for job in jobs]):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_COPYING_PAUSE_SECONDS if jobs else _IDLE_PAUSE_SECONDS):
+                        await self._woken.wait()
+
+    async def _unfilled(self) -> list[StoredJob]:
+        active = await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)
+        jobs = await asyncio.gather(*(self._jobs.by_id(job_id.decode()) for job_id in active))
+        rescorings = [job for job in jobs if job and job.spec.rescore_of]
+        return [job for job in rescorings if await self._is_open(job)]
+
+    async def _is_open(self, job: StoredJob) -> bool:
+        return not await self._link.call("HEXISTS", keys.key(job.id, "job"), "closed")
+
+    async def _tend(self, job: StoredJob) -> bool:
+        """Makes one copy, if one is due, and says whether it did."""
+        try:
+            return await self._copy_next(job)
+        except Exception as error:
+            expected = isinstance(error, RollyardError)
+            if isinstance(error, RollyardError) and error.code == ErrorCode.UNAVAILABLE:
+                return False
+            log.warning("copy_failed", job=job.name, job_id=job.id, error=str(error), exc_info=not expected)
+            with suppress(RollyardError):
+                # Another replica may have made the last copy, after which the old job is free to go.
+                if await self._is_open(job):
+                    await self._jobs.stop(job, "failed", f"job {job.spec.rescore_of} cannot be copied: {error}")
+            return False
+
+    async def _copy_next(self, job: StoredJob) -> bool:
+        old_id = str(job.spec.rescore_of)
+        [total] = await self._jobs.counters(old_id, "total")
+        if not (plan := await self._link.run(_PLAN, job.id, total)):
+            return False
+        first, to_copy, unfinished, parallelism = plan
+        if unfinished >= max(_LEAST_AHEAD, 2 * parallelism):
+            return False
+
+        rollouts = await self._whole_groups(old_id, range(first, min(first + _AT_ONCE, to_copy)))
+        stop_message = await self._reader.stop_message(old_id, rollouts)
+        episodes = {rollout.number: episode_of(rollout, stop_message) for rollout in rollouts}
+        group_ids: dict[int, str] = {}
+        for batch in _batches(rollouts, episodes):
+            fields = await self._read_fields(job, batch, episodes)
+            group_ids |= {rollout.number: rollout.labels["group_id"] for rollout in batch}
+            for rollout in batch:
+                rollout.data = {}
+            if not await self._link.run(_PUT, job.id, first, *(part for pair in fields.items() for part in pair)):
+                return False
+
+        excluded = await self._reader.exclusions(old_id, episodes)
+        # What a job that was deleted meanwhile no longer has would pass for what it never had.
+        await self._jobs.counters(old_id)
+        arguments: list[Argument] = []
+        for number, episode in episodes.items():
+            exclusion = f"+{excluded[number]}" if number in excluded else ""
+            arguments += [orjson.dumps(episode.state), group_ids[number], exclusion]
+        return bool(await self._link.run(_ADD, job.id, first, *arguments))
+
+    async def _whole_groups(self, old_id: str, numbers: range) -> list[StoredRollout]:
+        rollouts = await self._states(old_id, numbers)
+        return rollouts + await self._states(old_id, range(numbers.stop, rollouts[-1].group_numbers.stop))
+
+    async def _states(self, old_id: str, numbers: range) -> list[StoredRollout]:
+        rollouts = await self._reader.states(old_id, numbers)
+        if len(rollouts) < len(numbers):
+            raise RollyardError(f"some of its rollouts {numbers[0]} to {numbers[-1]} are gone", ErrorCode.NOT_FOUND)
+        return rollouts
+
+    async def _read_fields(
+        self, job: StoredJob, batch: list[StoredRollout], episodes: dict[int, Episode]
+    ) -> dict[str, bytes]:
+        """The batch's payloads, under their new names."""
+
+        def wanted(rollout: StoredRollout) -> list[str]:
+            return [*rollout.group_fields(), *episodes[rollout.number].sources.values()]
+
+        await self._reader.fill(str(job.spec.rescore_of), batch, wanted)
+        fields: dict[str, bytes] = {}
+        for rollout in batch:
+            # Only a try that was cut short has no ending, and that is its rollout's last.
+            may_lack = [f"{rollout.number}.{len(rollout.tries)}"] if "swept" in rollout.state else []
+            if lacking := [name for name in wanted(rollout) if name not in rollout.data and name not in may_lack]:
+                # One that had not finished when its state was read may have gone to the archive since.
+                code = ErrorCode.INTERNAL if "sequence" in rollout.state else ErrorCode.UNAVAILABLE
+                raise RollyardError(f"its stored field {lacking[0]} is gone", code)
+            sources = episodes[rollout.number].sources
+            fields |= {new: rollout.data[old] for new, old in sources.items() if old in rollout.data}
+            if rollout.sample == 0:
+                labels_field, row_field = rollout.group_fields()
+                fields[labels_field] = _labels(rollout, job.spec)
+                fields[row_field] = rollout.row
+        return fields
+
+
+def _labels(rollout: StoredRollout, spec: JobSpec) -> bytes:
+    labels = dict(rollout.labels)
+    if not spec.tasks.image_field:
+        # Or the verifier would run in the task's own image, and not in the job's.
+        labels.pop("image", None)
+    return jsontext.dumps(labels)
+
+
+def _batches(rollouts: list[StoredRollout], episodes: dict[int, Episode]) -> Iterator[list[StoredRollout]]:
+    """As many as are safe to hold in memory, and to send to Redis, at once."""
+    batch: list[StoredRollout] = []
+    held = 0
+    for rollout in rollouts:
+        batch.append(rollout)
+        held += episodes[rollout.number].size
+        if held >= _BATCH_BYTES or len(batch) == _READ_AT_ONCE:
+            yield batch
+            batch = []
+            held = 0
+    if batch:
+        yield batch
