@@ -95,6 +95,7 @@ def test_an_export_accounts_for_every_rollout():
         "break_causes": {"unknown": 1},
         "rollouts_without_reward": 1,
         "rollouts_truncated": 0,
+        "rollouts_in_other_splits": {},
         "rollouts_left_out": {"nothing_trainable": 1, "failed": 2, "running": 1, "excluded": 1},
         "calls_left_out": 1,
     }

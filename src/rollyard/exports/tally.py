@@ -8,6 +8,8 @@ from rollyard.exports.written import Written
 from rollyard.schemas.records import Rollout
 from rollyard.sequences import unfit
 
+_SPLITS_NAMED = 5
+
 
 @dataclass
 class Tally:
@@ -15,6 +17,7 @@ class Tally:
     rollouts: int = 0
     unrewarded: int = 0
     truncated: int = 0
+    other_splits: Counter[str] = field(default_factory=Counter)
     rollouts_left_out: Counter[str] = field(default_factory=Counter)
     calls_left_out: int = 0
     example: str | None = None
@@ -32,6 +35,8 @@ class Tally:
             self.unrewarded += 1
         if rollout.truncated:
             self.truncated += 1
+        if rollout.split != "train":
+            self.other_splits[rollout.split] += 1
 
     def leave_out(self, cause: str) -> None:
         self.rollouts_left_out[cause] += 1
@@ -42,6 +47,8 @@ class Tally:
 
     def written(self, records: int) -> Written:
         remarks = [f"Rollouts to train on: {self.rollouts:,}."]
+        if self.other_splits:
+            remarks.append(self._other_splits_remark())
         if self.unrewarded:
             remarks.append(f"Rollouts written without a reward: {self.unrewarded:,}.")
         if self.truncated:
@@ -53,9 +60,19 @@ class Tally:
             remarks.append(f"Calls not to train on: {self.calls_left_out:,}. The first is in {self.example}")
         figures = {
             "rollouts": self.rollouts,
+            "rollouts_in_other_splits": dict(self.other_splits),
             "rollouts_without_reward": self.unrewarded,
             "rollouts_truncated": self.truncated,
             "rollouts_left_out": dict(self.rollouts_left_out),
             "calls_left_out": self.calls_left_out,
         }
         return Written(records, figures, remarks)
+
+    def _other_splits_remark(self) -> str:
+        named = [f"{split!r} {count:,}" for split, count in self.other_splits.most_common(_SPLITS_NAMED)]
+        if len(self.other_splits) > len(named):
+            named.append(f"and {len(self.other_splits) - len(named):,} more")
+        return (
+            f"Of those, in splits other than train: {self.other_splits.total():,} ({', '.join(named)}). "
+            "Pass --split train to leave them out."
+        )
