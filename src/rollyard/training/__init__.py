@@ -1,4 +1,4 @@
-"""From groups of rollouts to padded NumPy batches. The names in `__all__` are public."""
+"""Feeding tasks to a job, and turning its groups into padded NumPy batches. The names in `__all__` are public."""
 
 try:
     import numpy  # noqa: F401
@@ -10,6 +10,15 @@ except ImportError as error:
 
 from rollyard.training.connectors import Connector, LearnerConnector
 from rollyard.training.episodes import EpisodeBatch, EpisodePipeline
+from rollyard.training.epochs.feeder import TaskFeeder
 from rollyard.training.tokens import TokenBatch, TokenPipeline
 
-__all__ = ["Connector", "EpisodeBatch", "EpisodePipeline", "LearnerConnector", "TokenBatch", "TokenPipeline"]
+__all__ = [
+    "Connector",
+    "EpisodeBatch",
+    "EpisodePipeline",
+    "LearnerConnector",
+    "TaskFeeder",
+    "TokenBatch",
+    "TokenPipeline",
+]

@@ -1,0 +1,1 @@
+"""Feeding a data set to a job, epoch after epoch."""
