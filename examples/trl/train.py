@@ -19,8 +19,6 @@ except ImportError as error:
     raise SystemExit(f"This needs the `trl` extra ({error}). Run `pip install '.[trl]'` in the checkout.") from None
 
 import rollyard
-from rollyard.devmodel.huggingface import transformers_engine
-from rollyard.devmodel.serving import serve_in_thread
 from rollyard.training.trl import GRPORollouts
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -57,7 +55,7 @@ def train(steps: int, groups: int, eval_steps: int, out: Path) -> None:
         report_to="none",
     )
     with (
-        serve_in_thread(transformers_engine(MODEL, model, tokenizer)) as url,
+        rollyard.serve_model(model, tokenizer, name="policy") as url,
         rollyard.RolloutStore.open(out / "rollouts") as store,
     ):
         store.add_model(rollyard.Model(name="policy", endpoints=[url]))

@@ -14,7 +14,7 @@ from rollyard.dialects.images import media_problem
 from rollyard.exports import FORMATS
 from rollyard.schemas.columns import to_row
 from rollyard.training import TokenPipeline
-from rollyard.training.trl import _row
+from rollyard.training.trl_rows import episode_row, why_left_out
 from tests.support.conversations import rollout_of
 from tests.support.jobs import http
 from tests.support.upstream import ScriptedModel, start, vllm_reply
@@ -103,7 +103,8 @@ def test_a_cut_reply_marks_its_own_sequence(capsys):
     assert batch_of(cut).truncated.tolist() == [True, False]
     lines, written = exported("sft", cut)
     assert ([line["truncated"] for line in lines], written.figures["rollouts_truncated"]) == ([True, False, False], 1)
-    assert (_row(cut, 9).env_mask, _row(cut, 9, mask_truncated=True).env_mask) == ([1, 0, 1], [0, 0, 0])
+    assert episode_row(cut, to_sequences(cut)).env_mask == [1, 0, 1, 1]
+    assert episode_row(cut, to_sequences(cut), mask_truncated=True).env_mask == [0, 0, 0, 0]
     say_rollout(cut, [])
     assert capsys.readouterr().out.count("[assistant] cut by a length limit") == 1
 
@@ -177,10 +178,9 @@ async def test_images_reach_the_sequences_and_keep_calls_with_the_same_ids_apart
     assert (cut.token_ids.tolist(), cut.images) == ([[1, 1, 4, 5]], [[CAT]])
 
 
-def test_what_cannot_carry_images_says_so(caplog):
+def test_what_cannot_carry_images_says_so():
     seen = rollout(call("1", "2", [CAT]))
-    assert _row(seen, 9).rollout_reward is None
-    assert "has images" in caplog.text
+    assert "has images" in why_left_out(seen, to_sequences(seen))
     assert "would train without them" in exported("sft", seen)[1].remarks[-1]
 
     (carried, unknown), written = exported("atif", seen, rollout(call("1", "2", ["https://images.test/17"])))

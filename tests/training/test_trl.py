@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +15,9 @@ from rollyard import Model, RolloutStore, RollyardError, to_sequences
 from rollyard.devmodel.serving import serve_in_thread
 from rollyard.devmodel.stub import stub_engine
 from rollyard.schemas.records import Failure
-from rollyard.training.trl import GRPORollouts, _row, _sampling
-from tests.support.conversations import Call, rollout_of
+from rollyard.training.trl import GRPORollouts, _sampling
+from rollyard.training.trl_rows import episode_row, split_row
+from tests.support.conversations import Call, conversation, rollout_of
 from tests.support.servers import ADMIN_KEY, free_port
 
 ROOT = Path(__file__).parents[2]
@@ -37,14 +39,42 @@ rollyard.run_agent(play)
 """
 
 
+def row_of(calls, whole=True, **fields):
+    rollout = rollout_of(calls, **fields)
+    return episode_row(rollout, to_sequences(rollout), whole=whole)
+
+
 def test_a_row_masks_what_the_environment_said():
-    assert _row(rollout_of(TURNS), 9) == ([1, 2], [3, 4, 5, 6], [-0.1, 0, -0.2, -0.3], [1, 0, 1, 1], "r", 0.5, 1, False)
-    assert _row(rollout_of(TURNS, reward=0), 9).rollout_reward == 0
+    assert row_of(TURNS) == ([1, 2], [3, 4, 5, 6], [-0.1, 0, -0.2, -0.3], [1, 0, 1, 1], "r", 0.5, 1, False)
+    assert row_of(TURNS, reward=0).rollout_reward == 0
 
 
-def test_a_split_rollout_gives_the_sequence_with_most_sampled_tokens():
+def test_a_row_ends_with_the_episodes_last_reply():
+    assert row_of([TURNS[0], Call([7], [8], [-0.5]), TURNS[1]]).completion_ids == [8, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_row_comes_apart_into_every_sampled_token_after_its_own_context(seed):
+    calls = [call for calls in conversation(random.Random(seed), 6) for call in calls]
+    row = row_of(calls)
+    contexts = [
+        part.prompt_ids + part.completion_ids[: index + 1]
+        for part in split_row(row.prompt_ids, row.completion_ids)
+        for index in range(len(part.completion_ids))
+    ]
+    found = [(logprob, ids) for logprob, ids, mask in zip(row.logprobs, contexts, row.env_mask, strict=True) if mask]
+    sampled = [
+        (logprob, call.prompt + call.completion[: index + 1])
+        for call in calls
+        if call.trainable
+        for index, logprob in enumerate(call.logprobs)
+    ]
+    assert sorted(found) == sorted(sampled)
+
+
+def test_the_fallback_gives_the_sequence_with_most_sampled_tokens():
     calls = [Call([7] * 9, [8], [-0.5]), *TURNS, Call([8], [8, 8], [-0.5, -0.5])]
-    assert _row(rollout_of(calls), 9) == _row(rollout_of(TURNS), 9)._replace(rollout_sequences=3)
+    assert row_of(calls, whole=False) == row_of(TURNS)._replace(rollout_sequences=3)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +89,9 @@ def test_a_split_rollout_gives_the_sequence_with_most_sampled_tokens():
     ],
 )
 def test_an_unusable_rollout_has_no_reward_and_no_token_to_train_on(calls, fields, reason, caplog):
-    assert _row(rollout_of(calls, **fields), 9) == ([9], [9], [0], [0], "r", None, 0, False)
+    rollout = rollout_of(calls, **fields)
+    row = GRPORollouts._row(None, rollout, to_sequences(rollout), SimpleNamespace(eos_token_ids=[9]))
+    assert row == ([9], [9], [0], [0], "r", None, 0, False)
     assert caplog.messages[0].endswith(reason)
 
 

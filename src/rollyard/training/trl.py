@@ -3,31 +3,21 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from rollyard.client.blocking import RolloutStore
 from rollyard.common.sampling import NEUTRAL
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import Rollout
 from rollyard.sequences import TokenSequence, to_sequences
+from rollyard.training.trl_forward import forward_by_sequence, overridden_methods
+from rollyard.training.trl_resume import keep_task_order, warn_of_skipped_tasks
+from rollyard.training.trl_rows import Row, empty_row, episode_row, why_left_out
 
-__all__ = ["GRPORollouts"]
+__all__ = ["GRPORollouts", "keep_task_order"]
 
 _log = logging.getLogger(__name__)
 _MAX_EMPTY_BATCHES = 5
-
-
-class _Row(NamedTuple):
-    """One rollout, under the keys that TRL reads or passes on to reward functions."""
-
-    prompt_ids: list[int]
-    completion_ids: list[int]
-    logprobs: list[float]
-    env_mask: list[int]
-    rollout_id: str
-    rollout_reward: float | None
-    rollout_sequences: int
-    rollout_truncated: bool
 
 
 class GRPORollouts:
@@ -36,6 +26,9 @@ class GRPORollouts:
     `job` is an open job with a model, whose policy version is kept at the trainer's step. `load_weights(trainer)` is
     called in every process whenever that step has changed, while the model's calls are held; leave it out if the
     endpoint follows the weights by itself. `timeout` bounds the wait for one batch, in seconds.
+
+    Every sequence of an episode trains, unless the trainer overrides one of TRL's methods that read a batch's ids.
+    `whole_episodes` decides that instead: True for every sequence, False for the one with most sampled tokens.
     """
 
     def __init__(
@@ -45,6 +38,7 @@ class GRPORollouts:
         *,
         load_weights: Callable[[Any], object] | None = None,
         timeout: float | None = None,
+        whole_episodes: bool | None = None,
     ) -> None:
         _require_trl()
         if not isinstance(store, RolloutStore):
@@ -59,7 +53,10 @@ class GRPORollouts:
         self._model = found.spec.model.name
         self._load_weights = load_weights
         self._timeout = timeout
+        self._whole_episodes = whole_episodes
+        self._why_one_sequence: str | None = None
         self._trainer: Any = None
+        self._has_trained = False
         self._version: int | None = None
         self._left_out: list[bool] = []
         self._empty_batches = 0
@@ -71,13 +68,16 @@ class GRPORollouts:
 
         self._attach(trainer)
         self._publish_weights(trainer)
+        if trainer.model.training and not self._has_trained and trainer.accelerator.is_main_process:
+            self._has_trained = True
+            warn_of_skipped_tasks(trainer)
         # TRL slices a group across processes, so one of them collects for all.
         all_prompts = gather_object(prompts)
         rows = self._collect(all_prompts, trainer) if trainer.accelerator.is_main_process else []
         [rows] = broadcast_object_list([rows])
         self._left_out = [row.rollout_reward is None for row in rows]
         start = trainer.accelerator.process_index * len(prompts)
-        return {key: [getattr(row, key) for row in rows[start : start + len(prompts)]] for key in _Row._fields}
+        return {key: [getattr(row, key) for row in rows[start : start + len(prompts)]] for key in Row._fields}
 
     @staticmethod
     def reward(
@@ -93,14 +93,17 @@ class GRPORollouts:
         return rollout_reward
 
     def _attach(self, trainer: Any) -> None:
-        """TRL leaves a row out only if every reward function gives None. Otherwise it adds our None up as 0."""
         if trainer is self._trainer:
             return
         if trainer.tools:
             raise RollyardError("GRPOTrainer ignores the loss mask when it has tools; give them to the agent instead")
+        self._why_one_sequence = _why_one_sequence(trainer, self._whole_episodes)
+        if self._why_one_sequence is None:
+            forward_by_sequence(trainer)
         calculate = trainer._calculate_rewards
 
         def calculate_and_leave_out(*args: Any, **kwargs: Any) -> Any:
+            # TRL leaves a row out only if every reward function gives None. Otherwise it adds our None up as 0.
             rewards = calculate(*args, **kwargs)
             rewards[self._left_out] = float("nan")
             return rewards
@@ -108,6 +111,7 @@ class GRPORollouts:
         trainer._calculate_rewards = calculate_and_leave_out
         trainer.add_callback(_when_training_ends(lambda: self._publish_weights(trainer, changed=True)))
         self._trainer = trainer
+        self._has_trained = False
         self._version = None
 
     def _publish_weights(self, trainer: Any, *, changed: bool = False) -> None:
@@ -126,7 +130,7 @@ class GRPORollouts:
                 trainer.accelerator.wait_for_everyone()
         self._version = step
 
-    def _collect(self, prompts: list[Any], trainer: Any) -> list[_Row]:
+    def _collect(self, prompts: list[Any], trainer: Any) -> list[Row]:
         training = trainer.model.training
         samples = trainer.num_generations if training else trainer.num_generations_eval
         distinct = prompts[::samples]
@@ -148,8 +152,9 @@ class GRPORollouts:
                 self._store.cancel_rollouts(ids)
             raise
         self._check_logprobs(rollouts, trainer.args)
-        filler = trainer.eos_token_ids[0]
-        rows = [_row(rollout, filler, mask_truncated=trainer.mask_truncated_completions) for rollout in rollouts]
+        episodes = [to_sequences(rollout) for rollout in rollouts]
+        rows = [self._row(rollout, sequences, trainer) for rollout, sequences in zip(rollouts, episodes, strict=True)]
+        self._report_tokens(episodes, rows, trainer)
         if all(row.rollout_reward is None for row in rows):
             self._empty_batches += 1
         else:
@@ -157,9 +162,37 @@ class GRPORollouts:
         if self._empty_batches >= _MAX_EMPTY_BATCHES:
             raise RollyardError(
                 f"{self._empty_batches} batches in a row had no rollout to train on; "
-                f"rollout {rollouts[0].id} {_why_left_out(rollouts[0], to_sequences(rollouts[0]))}"
+                f"rollout {rollouts[0].id} {why_left_out(rollouts[0], episodes[0])}"
             )
         return rows
+
+    def _row(self, rollout: Rollout, sequences: list[TokenSequence], trainer: Any) -> Row:
+        if reason := why_left_out(rollout, sequences):
+            _log.warning("Rollout %s is left out of training. It %s", rollout.id, reason)
+            return empty_row(rollout, filler=trainer.eos_token_ids[0])
+        whole = self._why_one_sequence is None
+        return episode_row(rollout, sequences, whole=whole, mask_truncated=trainer.mask_truncated_completions)
+
+    def _report_tokens(self, episodes: list[list[TokenSequence]], rows: list[Row], trainer: Any) -> None:
+        counts = [[sum(sequence.loss_mask) for sequence in sequences] for sequences in episodes]
+        sampled = sum(sum(episode) for episode in counts)
+        trained = sum(sum(row.env_mask) for row in rows if not _masked_by_trl(row, trainer))
+        trainer._log_metric("rollouts/sampled_tokens", sampled)
+        trainer._log_metric("rollouts/trained_tokens", trained)
+        trainer._log_metric("rollouts/tokens_left_out", 1 - trained / sampled if sampled else 0.0)
+        split = [episode for episode, row in zip(counts, rows, strict=True) if row.rollout_sequences > 1]
+        if split and self._why_one_sequence:
+            lost = sum(sum(episode) - max(episode) for episode in split)
+            _log.warning(
+                "%d of this batch's %d sampled tokens (%.0f%%) are left out of training. %d of its %d episodes have "
+                "several sequences, and only one of each trains, because %s",
+                lost,
+                sampled,
+                100 * lost / sampled,
+                len(split),
+                len(rows),
+                self._why_one_sequence,
+            )
 
     def _check_logprobs(self, rollouts: list[Rollout], config: Any) -> None:
         """TRL's own logprobs are after temperature, and two of its options compare them with the engine's."""
@@ -178,6 +211,22 @@ class GRPORollouts:
                 self._model,
                 config.temperature,
             )
+
+
+def _why_one_sequence(trainer: Any, whole_episodes: bool | None) -> str | None:
+    if whole_episodes is not None:
+        return None if whole_episodes else "GRPORollouts was given whole_episodes=False."
+    if overridden := overridden_methods(trainer):
+        return (
+            f"{type(trainer).__name__} overrides {', '.join(overridden)}. If it runs its models only through "
+            "_get_per_token_logps_and_entropies, give GRPORollouts whole_episodes=True."
+        )
+    return None
+
+
+def _masked_by_trl(row: Row, trainer: Any) -> bool:
+    ends = [*trainer.eos_token_ids, trainer._tokenizer.pad_token_id]
+    return bool(trainer.mask_truncated_completions) and row.completion_ids[-1] not in ends
 
 
 def _when_training_ends(call: Callable[[], None]) -> Any:
@@ -209,53 +258,3 @@ def _sampling(config: Any) -> dict[str, Any]:
     if sampling["top_k"] == 0:  # That is off in TRL, but SGLang refuses it.
         sampling["top_k"] = NEUTRAL["top_k"]
     return sampling
-
-
-def _why_left_out(rollout: Rollout, sequences: list[TokenSequence]) -> str | None:
-    if rollout.excluded is not None:
-        return f"was excluded: {rollout.excluded}"
-    if rollout.state != "succeeded":
-        cause = rollout.error and rollout.error.message.partition("\n")[0]
-        return f"failed: {cause}" if rollout.state == "failed" else f"was {rollout.state}"
-    if rollout.reward is None:
-        return "has no reward"
-    if not sequences:
-        calls = [step for step in rollout.steps if step.kind == "model_call"]
-        return f"has no trainable tokens: {calls[-1].untrainable_reason if calls else 'it made no model call'}"
-    if any(sequence.images for sequence in sequences):
-        return "has images, which TRL does not take from a rollout_func; train on those with TokenPipeline"
-    return None
-
-
-def _row(rollout: Rollout, filler: int, *, mask_truncated: bool = False) -> _Row:
-    sequences = to_sequences(rollout)
-    if reason := _why_left_out(rollout, sequences):
-        _log.warning("Rollout %s is left out of training. It %s", rollout.id, reason)
-        # TRL wants a row for every prompt, and a token in every row.
-        return _Row(
-            prompt_ids=[filler],
-            completion_ids=[filler],
-            logprobs=[0.0],
-            env_mask=[0],
-            rollout_id=rollout.id,
-            rollout_reward=None,
-            rollout_sequences=0,
-            rollout_truncated=rollout.truncated,
-        )
-    # A row holds one sequence. Joining them would train tokens after a context that they were not sampled after.
-    kept = max(sequences, key=lambda sequence: sum(sequence.loss_mask))
-    start = kept.loss_mask.index(1)
-    mask = kept.loss_mask[start:]
-    if mask_truncated and kept.truncated:
-        # TRL looks only at a row's last token, and so would miss a cut in an earlier turn.
-        mask = [0] * len(mask)
-    return _Row(
-        prompt_ids=kept.token_ids[:start],
-        completion_ids=kept.token_ids[start:],
-        logprobs=kept.logprobs[start:],
-        env_mask=mask,
-        rollout_id=rollout.id,
-        rollout_reward=rollout.reward,
-        rollout_sequences=len(sequences),
-        rollout_truncated=rollout.truncated,
-    )

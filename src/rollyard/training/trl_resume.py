@@ -1,0 +1,58 @@
+"""The two ways in which TRL skips tasks when it resumes from a checkpoint."""
+
+import logging
+from typing import Any
+
+_log = logging.getLogger(__name__)
+
+
+def keep_task_order(trainer: Any) -> None:
+    """Call this before `trainer.train`, so that a resumed run takes its tasks in the order of an unbroken one.
+
+    Without it, TRL shuffles the epoch in which it resumes as it did the first. It then skips as many batches as it had
+    trained on, which hold other tasks.
+    """
+    make_sampler = trainer._get_train_sampler
+
+    def make_sampler_with_epochs(*args: Any, **kwargs: Any) -> Any:
+        sampler = make_sampler(*args, **kwargs)
+        started = False
+
+        def set_epoch(epoch: int) -> None:
+            nonlocal started
+            if not started:
+                for _ in range(epoch):
+                    next(iter(sampler), None)  # Draws that epoch's shuffle.
+            started = True
+
+        if not hasattr(sampler, "set_epoch"):
+            sampler.set_epoch = set_epoch
+        return sampler
+
+    trainer._get_train_sampler = make_sampler_with_epochs
+    trainer._rollyard_keeps_task_order = True
+
+
+def warn_of_skipped_tasks(trainer: Any) -> None:
+    """Call this at a run's first training batch."""
+    from datasets import IterableDataset
+
+    config, state = trainer.args, trainer.state
+    reshuffles = trainer.shuffle_dataset and not isinstance(trainer.train_dataset, IterableDataset)
+    within_later_epoch = state.epoch > 1 and state.epoch % 1 != 0
+    if within_later_epoch and reshuffles and not hasattr(trainer, "_rollyard_keeps_task_order"):
+        _log.warning(
+            "TRL resumes at epoch %.2f with the first epoch's shuffle, so this epoch will repeat some tasks and skip "
+            "others. To avoid that, call rollyard.training.trl.keep_task_order(trainer) before trainer.train.",
+            state.epoch,
+        )
+    # With more iterations, a whole pass over the batch comes before or after any checkpoint.
+    saves_by_step = config.save_strategy == "steps" and config.num_iterations == 1
+    if saves_by_step and state.save_steps * config.gradient_accumulation_steps % config.steps_per_generation:
+        _log.warning(
+            "A checkpoint every %d steps can fall within a batch of rollouts. TRL resumes from it with a random part "
+            "of that batch, which may skip tasks. Make save_steps * gradient_accumulation_steps a multiple of "
+            "steps_per_generation (%d).",
+            state.save_steps,
+            config.steps_per_generation,
+        )
