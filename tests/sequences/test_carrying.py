@@ -14,7 +14,8 @@ from rollyard.dialects.images import media_problem
 from rollyard.exports import FORMATS
 from rollyard.schemas.columns import to_row
 from rollyard.training import TokenPipeline
-from rollyard.training.trl_rows import episode_row, why_left_out
+from rollyard.training.trl_rows import episode_row
+from rollyard.training.usable import why_left_out
 from tests.support.conversations import rollout_of
 from tests.support.jobs import http
 from tests.support.upstream import ScriptedModel, start, vllm_reply

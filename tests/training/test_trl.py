@@ -11,18 +11,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollyard import Model, RolloutStore, RollyardError, to_sequences
-from rollyard.devmodel.serving import serve_in_thread
-from rollyard.devmodel.stub import stub_engine
+from rollyard import RolloutStore, RollyardError, to_sequences
 from rollyard.schemas.records import Failure
 from rollyard.training.trl import GRPORollouts, _sampling
 from rollyard.training.trl_rows import episode_row, split_row
 from tests.support.conversations import Call, conversation, rollout_of
-from tests.support.servers import ADMIN_KEY, free_port
+from tests.support.servers import ADMIN_KEY
+from tests.support.trl_jobs import ROOT, WHY, run_two_processes, running_job, store_for_trl
 
-ROOT = Path(__file__).parents[2]
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WHY = "needs the trl extra"
 TURNS = [Call([1, 2], [3], [-0.1]), Call([1, 2, 3, 4], [5, 6], [-0.2, -0.3])]
 NEUTRAL = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 AGENT = """
@@ -111,27 +108,15 @@ def test_a_missing_library_names_its_install_command(monkeypatch):
 
 @pytest.fixture
 def store(shared_server, monkeypatch):
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    pytest.importorskip("trl", reason=WHY)
-    with RolloutStore.connect(shared_server.url, key=ADMIN_KEY) as store:
+    with store_for_trl(shared_server, monkeypatch) as store:
         yield store
 
 
 @pytest.fixture
 def job(store, tmp_path):
-    """A running job whose samples end as their task's `fates` say. Its model has the job's name."""
-    name = f"trl-{os.urandom(4).hex()}"
-    (tmp_path / "agent.py").write_text(AGENT)
-    config = {"command": ["python", "agent.py"], "maxAttempts": 1}
-    spec = {"isolation": "Session", "config": config, "tasks": {"keepOpen": True}, "model": {"name": name}}
-    with serve_in_thread(stub_engine()) as url:
-        store.add_model(Model(name=name, endpoints=[url]))
-        store.create_job(name, spec | {"parallelism": 8})
-        with store.running_here(name, tmp_path):
-            yield name
-        store.remove_model(name)
+    """A running job whose samples end as their task's `fates` say."""
+    with running_job(store, tmp_path, AGENT) as name:
+        yield name
 
 
 def tiny_trainer(rollouts, fates, folder, **config):
@@ -179,15 +164,7 @@ def train_in_this_process(url, job, folder):
 @pytest.mark.heavy
 @pytest.mark.long
 def test_failures_stay_out_of_the_baseline_of_a_group_that_two_processes_share(store, job, shared_server, tmp_path):
-    command = [sys.executable, "-m", "tests.training.test_trl", shared_server.url, job, tmp_path]
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    env = os.environ | meeting | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
-    ranks = [subprocess.Popen(command, cwd=ROOT, env=env | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
-    try:
-        assert [rank.wait() for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_processes("tests.training.test_trl", shared_server.url, job, tmp_path)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01")
     # The four rewards average 3, although a second reward function scores all six rows.
     assert first["advantages"] == [-2, 0, -1, 0, 0, 3]

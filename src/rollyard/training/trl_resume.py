@@ -1,6 +1,7 @@
 """The two ways in which TRL skips tasks when it resumes from a checkpoint."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 _log = logging.getLogger(__name__)
@@ -12,25 +13,31 @@ def keep_task_order(trainer: Any) -> None:
     Without it, TRL shuffles the epoch in which it resumes as it did the first. It then skips as many batches as it had
     trained on, which hold other tasks.
     """
+    from transformers import TrainerCallback
+
+    if _keeps_task_order(trainer):
+        return
     make_sampler = trainer._get_train_sampler
+    sampler: Iterable[int] = ()  # A streamed data set has none.
 
-    def make_sampler_with_epochs(*args: Any, **kwargs: Any) -> Any:
+    def make_and_keep_sampler(*args: Any, **kwargs: Any) -> Any:
+        nonlocal sampler
         sampler = make_sampler(*args, **kwargs)
-        started = False
-
-        def set_epoch(epoch: int) -> None:
-            nonlocal started
-            if not started:
-                for _ in range(epoch):
-                    next(iter(sampler), None)  # Draws that epoch's shuffle.
-            started = True
-
-        if not hasattr(sampler, "set_epoch"):
-            sampler.set_epoch = set_epoch
         return sampler
 
-    trainer._get_train_sampler = make_sampler_with_epochs
+    # Giving the sampler a `set_epoch` would not do: with several processes, a resumed run never calls it.
+    class DrawPastShuffles(TrainerCallback):  # type: ignore[misc]
+        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+            for _ in range(int(trainer.state.epoch)):
+                next(iter(sampler), None)
+
+    trainer.add_callback(DrawPastShuffles())
+    trainer._get_train_sampler = make_and_keep_sampler
     trainer._rollyard_keeps_task_order = True
+
+
+def _keeps_task_order(trainer: Any) -> bool:
+    return hasattr(trainer, "_rollyard_keeps_task_order")
 
 
 def warn_of_skipped_tasks(trainer: Any) -> None:
@@ -40,7 +47,7 @@ def warn_of_skipped_tasks(trainer: Any) -> None:
     config, state = trainer.args, trainer.state
     reshuffles = trainer.shuffle_dataset and not isinstance(trainer.train_dataset, IterableDataset)
     within_later_epoch = state.epoch > 1 and state.epoch % 1 != 0
-    if within_later_epoch and reshuffles and not hasattr(trainer, "_rollyard_keeps_task_order"):
+    if within_later_epoch and reshuffles and not _keeps_task_order(trainer):
         _log.warning(
             "TRL resumes at epoch %.2f with the first epoch's shuffle, so this epoch will repeat some tasks and skip "
             "others. To avoid that, call rollyard.training.trl.keep_task_order(trainer) before trainer.train.",

@@ -34,22 +34,6 @@ class Part(NamedTuple):
     completion_ids: list[int]
 
 
-def why_left_out(rollout: Rollout, sequences: list[TokenSequence]) -> str | None:
-    if rollout.excluded is not None:
-        return f"was excluded: {rollout.excluded}"
-    if rollout.state != "succeeded":
-        cause = rollout.error and rollout.error.message.partition("\n")[0]
-        return f"failed: {cause}" if rollout.state == "failed" else f"was {rollout.state}"
-    if rollout.reward is None:
-        return "has no reward"
-    if not sequences:
-        calls = [step for step in rollout.steps if step.kind == "model_call"]
-        return f"has no trainable tokens: {calls[-1].untrainable_reason if calls else 'it made no model call'}"
-    if any(sequence.images for sequence in sequences):
-        return "has images, which TRL does not take from a rollout_func; train on those with TokenPipeline"
-    return None
-
-
 def empty_row(rollout: Rollout, filler: int) -> Row:
     """TRL wants a row for every prompt, and a token in every row."""
     return Row(
