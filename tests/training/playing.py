@@ -8,9 +8,9 @@ from collections import Counter
 from contextlib import contextmanager
 
 from rollyard import AsyncRolloutStore
-from tests.support.jobs import Driver
+from tests.support.jobs import Driver, http
 from tests.support.servers import ADMIN_KEY
-from tests.support.upstream import HELLO, ScriptedModel, sdk
+from tests.support.upstream import HELLO, ScriptedModel
 
 CRASH, NO_REWARD, LATER = "crash", "no reward", "later"
 
@@ -39,10 +39,12 @@ class Player:
             self.job = job.id
             self.ready.set()
             while not self.stop.is_set():
-                for lease in await job.lease(wait_seconds=0.03):
+                for lease in await job.lease(wait_seconds=0.03, expires=False):
                     row = json.loads(lease.input)["n"]
                     if calls_model:
-                        await sdk(url, lease).chat.completions.create(model="any", messages=HELLO)
+                        body = {"model": "any", "messages": HELLO}
+                        status, reply = await http("POST", f"{url}/v1/chat/completions", lease.model_key, body)
+                        assert status == 200, reply
                     self.leases.append((lease, row, self.turns[row, lease.sample]))
                     self.turns[row, lease.sample] += 1
                 self.leases = [entry for entry in self.leases if not await self._finish(job, *entry)]

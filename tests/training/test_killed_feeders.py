@@ -58,7 +58,7 @@ def outcome(row, turn, sample):
 @pytest.mark.heavy
 @pytest.mark.long
 def test_each_row_of_each_epoch_is_trained_once_however_often_the_trainer_dies(shared_redis, tmp_path):
-    chance, kills = random.Random(3), 0
+    chance = random.Random(3)
     with (
         ServerProcess(shared_redis.url, tmp_path / "log", lease_seconds=3) as server,
         RolloutStore.connect(server.url, key=ADMIN_KEY) as store,
@@ -75,7 +75,7 @@ def test_each_row_of_each_epoch_is_trained_once_however_often_the_trainer_dies(s
             f"{ROWS}",
             f"{EPOCHS}",
         ]
-        while kills < KILLS:
+        for _ in range(KILLS):
             with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as trainer:
                 try:
                     for _ in range(chance.randint(1, 6)):
@@ -83,7 +83,6 @@ def test_each_row_of_each_epoch_is_trained_once_however_often_the_trainer_dies(s
                     time.sleep(chance.uniform(0, 0.1))
                 finally:
                     trainer.kill()
-            kills += 1
         subprocess.run(command, cwd=tmp_path, stdout=subprocess.DEVNULL, check=True)
         status = store.get_job(player.job).consumers["trainer"]
         groups = {rollout.group_id for rollout in store.iter_rollouts(player.job, steps=False)}
