@@ -60,6 +60,9 @@ _SPEC_RULES = {
         "with tasks.imageField, a verifier in warm pods needs an image of its own"
     ),
     "!has(self.verifier) || has(self.verifier.command) || has(self.tasks.harbor)": "verifier.command is required",
+    "!has(self.agentLightning) || has(self.model) && self.isolation != 'Session' && !has(self.tasks.harbor)": (
+        models.AGENT_LIGHTNING_NEEDS
+    ),
 }
 _NO_POD_OF_ITS_OWN = (
     "!has(self.verifier.image) && !has(self.verifier.isolation)"

@@ -696,6 +696,33 @@ spec:
                                 name:
                                   type: string
                                   description: Its name.
+              agentLightning:
+                description: Give the agent Agent Lightning's variables, and let that project's trainer drive the job. By
+                  default, neither.
+                type: object
+                properties:
+                  agentClass:
+                    maxLength: 1024
+                    pattern: ^[._A-Za-z0-9]+[.:][_A-Za-z0-9]+$
+                    type: string
+                    description: A class, as `module:Class`, whose `run()` is the agent. config.command is then the Python
+                      that imports it.
+                  envMap:
+                    description: 'Variables from the task''s row: `input` is all of it, `input.a.0.b` a part, and other text
+                      is passed as it is.'
+                    type: object
+                  validationSampling:
+                    description: Overrides model.sampling in the trainer's validation rollouts. Their temperature is 0.7 unless
+                      it is set here.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  maxPauseSeconds:
+                    description: 'How long the trainer''s pause may hold the model''s calls. After that the trainer is taken
+                      for dead. Default: 3600.'
+                    maximum: 604800
+                    minimum: 1
+                    type: integer
+                    default: 3600
               suspend:
                 description: 'Start no more attempts. Those that are running finish. Default: false.'
                 type: boolean
@@ -823,6 +850,8 @@ spec:
               message: with tasks.imageField, a verifier in warm pods needs an image of its own
             - rule: '!has(self.verifier) || has(self.verifier.command) || has(self.tasks.harbor)'
               message: verifier.command is required
+            - rule: '!has(self.agentLightning) || has(self.model) && self.isolation != ''Session'' && !has(self.tasks.harbor)'
+              message: 'agentLightning needs a model, isolation: Pod or Process, and no tasks.harbor'
             - rule: '!has(self.tasks.harbor) || has(self.image) || self.tasks.keepOpen'
               message: tasks.harbor is read from image, so set image, or send the tasks with `rollyard submit`
             - rule: '!has(self.tasks.harbor) || !has(self.config.workspace)'
@@ -873,6 +902,9 @@ spec:
               message: 'rescoreOf cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.sandboxes) == has(oldSelf.sandboxes) && (!has(self.sandboxes) || self.sandboxes == oldSelf.sandboxes)
               message: 'sandboxes cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
+            - rule: has(self.agentLightning) == has(oldSelf.agentLightning) && (!has(self.agentLightning) || self.agentLightning
+                == oldSelf.agentLightning)
+              message: 'agentLightning cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.podTemplate) == has(oldSelf.podTemplate) && (!has(self.podTemplate) || self.podTemplate == oldSelf.podTemplate)
               message: 'podTemplate cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
           status:

@@ -127,6 +127,8 @@ class Gateway:
             to = await addressee.find(
                 self._store.registry, identity.spec, to, sent.get("model"), for_compaction=for_compaction
             )
+            if request.route.returns_token_ids and to.role == "policy":
+                sent["return_token_ids"] = True
             dropped = Dropped()
             translated = dialect.to_upstream(sent, dropped)
             ask = Ask(to, dialect, sent, translated, dropped.names)

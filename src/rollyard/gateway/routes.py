@@ -7,11 +7,16 @@ from starlette.datastructures import QueryParams
 
 from rollyard.dialects import DIALECTS, Dialect
 from rollyard.dialects.wire import as_object, refusal
+from rollyard.schemas import agent_lightning
 from rollyard.schemas.base import JsonObject
 
 MODELS = "/v1/models"
 # Other routes of the dialects' APIs, such as those for stored responses, are refused by name.
 _PREFIXES = (MODELS, "/v1/chat/completions/", "/v1/completions/", "/v1/responses/", "/v1/messages/", "/v1beta/")
+# The key says whose call it is, so the rest of this path is only for the agent to read.
+_AGENT_LIGHTNING = re.compile(
+    rf"{agent_lightning.ROOT}/[^/]+/proxy/rollout/[^/]+/attempt/[^/]+/mode/[^/]+/openai(/v1/(?:chat/)?completions)"
+)
 
 
 class Route(NamedTuple):
@@ -19,6 +24,8 @@ class Route(NamedTuple):
     fields: JsonObject
     """What its path adds to the request."""
     counts_tokens: bool = False
+    returns_token_ids: bool = False
+    """The policy's replies have them unasked."""
 
 
 def is_gateways(path: str) -> bool:
@@ -31,6 +38,8 @@ def find_route(path: str) -> Route | None:
             return Route(dialect, _fields(found))
         if dialect.count_path and (found := dialect.count_path.fullmatch(path)):
             return Route(dialect, _fields(found), counts_tokens=True)
+    if (found := _AGENT_LIGHTNING.fullmatch(path)) and (route := find_route(found[1])):
+        return route._replace(returns_token_ids=True)
     return None
 
 

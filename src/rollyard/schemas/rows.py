@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from rollyard.common import jsontext
 from rollyard.common.limits import MAX_ROW_BYTES, MAX_ROW_DEPTH, over_limit
+from rollyard.schemas.agent_lightning import mapped_variables
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import explain
 from rollyard.schemas.field_paths import Field, Search
@@ -29,6 +30,8 @@ def row_fields(row: JsonObject, spec: JobSpec) -> RowFields:
         return _harbor_fields(row, spec)
     for name in spec.tasks.hidden_fields:
         _check_hidden(row, name)
+    if spec.agent_lightning:
+        mapped_variables(agent_row(text, spec), spec.agent_lightning.env_map)
     return RowFields(_task_id(row, spec), _image(row, spec), _command(row, spec))
 
 

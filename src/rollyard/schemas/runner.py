@@ -54,6 +54,8 @@ class Lease(Reply):
     """Whether to download /v1/attempt/transcript before it starts."""
     env: dict[str, str]
     """The job's variables for this stage. The runner adds those of the agent's contract."""
+    env_urls: dict[str, str] = {}
+    """More variables, each a path on the server. The runner puts the URL that the attempt reaches it by in front."""
     input: str
     """JSON text, to be handed over byte for byte."""
     timeout_seconds: int

@@ -44,6 +44,7 @@ HARBOR_CONTAINER = "a Harbor task's tests run in the agent's container, so remov
 SHARED_POD = "with sameContainer or tasks.harbor, the verifier has no image, isolation, pool or podTemplate of its own"
 SHARED_ISOLATION = "verifier.sameContainer and tasks.harbor need isolation: Pod"
 SHARED_SANDBOXES = "with verifier.sameContainer or tasks.harbor, an attempt cannot start sandboxes, so remove sandboxes"
+AGENT_LIGHTNING_NEEDS = "agentLightning needs a model, isolation: Pod or Process, and no tasks.harbor"
 
 
 class Pool(Manifest):
@@ -166,6 +167,19 @@ class Sandboxes(Manifest):
     """A pod template for the sandboxes. Their container is named `agent` too."""
 
 
+class AgentLightning(Manifest):
+    """How an agent that was written for Agent Lightning runs."""
+
+    agent_class: str | None = Field(None, pattern=r"^[._A-Za-z0-9]+[.:][_A-Za-z0-9]+$", max_length=1024)
+    """A class, as `module:Class`, whose `run()` is the agent. config.command is then the Python that imports it."""
+    env_map: dict[EnvName, EnvValue] = {}
+    """Variables from the task's row: `input` is all of it, `input.a.0.b` a part, and other text is passed as it is."""
+    validation_sampling: Sampling = {}
+    """Overrides model.sampling in the trainer's validation rollouts. Their temperature is 0.7 unless it is set here."""
+    max_pause_seconds: Count = Field(3600, le=7 * 86400)
+    """How long the trainer's pause may hold the model's calls. After that the trainer is taken for dead."""
+
+
 class ConfigMapFile(Manifest):
     """One key of a ConfigMap."""
 
@@ -257,6 +271,8 @@ class JobSpec(Manifest):
     """The id of a job whose episodes are copied and scored again. No agent runs. `rollyard rescore` sets it."""
     sandboxes: Sandboxes | None = None
     """The sandboxes that its attempts may start. By default, none."""
+    agent_lightning: AgentLightning | None = None
+    """Give the agent Agent Lightning's variables, and let that project's trainer drive the job. By default, neither."""
     suspend: bool = False
     """Start no more attempts. Those that are running finish."""
     ttl_seconds_after_finished: int | None = Field(None, ge=0, strict=True)
@@ -301,6 +317,12 @@ class JobSpec(Manifest):
             raise ValueError("rescoreOf copies all of that job's tasks, so write `tasks: {keepOpen: true}`")
         if self.auxiliary_models:
             raise ValueError("with rescoreOf the only model that is called is verifier.model: remove auxiliaryModels")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_agent_lightning(self) -> Self:
+        if self.agent_lightning and (not self.model or self.isolation == "Session" or self.tasks.harbor):
+            raise ValueError(AGENT_LIGHTNING_NEEDS)
         return self
 
     @model_validator(mode="after")

@@ -76,7 +76,7 @@ async def _identify(request: HTTPConnection) -> tuple[str, Grant | None]:
     services: Services = request.app.state.services
     if not services.ready:
         raise RollyardError("the server is waiting for Redis", ErrorCode.UNAVAILABLE)
-    key = request.headers.get("authorization", "").partition(" ")[2].strip()
+    key = request.headers.get("authorization", "").partition(" ")[2].strip() or request.headers.get("x-api-key", "")
     admin_key = services.settings.admin_key
     for scope, known in ((READ, services.settings.read_key), (ADMIN, admin_key)):
         if known and hmac.compare_digest(key.encode("latin-1"), known.encode()):

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 from typing import Any
 
+import structlog
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse
@@ -11,9 +12,11 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from rollyard.gateway.app import Gateway
+from rollyard.schemas.agent_lightning import ROOT as AGENT_LIGHTNING_ROOT
 from rollyard.schemas.errors import ErrorCode, RollyardError, explain
 from rollyard.server.replies import error_reply
 from rollyard.server.routes import (
+    agent_lightning,
     attempt,
     consumers,
     containers,
@@ -26,6 +29,8 @@ from rollyard.server.routes import (
     sandboxes,
 )
 from rollyard.server.services import Services
+
+log = structlog.get_logger()
 
 _ROUTERS = (
     runners.runner,
@@ -73,6 +78,9 @@ def create_app(services: Services) -> FastAPI:
     app.state.services = services
     for router in _ROUTERS:
         app.include_router(router)
+    for router in (agent_lightning.trainer, agent_lightning.trainer_or_agent):
+        # The protocol is another project's, which has its own document.
+        app.include_router(router, include_in_schema=False)
     for kind in (RollyardError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _problem)
 
@@ -115,6 +123,9 @@ async def _problem(request: Request, error: Exception) -> Response:
     else:
         code = ErrorCode.INTERNAL
         message = "the server failed; its log has the cause"
+    if request.scope["path"].startswith(AGENT_LIGHTNING_ROOT):
+        # Its clients show only a refusal's status.
+        log.warning("agent_lightning_refused", method=request.method, path=request.scope["path"], reason=message)
     reply = error_reply(code, message, status)
     if isinstance(error, HTTPException):
         reply.headers.update(error.headers or {})

@@ -6,6 +6,7 @@ from rollyard.schemas.harbor import HarborRow
 from rollyard.schemas.rows import agent_row
 from rollyard.schemas.sandboxes import Container
 from rollyard.server import harbor_tasks
+from rollyard.server.agent_lightning import agents
 from rollyard.store.jobs import credentials
 from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.redis import keys
@@ -66,6 +67,8 @@ def lease(job: StoredJob, rollout: StoredRollout) -> JsonObject:
     }
     if spec.tasks.harbor:
         fields |= harbor_tasks.lease_fields(HarborRow.model_validate_json(rollout.row), spec, stage)
+    if spec.agent_lightning and stage == "agent":
+        fields |= agents.lease_fields(job.id, spec.agent_lightning, fields)
     return fields
 
 

@@ -5,6 +5,8 @@ from contextlib import suppress
 
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.registry import Model
+from rollyard.store.agent_lightning.models import TrainerModels
+from rollyard.store.agent_lightning.rollouts import TrainerRollouts
 from rollyard.store.archive.segments import Archive
 from rollyard.store.attempts.leases import Attempts
 from rollyard.store.consumers.batches import Consumers
@@ -69,6 +71,8 @@ class Store:
         self.summaries = Summaries(self.reader)
         self.recorder = Recorder(self.link)
         self.copier = Copier(self.link, self.jobs, self.reader)
+        self.trainer_rollouts = TrainerRollouts(self.link)
+        self.trainer_models = TrainerModels(self.link, self.wakes, self.registry, self.updates)
         self._reaper = Reaper(self.link, self.jobs, self.attempts)
 
     async def prepare(self, models: list[Model]) -> None:

@@ -37,6 +37,7 @@ def attempt_environment(
     url = url.rstrip("/")
     env = {
         **lease["env"],
+        **{name: url + path for name, path in lease.get("env_urls", {}).items()},
         "ROLLYARD_URL": url,
         "ROLLYARD_TOKEN": lease["token"],
         "ROLLYARD_INPUT_FILE": input_file,

@@ -37,6 +37,7 @@ JOB_KEYS = (
     "checkpoints",  # hash: a consumer's name and a digest -> a copy of its ledger, compressed
     "reruns",  # hash, by first rollout numbers: a rerun -> its `Origin`, and `of.` a group -> its rerun
     "exclusions",  # hash: rollout number -> which exclusion it was, and the reason
+    "agent_lightning",  # hash: its trainer's ids for rollouts, and the events that it has posted
     "waiting",  # sorted set, by split, priority and age: groups that have not started
     "queue_agent",  # sorted sets of rollout numbers: by priority and age,
     "queue_verifier",

@@ -1,0 +1,1 @@
+"""Our rollouts and attempts, as Agent Lightning's trainer and agents expect to see them."""
