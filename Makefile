@@ -16,6 +16,8 @@ LESS = $(if $(WITHOUT), and not $(WITHOUT))
 
 .venv/dev: .venv/base
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@# Its rollout managers, which the tests drive, need neither its other dependencies nor Python 3.12.
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python agentlightning==1.0.2 httpx-retries==0.6.0
 	touch $@
 
 .venv/heavy: .venv/dev

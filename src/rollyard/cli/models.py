@@ -103,7 +103,11 @@ class ModelFlags:
         registered = {model.name: model for model in store.list_models()} if spec.model_names else {}
         with ExitStack() as held:
             first = None
+            # Agent Lightning's trainer registers the policy, once it has started its engines.
+            awaits_trainer = spec.agent_lightning and spec.tasks.keep_open and not (self.local or self.url)
             for name in spec.model_names:
+                if awaits_trainer and name == spec.model_names[0]:
+                    continue
                 if first is None:
                     first = self._provide_first(server, store, name, registered.get(name), held)
                 elif name in registered:

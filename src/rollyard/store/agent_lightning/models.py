@@ -4,6 +4,7 @@ The trainer never names a version. It resumes after loading weights and register
 commits the version: a call that is answered between the two must not carry the old one.
 """
 
+import time
 import uuid
 from typing import NamedTuple
 
@@ -72,7 +73,7 @@ class TrainerModels:
 
     async def register(self, asked: Model) -> int:
         """Gives the model these endpoints, and keeps its other settings. Returns its version."""
-        old = await self._registry.get(asked.name)
+        old = await self._registry.get(asked.name, read_since=time.monotonic())
         model = old.model_copy(update={"endpoints": asked.endpoints}) if old else asked
         pause = await self._change(model.name, "read")
         version = (await self._updates.current(model.name)).version
