@@ -1,7 +1,7 @@
 """The two ways in which TRL skips tasks when it resumes from a checkpoint."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 _log = logging.getLogger(__name__)
@@ -42,10 +42,8 @@ def _keeps_task_order(trainer: Any) -> bool:
 
 def warn_of_skipped_tasks(trainer: Any) -> None:
     """Call this at a run's first training batch."""
-    from datasets import IterableDataset
-
     config, state = trainer.args, trainer.state
-    reshuffles = trainer.shuffle_dataset and not isinstance(trainer.train_dataset, IterableDataset)
+    reshuffles = trainer.shuffle_dataset and isinstance(trainer.train_dataset, Sized)
     within_later_epoch = state.epoch > 1 and state.epoch % 1 != 0
     if within_later_epoch and reshuffles and not _keeps_task_order(trainer):
         _log.warning(
