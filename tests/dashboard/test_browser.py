@@ -204,3 +204,14 @@ async def test_jobs_of_one_name_are_kept_apart_by_namespace(unlocked, admin):
     await expect(page.get_by_role("link", name=ours.name)).to_have_attribute("href", f"#/jobs/{ours.id}")
     await page.get_by_role("navigation", name="Where you are").get_by_role("link", name="Jobs").click()
     await expect(page.locator("tbody tr").first).to_contain_text(f"{ours.name}team-b")
+
+
+@pytest.mark.long
+async def test_a_rescoring_leads_to_the_job_that_it_came_from(unlocked, admin):
+    old = await graded_job(admin, tasks=3)
+    spec = {"rescoreOf": old.id, "tasks": {"keepOpen": True}, "verifier": {"command": ["grade"]}}
+    new = await admin.create_job("rescored", spec)
+    await unlocked.goto(f"#/jobs/{new.job_id}")
+    await expect(rows(unlocked)).to_have_count(3)
+    await unlocked.get_by_role("link", name=old.id).click()
+    await expect(unlocked.get_by_role("heading", name=old.name)).to_be_visible()
