@@ -12,6 +12,8 @@ import pytest
 from rollyard import AsyncRolloutStore, RollyardError
 from rollyard.schemas.runner import Report
 from rollyard.store.redis import keys
+from rollyard.store.rescoring.episodes import episode_of
+from rollyard.store.rollouts.stored import StoredRollout
 from tests.formats.long_job import digest_of_calls
 from tests.support.jobs import VERIFIER, Driver, http
 from tests.support.sample_job import sample_job
@@ -121,6 +123,30 @@ async def test_only_an_agent_that_was_passed_on_is_scored_and_nothing_stays_of_t
     assert [(each.stage, each.steps) for each in attempts] == [("agent", []), ("verifier", [])]
 
 
+def test_a_lost_episodes_verifier_leaves_no_gap_among_the_tries():
+    tries = [{"stage": stage, "started": 1, "ended": 2, "entries": 1} for stage in ["agent", "verifier"] * 2]
+    state = {"state": "succeeded", "stage": "verifier", "reward": "1", "tries": tries, "spent_lost": 1}
+    state |= {"group": 5, "size": 1, "position": 5, "split": "a", "priority": 0, "added": 0}
+    episode = episode_of(StoredRollout(5, state), "")
+    assert episode.sources == {"5.1": "5.1", "5.1.1": "5.1.1", "5.2": "5.3", "5.2.1": "5.3.1"}
+    assert not {"reward", "spent_lost"} & episode.state.keys()
+
+
+async def test_a_verifier_has_the_tasks_image_only_if_asked_and_large_artifacts_either_way(admin):
+    old = await Driver.start(admin, [{"image": "own"}], tasks={"imageField": "image"})
+    agent = await old.next()
+    files = {name: name.encode() * (3 << 20) for name in "abc"}
+    for name, content in files.items():
+        await put_artifact(old, agent, name, content)
+    await old.finish(agent)
+    for tasks, image in [({}, "grader"), ({"imageField": "image"}, "own")]:
+        new = await rescore(admin, old.id, image="grader", tasks={"keepOpen": True} | tasks)
+        assert [lease.image for lease in await score_all(new)] == [image]
+        assert {name: await admin.get_artifact(f"{new.id}.0", name) for name in files} == files
+        await admin.delete_job(new.id)
+    await admin.delete_job(old.id)
+
+
 async def test_an_agents_own_reward_is_never_the_new_one(admin):
     old = await Driver.start(admin)
     await old.finish(await old.next(), {"reward": 5, "output": "mine"})
@@ -221,10 +247,10 @@ async def test_a_large_archived_job_is_copied_once_by_two_replicas_a_little_ahea
             expected = await episodes(store, old.id)
 
             new, orphan = [await rescore(store, old.id, whole=False) for _ in range(2)]
-            await until(lambda: redis.client.hlen(keys.key(new.id, "rollouts")) >= 500)
+            await until(lambda: redis.client.hlen(keys.key(new.id, "rollouts")) >= 200)
             await asyncio.sleep(2.5)
             status = await store.close_job(new.id)
-            assert (status.counts.total, status.closed) == (525, False)
+            assert (status.counts.total, status.closed) == (210, False)
             with pytest.raises(RollyardError, match="still copying"):
                 await store.delete_job(old.id)
             scoring = asyncio.create_task(score_all(new))

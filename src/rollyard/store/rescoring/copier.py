@@ -27,7 +27,7 @@ _PUT = Script("rescoring/put_fields", when_full=False)
 _ADD = Script("rescoring/add_copies", when_full=False)
 
 # Unscored rollouts cannot be archived, so only this many, or twice the parallelism, are brought into Redis ahead.
-_LEAST_AHEAD = 500
+_LEAST_AHEAD = 200
 _AT_ONCE = 100
 # The sizes of rows and results are not known ahead, so their number bounds a batch too.
 _READ_AT_ONCE = 25
@@ -124,7 +124,7 @@ class Copier:
             group_ids |= {rollout.number: rollout.labels["group_id"] for rollout in batch}
             for rollout in batch:
                 rollout.data = {}
-            if not await self._link.run(_PUT, job.id, first, *(part for pair in fields.items() for part in pair)):
+            if not await self._put(job, first, fields):
                 return False
 
         excluded = await self._reader.exclusions(old_id, episodes)
@@ -135,6 +135,20 @@ class Copier:
             exclusion = f"+{excluded[number]}" if number in excluded else ""
             arguments += [orjson.dumps(episode.state), group_ids[number], exclusion]
         return bool(await self._link.run(_ADD, job.id, first, *arguments))
+
+    async def _put(self, job: StoredJob, first: int, fields: dict[str, bytes]) -> bool:
+        """In parts, since one rollout's artifacts can be more than Redis takes in a command."""
+        pairs: list[Argument] = []
+        size = 0
+        for name, value in fields.items():
+            if size >= _BATCH_BYTES:
+                if not await self._link.run(_PUT, job.id, first, *pairs):
+                    return False
+                pairs = []
+                size = 0
+            pairs += [name, value]
+            size += len(value)
+        return bool(await self._link.run(_PUT, job.id, first, *pairs))
 
     async def _whole_groups(self, old_id: str, numbers: range) -> list[StoredRollout]:
         rollouts = await self._states(old_id, numbers)
@@ -181,7 +195,7 @@ def _labels(rollout: StoredRollout, spec: JobSpec) -> bytes:
 
 
 def _batches(rollouts: list[StoredRollout], episodes: dict[int, Episode]) -> Iterator[list[StoredRollout]]:
-    """As many as are safe to hold in memory, and to send to Redis, at once."""
+    """As many as are safe to hold in memory at once."""
     batch: list[StoredRollout] = []
     held = 0
     for rollout in rollouts:
