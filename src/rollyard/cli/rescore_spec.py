@@ -16,6 +16,7 @@ from rollyard.schemas.jobs import Job
 from rollyard.schemas.spec import JobSpec, RolloutJob
 from rollyard.tasks.jobfile import job_tasks, read_job_file
 
+_FROM_THE_FILE = ("verifier", "parallelism", "isolation", "sandboxes", "suspend", "ttl_seconds_after_finished")
 _STAND_ALONE = "write a verifier that needs only the task, the agent's output, its artifacts and its transcript"
 
 
@@ -66,10 +67,10 @@ def rescoring_of(old: Job, given: RolloutJob, path: Path, *, on_cluster: bool) -
         "tasks": tasks,
         "samples_per_task": was.samples_per_task,
         "model": was.model,
-        "auxiliary_models": [],
     }
+    fields |= {name: getattr(spec, name) for name in _FROM_THE_FILE}
     try:
-        return given.model_copy(update={"spec": JobSpec.model_validate(dict(spec) | fields)})
+        return given.model_copy(update={"spec": JobSpec.model_validate(fields)})
     except ValidationError as error:
         raise RollyardError(f"{path}, with job {old.name}'s tasks: {explain(error.errors())}") from None
 
