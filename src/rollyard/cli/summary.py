@@ -109,6 +109,10 @@ def _usage_text(usage: Usage) -> str:
 def _consumer_text(consumer: Consumer) -> str:
     parts = [f"{consumer.acknowledged:,} groups acknowledged, {consumer.held:,} held, {consumer.ready:,} ready"]
     parts += [f"{count:,} dropped ({reason})" for reason, count in consumer.dropped.items()]
+    parts += [f"{count:,} run again ({reason})" for reason, count in consumer.rerun.items()]
+    parts += [f"{count:,} given up ({reason})" for reason, count in consumer.given_up.items()]
+    if consumer.skipped:
+        parts.append(f"{consumer.skipped:,} reruns skipped")
     parts += [f"{count:,} rollouts left out ({reason})" for reason, count in consumer.left_out.items()]
     text = ", ".join(parts)
     return f"{text}; its cap holds collection back" if consumer.at_cap else text

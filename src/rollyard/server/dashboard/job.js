@@ -52,8 +52,11 @@ function headline(job, summary) {
 }
 
 function remarks(job, summary) {
-  const consumers = Object.entries(job.consumers).map(([name, { acknowledged, held, ready, dropped, at_cap }]) => {
-    const drops = Object.entries(dropped).map(([reason, groups]) => `, ${count(groups)} dropped (${reason})`).join("");
+  const consumers = Object.entries(job.consumers).map(([name, consumer]) => {
+    const { acknowledged, held, ready, dropped, rerun, given_up, at_cap } = consumer;
+    const byReason = (counts, what) =>
+      Object.entries(counts).map(([reason, groups]) => `, ${count(groups)} ${what} (${reason})`).join("");
+    const drops = byReason(dropped, "dropped") + byReason(rerun, "run again") + byReason(given_up, "given up");
     const groups = `${plural(acknowledged, "group")} acknowledged, ${count(held)} held, ${count(ready)} ready${drops}`;
     return note(`Consumer ${name}: ${groups}.`, at_cap && " Its cap holds collection back.");
   });
