@@ -9,6 +9,7 @@ from pathlib import Path
 
 import uvloop
 
+from tests.chaos import resumes
 from tests.chaos.run import run
 
 _SHOWN = 30
@@ -19,12 +20,18 @@ def main():
     parser.add_argument("--rollouts", type=int, default=15_000)
     parser.add_argument("--faults", type=int, default=55)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--trainer-kills", type=int, help="in place of the usual run, kill a trainer this many times")
     given = parser.parse_args()
     if min(given.rollouts, given.faults) < 1:
         parser.error("--rollouts and --faults must be at least 1")
+    if given.trainer_kills is not None and given.trainer_kills < 1:
+        parser.error("--trainer-kills must be at least 1")
     folder, say = Path(tempfile.mkdtemp(prefix="rollyard-chaos-")), functools.partial(print, flush=True)
     say(f"logs and data are in {folder}, which is kept if the run fails")
-    tally, violations = uvloop.run(run(folder, given.rollouts, given.faults, given.seed, say))
+    if given.trainer_kills:
+        tally, violations = uvloop.run(resumes.run(folder, given.trainer_kills, given.seed, say))
+    else:
+        tally, violations = uvloop.run(run(folder, given.rollouts, given.faults, given.seed, say))
     for name, count in tally.items():
         say(f"{count:>9,}  {name}")
     for rule, detail in violations[:_SHOWN]:
