@@ -92,6 +92,7 @@ def test_dropped_groups_are_replaced_until_the_rows_run_out(store, url, good, si
     assert f"equal_rewards {12 - len(good) - failures}" in caplog.text
 
 
+@pytest.mark.heavy
 def test_it_ends_when_every_group_fails(store, url):
     with playing(url, lambda *_: CRASH) as player:
         feeder = TaskFeeder(store, player.job, "t", rows(3), in_flight=4, epochs=3, skip_unsolved_after=1)
@@ -99,6 +100,7 @@ def test_it_ends_when_every_group_fails(store, url):
     assert store.get_job(player.job).consumers["t"].dropped == {"failures": 9}
 
 
+@pytest.mark.heavy
 def test_rows_that_are_always_or_never_solved_are_skipped_though_their_groups_were_dropped(store, url):
     rewards = [
         [[0.8, 1]] * 4,
@@ -137,6 +139,14 @@ def test_a_row_waits_for_its_last_group_and_batches_do_not(store, url):
         assert flat([names(first), *train(store, feeder, 1)]) == [*every(2, 1), "epoch-1-row-1"]
 
 
+@pytest.mark.heavy
+def test_a_straggler_holds_up_neither_the_next_epoch_nor_the_end(store, url):
+    with playing(url, lambda row, turn, sample: LATER if sample else 0) as player:
+        feeder = TaskFeeder(store, player.job, "t", rows(1), in_flight=4, epochs=2, skip_unsolved_after=1)
+        assert (train(store, feeder, 4, straggler_seconds=0), feeder.skipped_rows) == ([every(1, 2)], [])
+
+
+@pytest.mark.heavy
 def test_a_resume_trains_on_the_rest_and_skips_the_same_rows(store, url):
     def feeder(**options):
         return TaskFeeder(store, player.job, "t", rows(6), in_flight=3, epochs=3, skip_solved_after=1, **options)
@@ -157,6 +167,7 @@ def test_a_resume_trains_on_the_rest_and_skips_the_same_rows(store, url):
     assert len(added(store, player.job)) == len(expected)
 
 
+@pytest.mark.heavy
 def test_a_resume_may_have_more_epochs_and_gets_the_batch_that_was_held(store, url):
     with playing(url) as player:
         next(TaskFeeder(store, player.job, "t", rows(2), in_flight=2).batches(2, timeout=30))

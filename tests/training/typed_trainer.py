@@ -4,8 +4,16 @@ from typing import Any, assert_type
 
 from gymnasium.spaces import Box, Discrete
 
-from rollyard import RolloutGroup
-from rollyard.training import Connector, EpisodeBatch, EpisodePipeline, LearnerConnector, TokenBatch, TokenPipeline
+from rollyard import GroupBatch, RolloutGroup, RolloutStore, Task
+from rollyard.training import (
+    Connector,
+    EpisodeBatch,
+    EpisodePipeline,
+    LearnerConnector,
+    TaskFeeder,
+    TokenBatch,
+    TokenPipeline,
+)
 
 
 def keep(groups: list[RolloutGroup]) -> list[RolloutGroup]:
@@ -40,3 +48,9 @@ def check(groups: list[RolloutGroup], given: LearnerConnector) -> None:
     TokenPipeline(learner_connector=one_argument)  # type: ignore[arg-type]
     EpisodePipeline(learner_connector=one_argument)  # type: ignore[arg-type]
     EpisodePipeline(learner_connector=no_connector)  # type: ignore[arg-type]
+
+
+def feed(store: RolloutStore, rows: list[dict[str, str]], tasks: tuple[Task, ...]) -> None:
+    assert_type(next(TaskFeeder(store, "job", "trainer", rows, in_flight=8).batches(4, rerun=["stale"])), GroupBatch)
+    TaskFeeder(store, "job", "trainer", tasks, in_flight=8)
+    TaskFeeder(store, "job", "trainer", iter(rows), in_flight=8)  # type: ignore[arg-type]
