@@ -189,3 +189,24 @@ def test_serve_model_refuses_names_in_place_of_objects(tiny, tokenizer):
         pass
     with pytest.raises(RollyardError, match="AutoTokenizer"), serve_model(tiny, NAME):
         pass
+
+
+@pytest.mark.parametrize("sliding_window", [None, 8])
+async def test_what_prompts_share_is_computed_once_and_stays_exact(torch, transformers, tokenizer, sliding_window):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "initializer_range": 0.5}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.MistralConfig(vocab_size=len(tokenizer), sliding_window=sliding_window, **shape, **heads)
+    model = transformers.MistralForCausalLM(config)
+    read = []
+    model.register_forward_pre_hook(lambda _, __, given: read.append(given["input_ids"].numel()), with_kwargs=True)
+    start = list(range(100, 140))
+    prompts = [[*start, 5, 6, 7, 8], start, [*start, 9], [*start, 5, 6, 7, 8]]
+    generate = engine_of(model, tokenizer).generate
+    replies = await asyncio.gather(*(generate(prompt, Sampling(3 + i, seed=i)) for i, prompt in enumerate(prompts)))
+    if not sliding_window:
+        assert read[:3] == [39, 3 * 5, 4]
+    model._forward_pre_hooks.clear()
+    for prompt, reply in zip(prompts, replies, strict=True):
+        fresh = fresh_logprobs(torch, model, prompt + reply.ids)[len(prompt) - 1 :]
+        assert [token.logprob for token in reply.tokens] == pytest.approx(fresh, abs=1e-3)
