@@ -1,10 +1,9 @@
-"""The public way to serve a loaded model. This module imports without torch."""
+"""The public way to serve a loaded model. This module imports without torch and without a web server."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rollyard.devmodel.serving import serve_in_thread
 from rollyard.schemas.errors import RollyardError
 
 
@@ -18,6 +17,8 @@ def serve_model(model: Any, tokenizer: Any, *, name: str = "policy") -> Iterator
     It samples from `model` itself, in eval mode. A trainer that computes while rollouts run must therefore serve a
     copy, and change that only inside `updating_weights`.
     """
+    from rollyard.devmodel.serving import serve_in_thread
+
     try:
         from rollyard.devmodel.huggingface import transformers_engine
     except ImportError as error:
