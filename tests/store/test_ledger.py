@@ -15,7 +15,7 @@ from rollyard.schemas.groups import CheckpointName, Receipts, Rewind, Take
 from rollyard.store.consumers import batches, checkpoints
 from rollyard.store.consumers.batches import Consumers
 from rollyard.store.consumers.ledger import MAX_RERUNS, Ledger
-from rollyard.store.jobs.reruns import Origin
+from rollyard.store.consumers.reruns import Origin
 from rollyard.store.models.weights import View
 from rollyard.store.redis import keys
 from rollyard.store.rollouts.stored import StoredRollout

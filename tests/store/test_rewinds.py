@@ -6,6 +6,7 @@ import json
 import pytest
 
 from rollyard import AsyncRolloutStore, RollyardError, Task
+from rollyard.cli.summary import _consumer_text
 from tests.support.jobs import Driver, http
 from tests.support.servers import ADMIN_KEY
 from tests.support.upstream import HELLO, ScriptedModel
@@ -115,6 +116,19 @@ async def test_held_batches_come_back_at_once_and_a_zombie_is_refused(run, admin
     assert (tasks(batch.groups), (await run.status()).held) == ("0 1 2", 3)
 
 
+async def test_a_late_copy_of_a_rewind_changes_nothing(run, admin):
+    await run.start(1)
+    await run.play()
+    body = {"id": "a" * 32, "digest": (await admin.checkpoint(run.id, "t"))[-32:]}
+    url = f"{run.job.runner.url}/v1/jobs/{run.id}/consumers/t"
+    assert await http("POST", f"{url}/rewinds", ADMIN_KEY, body) == (204, None)
+    # As a client of the first release sends them.
+    await http("POST", f"{url}/batches", ADMIN_KEY, {"groups": 1})
+    await http("POST", f"{url}/acknowledgements", ADMIN_KEY, {"receipts": [1]})
+    assert await http("POST", f"{url}/rewinds", ADMIN_KEY, body) == (204, None)
+    assert (await run.status()).acknowledged == 1
+
+
 async def test_any_checkpoint_can_be_gone_back_to_and_a_task_is_run_again_once(run, admin):
     await run.start(2)
     first = await admin.checkpoint(run.id, "t")
@@ -193,6 +207,7 @@ async def test_a_task_that_is_always_stale_is_given_up_and_named(run):
     status = await run.status()
     assert (status.dropped, status.rerun, status.given_up) == ({"stale": 4}, {"stale": 3}, {"stale": 1})
     assert status.last_given_up == ["0"]
+    assert _consumer_text(status).endswith("4 dropped (stale), 3 run again (stale), 1 given up (stale)")
 
 
 async def test_consumers_share_a_rerun_and_get_each_task_once(run, admin):

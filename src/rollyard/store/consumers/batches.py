@@ -11,8 +11,8 @@ from rollyard.schemas.groups import Checkpoint, DropReason, Receipts, Rewind, Ta
 from rollyard.store.consumers import checkpoints
 from rollyard.store.consumers.filters import filter_group
 from rollyard.store.consumers.ledger import MAX_RERUNS, Batch, Entry, Ledger
+from rollyard.store.consumers.reruns import Reruns
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob, missing_job
-from rollyard.store.jobs.reruns import Reruns
 from rollyard.store.models.weights import Updates, View
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys

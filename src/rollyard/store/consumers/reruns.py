@@ -15,7 +15,7 @@ from rollyard.store.redis.link import Link
 from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts.stored import StoredRollout
 
-_ADD = Script("jobs/add_rerun", when_full=False)
+_ADD = Script("consumers/add_rerun", when_full=False)
 
 
 class Origin(NamedTuple):
