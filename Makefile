@@ -3,10 +3,16 @@ PYTHON312 ?= python3.12
 BIN := .venv/bin
 # What reads our exports back. RLlib's own extra would hold gymnasium back, so its imports are named.
 JUDGES := trl==1.20.0 datasets==5.2.0 lance-context==0.6.7 atif==1.8.0 ray==2.61.0 dm_tree lz4 ormsgpack scipy tensorboardX
+# verl, and what its trainer imports that .venv/heavy lacks or has too new.
+VERL := verl==0.9.1 TransferQueue==0.1.11 transformers==5.9.0 tokenizers==0.22.2 huggingface_hub==1.33.0 kernels==0.12.3 \
+	tensordict==0.10.0 pyvers==0.1.0 importlib_metadata==10.2.0 zipp==4.1.2 torchdata==0.11.0 peft==0.22.0 \
+	hydra-core==1.3.8 omegaconf==2.3.1 antlr4-python3-runtime==4.9.3 codetiming==1.4.0 msgspec==0.23.0 pillow==13.0.0 \
+	lazy-importer==0.1.0
+SITE_PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
 # WITHOUT=long leaves the tests with that mark out of test-heavy and e2e.
 LESS = $(if $(WITHOUT), and not $(WITHOUT))
 
-.PHONY: agents demo harbor test test-heavy e2e bench bench-episodes bench-gateway bench-scale lint
+.PHONY: agents demo harbor verl test test-heavy e2e bench bench-episodes bench-gateway bench-scale lint
 
 .venv/base: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Rollyard needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
@@ -39,6 +45,16 @@ LESS = $(if $(WITHOUT), and not $(WITHOUT))
 	touch $@
 
 harbor: .venv/harbor/installed
+
+# verl has an environment of its own, since it needs an older transformers. That finds torch and the rest in .venv.
+.venv/verl/installed: .venv/heavy
+	$(BIN)/python -m venv --clear --without-pip .venv/verl
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$(.venv/verl/bin/python $(SITE_PACKAGES))/heavy.pth"
+	.venv/verl/bin/python -m pip install --quiet --no-deps --ignore-installed $(VERL)
+	touch $@
+
+verl: .venv/verl/installed
 
 # Installs the agents of examples/harnesses, or those that AGENTS names, with their commands in .venv/agents/bin.
 agents:
