@@ -45,6 +45,27 @@ async def test_a_data_directory_reads_whole_and_its_jobs_go_on(number, tmp_path,
             assert [group.task_id for group in batch.groups] == ["t0", "t2", "t3"]
 
 
+@pytest.mark.heavy
+async def test_a_consumer_of_format_1_is_rewound_and_an_archived_task_is_run_again(tmp_path):
+    async with AsyncRolloutStore.open(shutil.copytree(HERE / "1/data", tmp_path / "data")) as store:
+        # One job is archived, and one is all in Redis.
+        for found in await store.list_jobs():
+            job = Driver(store, found)
+            before = (await job.status()).consumers["trainer"]
+            saved = await store.checkpoint(job.id, "trainer")
+            await store.acknowledge(batch := await store.take_groups(job.id, "trainer", 1, on_failure="keep"))
+            await store.rewind(saved)
+            assert (await job.status()).consumers["trainer"].acknowledged == before.acknowledged > 0
+
+            [group] = batch.groups
+            for rollout in group.rollouts:
+                await store.exclude_rollout(rollout.id, "to be run again")
+            with pytest.raises(RollyardError, match="excluded"):
+                await store.take_groups(job.id, "trainer", 1, rerun=["excluded"], timeout=0)
+            rerun = (await job.rollouts())[-1]
+            assert (rerun.state, rerun.task_id, rerun.input) == ("queued", group.task_id, group.rollouts[0].input)
+
+
 @pytest.mark.parametrize("number", range(2, FORMAT + 1))
 async def test_a_long_episode_with_an_image_reads_whole(number, tmp_path):
     digests = json.loads((HERE / f"{number}/long/expected.json").read_text())
