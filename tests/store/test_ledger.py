@@ -220,7 +220,8 @@ async def play(seed, met):
 @pytest.mark.parametrize(
     "seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.long)], ids=["few", "many"]
 )
-async def test_each_task_is_trained_on_once_or_counted_as_lost(seeds):
+async def test_each_task_is_trained_on_once_or_counted_as_lost(seeds, monkeypatch):
+    monkeypatch.setattr(batches, "_RERUNS_PER_SWAP", 2)
     met = set()
     for seed in seeds:
         print("seed", seed)

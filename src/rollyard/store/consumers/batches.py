@@ -27,6 +27,8 @@ _SWAP = Script("consumers/swap_consumer")
 
 _SCAN_AT_ONCE = 256
 _SCAN_PER_SWAP = 4096
+# Each takes a write, and a swap that is too long in coming loses to the renewals of batches every time.
+_RERUNS_PER_SWAP = 128
 _RENEWALS_PER_TERM = 6
 
 log = structlog.get_logger()
@@ -139,7 +141,11 @@ class Consumers:
         weights = await self._updates.current(job.spec.model.name) if job.spec.model else View()
         chosen: list[Entry] = []
         stop = min(seen.last_receipt, ledger.cursor + _SCAN_PER_SWAP)
+        most_reruns = ledger.rerun.total() + _RERUNS_PER_SWAP
         while len(chosen) < asked.groups and (ledger.ready or ledger.cursor < stop):
+            if ledger.rerun.total() >= most_reruns:
+                ledger.ready = chosen + ledger.ready
+                return
             wanted = min(asked.groups - len(chosen), _SCAN_AT_ONCE)
             if not ledger.ready:
                 await self._scan(job, ledger, wanted, stop)
