@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rollyard import RollyardError, to_sequences
+from rollyard import JobSpec, RollyardError, to_sequences
 from rollyard.integrations.verl.config import ESTIMATORS, sampling
 from rollyard.integrations.verl.episodes import Omissions, for_training, for_validation
-from rollyard.integrations.verl.prompts import read_prompt
+from rollyard.integrations.verl.prompts import read_prompt, shows_ground_truth
 from tests.support.conversations import Call, conversation, rollout_of, trained
 
 ROOT = Path(__file__).parents[2]
@@ -43,6 +43,22 @@ def test_verls_copy_of_a_field_is_dropped_so_that_the_field_can_be_hidden():
     tools = {"answer": "secret"}
     assert "tools_kwargs" not in prompt_of(extra_info={"tools_kwargs": tools}, tools_kwargs=tools).task.input
     assert prompt_of(extra_info={}, tools_kwargs=tools).task.input["tools_kwargs"] == tools
+
+
+@pytest.mark.parametrize(
+    ("hidden", "has_verifier", "is_shown"),
+    [
+        ([], True, True),
+        ([], False, False),
+        (["reward_model"], True, False),
+        (["reward_model.ground_truth"], True, False),
+    ],
+)
+def test_ground_truth_that_only_the_verifier_needs_is_noticed(hidden, has_verifier, is_shown):
+    program = {"command": ["true"]}
+    tasks = {"keepOpen": True, "hiddenFields": hidden}
+    spec = JobSpec.model_validate({"config": program, "tasks": tasks, "verifier": program if has_verifier else None})
+    assert shows_ground_truth(prompt_of(reward_model={"ground_truth": "4"}), spec) == is_shown
 
 
 def test_a_row_can_set_its_own_samples_and_be_greedy():

@@ -202,6 +202,22 @@ def test_grpo_trains_every_sequence_and_counts_each_scored_episode_once(store, j
     assert {(call.sampling["temperature"], call.policy_version) for call in calls} == {(0, 1)}
 
 
+def test_groups_stay_apart_in_a_batch_that_is_left_short(job, fit):
+    write_data([[[0, 1], [4, 2], "crash", "crash"], LOST, [[10, 1], "crash", [12, 1], "crash"]])
+    plain = ["algorithm.norm_adv_by_std_in_grpo=false", "trainer.v1.sampler.sync_refill_failed_groups=false"]
+    [rows] = fit(f"{OURS}.job={job}", "data.train_batch_size=3", *plain).actor_rollout_wg.updates
+    found = sorted((row["rm_scores"].sum().item(), row["advantages"][0].item()) for row in rows.values())
+    assert found == [(0, -2), (4, 2), (4, 2), (10, -1), (12, 1)]
+
+
+def test_verls_filter_replaces_a_group_whose_scored_episodes_are_equal(job, fit):
+    write_data([[[1, 1], [1, 2], "crash", [1, 1]], MIXED])
+    filtering = ["algorithm.filter_groups.enable=true", "algorithm.filter_groups.metric=reward"]
+    trainer = fit(f"{OURS}.job={job}", *[f"++{setting}" for setting in filtering])
+    assert trainer.metrics[0]["training/filter_groups/evicted_samples"] == 1
+    assert {row["rm_scores"].sum().item() for row in trainer.actor_rollout_wg.updates[0].values()} == {1, 2, 6}
+
+
 def test_rloo_gets_one_sequence_of_each_episode(job, fit, caplog):
     write_data([MIXED])
     [rows] = fit(f"{OURS}.job={job}", "algorithm.adv_estimator=rloo").actor_rollout_wg.updates
@@ -273,9 +289,8 @@ def test_a_timeout_and_a_restart_leave_no_rollout_waiting(store, fit):
     assert [rollout.group_id for rollout in store.iter_rollouts("idle", state="queued")] == ["another"]
 
 
-@pytest.mark.parametrize(
-    "override",
-    [
+def test_every_setting_that_would_train_wrongly_is_refused_by_name_at_once():
+    overrides = [
         "trainer.use_v1=false",
         "trainer.v1.trainer_mode=colocate_async",
         "algorithm.adv_estimator=remax",
@@ -285,14 +300,11 @@ def test_a_timeout_and_a_restart_leave_no_rollout_waiting(store, fit):
         "actor_rollout_ref.model.custom_chat_template=text",
         "reward.reward_model.enable=true",
         "distillation.enabled=true",
-    ],
-)
-def test_a_setting_that_would_train_wrongly_is_refused_by_name(override):
-    with pytest.raises(RollyardError, match=override.partition("=")[0]):
-        RolloutManager(OmegaConf.to_container(composed(override)), [])
+    ]
+    with pytest.raises(RollyardError) as raised:
+        RolloutManager(OmegaConf.to_container(composed(*overrides)), [])
+    assert [override for override in overrides if override.partition("=")[0] not in str(raised.value)] == []
 
-
-def test_every_problem_of_a_config_is_told_at_once():
     config = composed("actor_rollout_ref.rollout.name=sglang", "actor_rollout_ref.model.lora_rank=8", f"+{OURS}.jbo=a")
     with pytest.raises(RollyardError, match=r"(?s)skip_tokenizer_init=false.*lora\.merge=true.*jbo"):
         RolloutManager(OmegaConf.to_container(config), [])

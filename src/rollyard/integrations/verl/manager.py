@@ -10,7 +10,7 @@ from rollyard.client.blocking import RolloutStore
 from rollyard.integrations.connection import find_server
 from rollyard.integrations.verl.config import ESTIMATORS, Config, max_length, read_settings, sampling
 from rollyard.integrations.verl.episodes import Episode, Omissions, for_training, for_validation
-from rollyard.integrations.verl.prompts import GROUP_PREFIX, Prompt, read_prompt
+from rollyard.integrations.verl.prompts import GROUP_PREFIX, Prompt, read_prompt, shows_ground_truth
 from rollyard.integrations.verl.transfer import put_groups, rows_of
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import Rollout
@@ -69,6 +69,12 @@ class RolloutManager:
         samples = rollout_config["val_kwargs"]["n"] if validate else rollout_config["n"]
         prompt_key = self._config["data"]["prompt_key"]
         batch = [read_prompt(row, prompt_key=prompt_key, samples=samples, validate=validate) for row in rows]
+
+        if self._version is None and shows_ground_truth(batch[0], self._job.spec):
+            _log.warning(
+                "The agents of job %s can read reward_model.ground_truth. Add reward_model to its tasks.hiddenFields.",
+                self._job.name,
+            )
 
         # Step n samples from the weights of n - 1 updates, and is validated after its own.
         version = step if validate else step - 1

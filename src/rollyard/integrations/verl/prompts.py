@@ -7,6 +7,8 @@ import orjson
 
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Task
+from rollyard.schemas.rows import agent_row
+from rollyard.schemas.spec import JobSpec
 
 GROUP_PREFIX = "verl-"
 _OF_THE_TRAINER = {"uid", "global_steps", "validate", "dummy_tensor", "raw_prompt", "__rollout_n__", "__do_sample__"}
@@ -38,6 +40,14 @@ def read_prompt(columns: Mapping[str, Any], *, prompt_key: str, samples: int, va
         samples=int(columns.get("__rollout_n__", samples)),
         greedy=not validate and not columns.get("__do_sample__", True),
     )
+
+
+def shows_ground_truth(prompt: Prompt, spec: JobSpec) -> bool:
+    """An agent with no verifier scores itself, and so needs it."""
+    if spec.verifier is None:
+        return False
+    reward_model = orjson.loads(agent_row(orjson.dumps(prompt.task.input), spec)).get("reward_model")
+    return isinstance(reward_model, dict) and reward_model.get("ground_truth") is not None
 
 
 def _as_json(name: str, value: Any) -> Any:
