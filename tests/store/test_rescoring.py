@@ -5,6 +5,8 @@ import json
 import shutil
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import aiohttp
 import pytest
@@ -12,8 +14,10 @@ import pytest
 from rollyard import AsyncRolloutStore, RollyardError
 from rollyard.schemas.runner import Report
 from rollyard.store.redis import keys
+from rollyard.store.rescoring.copier import Copier
 from rollyard.store.rescoring.episodes import episode_of
 from rollyard.store.rollouts.stored import StoredRollout
+from rollyard.store.upkeep.reaper import Reaper
 from tests.formats.long_job import digest_of_calls
 from tests.support.jobs import VERIFIER, Driver, http
 from tests.support.sample_job import sample_job
@@ -265,3 +269,35 @@ async def test_a_large_archived_job_is_copied_once_by_two_replicas_a_little_ahea
             assert (failed.phase, "cannot be copied" in failed.message) == ("Failed", True)
             assert await episodes(store, new.id) == expected
     assert "Traceback" not in server.log.read_text()
+
+
+async def test_a_job_that_is_no_rescoring_is_read_once_and_then_costs_nothing():
+    jobs = SimpleNamespace(by_id=AsyncMock(return_value=SimpleNamespace(spec=SimpleNamespace(rescore_of=None))))
+    link = SimpleNamespace(call=AsyncMock(return_value=[b"plain"]))
+    attempts = SimpleNamespace(reap=AsyncMock(return_value="ticks"), beat_seconds=0.002)
+    copier = Copier(None, jobs, None)
+    async with asyncio.TaskGroup() as group:
+        tasks = [
+            group.create_task(each.run_forever()) for each in (copier, Reaper(link, jobs, attempts, copier.consider))
+        ]
+        await until(lambda: attempts.reap.await_count > 5)
+        for task in tasks:
+            task.cancel()
+    jobs.by_id.assert_awaited_once_with("plain")
+
+
+@pytest.mark.heavy
+@pytest.mark.long
+async def test_another_replica_goes_on_with_the_copy_of_one_that_is_killed(tmp_path):
+    with RedisProcess(tmp_path) as redis, ServerProcess(redis.url, tmp_path / "first") as first:
+        async with AsyncRolloutStore.connect(first.url, key=ADMIN_KEY) as store:
+            old = await Driver.start(store, [{"n": n} for n in range(3)], samplesPerTask=200, parallelism=256)
+            while leases := await old.lease(expires=False):
+                await old.runner.finish([Report(id=lease.id, exit_code=0) for lease in leases])
+            new = await rescore(store, old.id, whole=False)
+        first.kill()
+        with ServerProcess(redis.url, tmp_path / "second") as second:
+            async with AsyncRolloutStore.connect(second.url, key=ADMIN_KEY) as store:
+                job = await store.get_job(new.id)
+                assert not job.closed
+                assert len(await score_all(Driver(store, job))) == 600

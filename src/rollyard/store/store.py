@@ -73,7 +73,7 @@ class Store:
         self.copier = Copier(self.link, self.jobs, self.reader)
         self.trainer_rollouts = TrainerRollouts(self.link)
         self.trainer_models = TrainerModels(self.link, self.wakes, self.registry, self.updates)
-        self._reaper = Reaper(self.link, self.jobs, self.attempts)
+        self._reaper = Reaper(self.link, self.jobs, self.attempts, self.copier.consider)
 
     async def prepare(self, models: list[Model]) -> None:
         """Check that this Redis and its data are ones that we can use, and apply the configured models."""

@@ -23,7 +23,7 @@ async def create_job(new: NewJob, shared: Shared, namespace: InNamespace = None)
     await shared.store.copier.check(new.spec, namespace or shared.settings.default_namespace)
     await shared.store.jobs.create(new, namespace)
     if new.spec.rescore_of:
-        shared.store.copier.wake()
+        shared.store.copier.consider({new.job_id})
     return await shared.store.statuses.of(await shared.store.jobs.find(new.job_id, None))
 
 

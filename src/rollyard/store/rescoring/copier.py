@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import orjson
 import structlog
+from pydantic import ValidationError
 
 from rollyard.common import jsontext
 from rollyard.schemas.errors import ErrorCode, RollyardError
@@ -19,6 +20,7 @@ from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Argument, Link
 from rollyard.store.redis.scripts import Script
+from rollyard.store.redis.wakes import wait_and_clear
 from rollyard.store.rescoring.episodes import Episode, episode_of
 from rollyard.store.rollouts.stored import StoredRollout
 
@@ -32,8 +34,7 @@ _AT_ONCE = 100
 # The sizes of rows and results are not known ahead, so their number bounds a batch too.
 _READ_AT_ONCE = 25
 _BATCH_BYTES = 4 << 20
-_COPYING_PAUSE_SECONDS = 0.25
-_IDLE_PAUSE_SECONDS = 2
+_PAUSE_SECONDS = 0.25
 
 log = structlog.get_logger()
 
@@ -43,6 +44,7 @@ class Copier:
         self._link = link
         self._jobs = jobs
         self._reader = reader
+        self._candidates: set[str] = set()
         self._woken = asyncio.Event()
 
     async def check(self, spec: JobSpec, namespace: str | None) -> None:
@@ -62,37 +64,45 @@ class Copier:
 
     async def check_unneeded(self, old: StoredJob) -> None:
         """Refuse to delete a job that a rescoring has yet to finish copying."""
-        for job in await self._unfilled():
-            if job.spec.rescore_of == old.id:
+        active = await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)
+        for job in await asyncio.gather(*(self._unfilled(job_id.decode()) for job_id in active)):
+            if job and job.spec.rescore_of == old.id:
                 advice = f"let that go on, or first run `rollyard cancel {job.id}`"
                 message = f"job {job.name} is still copying the episodes of job {old.name}; {advice}"
                 raise RollyardError(message, ErrorCode.CONFLICT)
 
-    def wake(self) -> None:
+    def consider(self, job_ids: set[str]) -> None:
+        """Fill those of these jobs that are rescorings. Any other is read once, and then costs nothing."""
+        self._candidates |= job_ids
         self._woken.set()
 
     async def run_forever(self) -> None:
         while True:
-            self._woken.clear()
-            jobs: list[StoredJob] = []
-            with suppress(RollyardError):
-                jobs = await self._unfilled()
-            if not any([await self._tend(job) for job in jobs]):
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_COPYING_PAUSE_SECONDS if jobs else _IDLE_PAUSE_SECONDS):
-                        await self._woken.wait()
+            if not self._candidates:
+                self._woken.clear()
+                await self._woken.wait()
+            if not any([await self._tend(job_id) for job_id in list(self._candidates)]) and self._candidates:
+                await wait_and_clear(self._woken, _PAUSE_SECONDS)
 
-    async def _unfilled(self) -> list[StoredJob]:
-        active = await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)
-        jobs = await asyncio.gather(*(self._jobs.by_id(job_id.decode()) for job_id in active))
-        rescorings = [job for job in jobs if job and job.spec.rescore_of]
-        return [job for job in rescorings if await self._is_open(job)]
+    async def _unfilled(self, job_id: str) -> StoredJob | None:
+        job = await self._jobs.by_id(job_id)
+        return job if job and job.spec.rescore_of and await self._is_open(job) else None
 
     async def _is_open(self, job: StoredJob) -> bool:
         return not await self._link.call("HEXISTS", keys.key(job.id, "job"), "closed")
 
-    async def _tend(self, job: StoredJob) -> bool:
+    async def _tend(self, job_id: str) -> bool:
         """Makes one copy, if one is due, and says whether it did."""
+        try:
+            job = await self._unfilled(job_id)
+        except RollyardError:
+            return False
+        except ValidationError:
+            # A newer server stored it, and so will fill it.
+            job = None
+        if job is None:
+            self._candidates.remove(job_id)
+            return False
         try:
             return await self._copy_next(job)
         except Exception as error:

@@ -1,6 +1,7 @@
 """Ending attempts whose leases have run out, and the rollouts of jobs that were stopped."""
 
 import asyncio
+from collections.abc import Callable
 
 import structlog
 
@@ -14,17 +15,23 @@ log = structlog.get_logger()
 
 
 class Reaper:
-    def __init__(self, link: Link, jobs: Jobs, attempts: Attempts) -> None:
+    def __init__(self, link: Link, jobs: Jobs, attempts: Attempts, on_new_jobs: Callable[[set[str]], None]) -> None:
+        """`on_new_jobs` is told of each active job once, so that it need not look for them too."""
         self._link = link
         self._jobs = jobs
         self._attempts = attempts
+        self._on_new_jobs = on_new_jobs
         self._sweeps: dict[str, asyncio.Task[None]] = {}
 
     async def run_forever(self) -> None:
+        known: set[str] = set()
         while True:
             try:
-                active = await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)
-                await asyncio.gather(*(self._tick(job_id.decode()) for job_id in active))
+                active = {job_id.decode() for job_id in await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)}
+                if new := active - known:
+                    self._on_new_jobs(new)
+                known = active
+                await asyncio.gather(*map(self._tick, active))
             except Exception as error:
                 passing = isinstance(error, RollyardError) and error.code == ErrorCode.UNAVAILABLE
                 log.warning("reaper_tick_failed", error=str(error), exc_info=not passing)
