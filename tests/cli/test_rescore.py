@@ -36,7 +36,7 @@ def run_old_job(shell, rows, code=0):
 def test_a_job_is_scored_again_and_compared(shell):
     old = run_old_job(shell, [{"key": "secret"}, {"key": "secret", "broken": True}], code=1)
     write(shell.folder, verifier={"command": ["sh", "-c", SCORE]})
-    out, _ = shell.run("rescore", "j", "new.yaml", code=1)
+    out, _ = shell.run("rescore", "j", "new.yaml")
     assert "3 rollouts: mean 1 before, 1 now" in out
     assert "1 higher, 1 lower, 1 the same" in out
     assert (shell.folder / "agents").read_text().count("ran") == 6
@@ -45,7 +45,10 @@ def test_a_job_is_scored_again_and_compared(shell):
     assert old in shell.run("show", "new")[0]
     shell.run("export", "new", "--out", "new.jsonl")
     assert [each["reward"] for each in shell.records("new.jsonl")] == [0, 1, 2, None, None, None]
-    assert shell.json("rescore", "j", "new.yaml", "--resume", code=1)["comparison"] is None
+    assert shell.json("rescore", "j", "new.yaml", "--resume")["comparison"] is None
+    script = f'test "$ROLLYARD_SAMPLE" = 2 && exit 1\n{SCORE}'
+    write(shell.folder, "faulty", verifier={"command": ["sh", "-c", script], "maxAttempts": 1})
+    assert shell.json("rescore", "new", "new.yaml", code=1)["rewarded"] == 2
 
 
 @pytest.mark.heavy

@@ -263,7 +263,7 @@ def rescore(
 ) -> None:
     """Score a job's stored episodes with another verifier, in a new job.
 
-    No agent runs, and the old job is not changed. Exits as `run` does.
+    No agent runs, and the old job is not changed. Exits with 1 if a verifier failed, or nothing could be scored.
     """
     from rollyard.cli.models import ModelFlags
     from rollyard.cli.rescore import rescore_job

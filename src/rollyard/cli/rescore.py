@@ -133,8 +133,16 @@ def _say_result(server: Server, store: RolloutStore, job: Job, as_json: bool) ->
         comparison = compare(store.iter_rollouts(old.job_id, steps=False), store.iter_rollouts(job.job_id, steps=False))
     export = server.command("export", job.job_id, "--out", "rollouts.jsonl")
     figures = {"comparison": comparison.model_dump() if comparison else None}
-    code = say_job(store, job, as_json, figures, export=export, dashboard=server.command("ui", job.job_id))
+    say_job(store, job, as_json, figures, export=export, dashboard=server.command("ui", job.job_id))
     if comparison and not as_json:
         say()
         say_table(comparison.rows())
-    return code
+    return 0 if _scored_all_that_it_could(store, job) else 1
+
+
+def _scored_all_that_it_could(store: RolloutStore, job: Job) -> bool:
+    """A rollout that no verifier was given had failed in the old job."""
+    if job.phase != "Complete" or (job.counts.total and not job.counts.succeeded):
+        return False
+    failed = store.iter_rollouts(job.job_id, state="failed", steps=False)
+    return not any(attempt.stage == "verifier" for rollout in failed for attempt in store.list_attempts(rollout.id))
