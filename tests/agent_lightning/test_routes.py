@@ -154,6 +154,7 @@ async def test_an_agents_key_reaches_only_its_own_rollout(open_job):
             assert (await job.send("GET", own, key=key))[0] == 403
             assert (await job.send("POST", f"{own}/attempt/0/events", event, key))[0] == 403
     assert (await http("POST", agent.env["AGL_EVENT_URL"], None, event, {"x-api-key": agent.env["AGL_KEY"]}))[0] == 200
+    assert (await http("GET", f"{job.runner.url}/v1/jobs", None, None, {"x-api-key": ADMIN_KEY}))[0] == 401
 
 
 async def test_what_cannot_be_done_is_refused_with_the_reason(open_job, admin):

@@ -11,6 +11,7 @@ from starlette.requests import HTTPConnection
 from rollyard.common.viewer import viewer_key
 from rollyard.gateway.http import parse_body, read_body
 from rollyard.local.network import is_loopback
+from rollyard.schemas.agent_lightning import ROOT as AGENT_LIGHTNING_ROOT
 from rollyard.schemas.base import Namespace
 from rollyard.schemas.errors import ErrorCode, ErrorReply, RollyardError
 from rollyard.server.services import Services
@@ -76,7 +77,9 @@ async def _identify(request: HTTPConnection) -> tuple[str, Grant | None]:
     services: Services = request.app.state.services
     if not services.ready:
         raise RollyardError("the server is waiting for Redis", ErrorCode.UNAVAILABLE)
-    key = request.headers.get("authorization", "").partition(" ")[2].strip() or request.headers.get("x-api-key", "")
+    key = request.headers.get("authorization", "").partition(" ")[2].strip()
+    if not key and request.scope["path"].startswith(AGENT_LIGHTNING_ROOT):
+        key = request.headers.get("x-api-key", "")
     admin_key = services.settings.admin_key
     for scope, known in ((READ, services.settings.read_key), (ADMIN, admin_key)):
         if known and hmac.compare_digest(key.encode("latin-1"), known.encode()):
