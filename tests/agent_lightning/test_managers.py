@@ -1,8 +1,11 @@
 """Conformance: Agent Lightning's own rollout managers, unchanged, against our server."""
 
 import asyncio
+import base64
+import io
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.support.agent_lightning import manager
@@ -125,6 +128,35 @@ async def test_only_the_policys_trainable_calls_are_triplets_and_images_stay_pai
     assert tokens(completed) == [([1, 2, 3], [4, 5]), ([6, 6], [4, 5])]
     assert [each.image_urls for each in completed.triplets] == [None, [image["image_url"]["url"]]]
     assert sum(event["event_type"] == "model_request" for event in completed.events) == 6
+
+
+async def test_the_last_triplet_of_each_trajectory_has_the_experts_of_all_its_tokens(open_job, admin, model):
+    calls = [((1, 2, 3), (4, 5)), ((1, 2, 3, 4, 5, 6), (8, 9)), ((1, 2, 3, 4, 5, 7), (9, 8)), ((256, 2), (3,))]
+    replies = iter(calls)
+
+    def experts(token_ids):
+        return [[[token, 0, 1], [2, 3, token]] for token in token_ids[:-1]]
+
+    async def answer(_):
+        prompt, completion = next(replies)
+        reply = vllm_reply(prompt=prompt, completion=completion)
+        np.save(file := io.BytesIO(), np.array(experts(prompt + completion), "uint16"))
+        reply["choices"][0]["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+        return reply
+
+    model.answer = answer
+    await model.register(admin, routed_experts=True)
+    job = await open_job()
+    step = await job.collect()
+    agent = await job.agent()
+    for messages in (HELLO, LONGER, [*LONGER[:2], *HELLO], HELLO):
+        assert (await agent.ask(messages))[0] == 200
+    await agent.finish(reward=1)
+    [completed] = await step
+    assert (await job.rollouts())[0].steps[2].routed_experts.start > 0
+    files = [each.response["routed_experts"] for each in completed.triplets]
+    found = [file and np.load(io.BytesIO(base64.b64decode(file))).tolist() for file in files]
+    assert found == [None, experts(sum(calls[1], ())), experts(sum(calls[2], ())), None]
 
 
 async def test_a_verifier_alone_scores_and_hidden_fields_stay_hidden(open_job):

@@ -63,6 +63,12 @@ def attach(record: Rollout | AttemptRecord, steps: CompactSteps) -> None:
     defer(record, names, _StoredAttempt(steps))
 
 
+def opened(steps: CompactSteps) -> list[Step]:
+    """The steps as models, whose large fields are not read until something looks at them."""
+    models: list[Step] = _StoredAttempt(steps).read("steps")
+    return models
+
+
 def unopened_steps(record: Rollout | AttemptRecord) -> CompactSteps | None:
     """The stored form of the record's steps, as long as nothing has looked at them, and so might have changed them."""
     source = source_of(record, "steps")

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rollyard.common import jsontext
-from rollyard.common.deltas import PackedStep
+from rollyard.common.deltas import CompactSteps, PackedStep
 from rollyard.dialects.wire import without
 from rollyard.schemas.agent_lightning import ATTEMPT_ID, MODEL_REQUEST, REWARD
 from rollyard.schemas.base import JsonObject
+from rollyard.schemas.compact import opened
+from rollyard.schemas.records import ModelCall
 from rollyard.schemas.spec import JobSpec
+from rollyard.server.agent_lightning.experts import experts_of_triplets
 from rollyard.store.agent_lightning.rollouts import Named
 from rollyard.store.rollouts.stored import StoredRollout
 
@@ -68,10 +71,10 @@ def event_view(rollout_id: str, event: JsonObject) -> JsonObject:
     return event | {"rollout_id": rollout_id, "attempt_id": ATTEMPT_ID}
 
 
-def episode_events(episode: Episode, *, triplets: bool) -> Iterator[JsonObject]:
+def episode_events(episode: Episode, *, triplets: bool, with_experts: bool) -> Iterator[JsonObject]:
     """One at a time, since each call holds its whole prompt. Steps have no times, so all get the rollout's."""
     timestamp = _updated_at(episode.rollout)
-    for event_type, data in _types_and_data(episode, triplets=triplets):
+    for event_type, data in _types_and_data(episode, triplets=triplets, with_experts=with_experts):
         yield {"event_type": event_type, "timestamp": timestamp, "data": data}
 
 
@@ -80,15 +83,18 @@ def _updated_at(rollout: StoredRollout) -> float:
     return rollout.state.get("finished", started) / 1000
 
 
-def _types_and_data(episode: Episode, *, triplets: bool) -> Iterator[tuple[str, JsonObject]]:
-    steps = list(episode.rollout.steps(episode.rollout.last_agent_try).unpack())
+def _types_and_data(episode: Episode, *, triplets: bool, with_experts: bool) -> Iterator[tuple[str, JsonObject]]:
+    stored = episode.rollout.steps(episode.rollout.last_agent_try)
+    steps = list(stored.unpack())
     as_triplets = _triplet_positions(episode, steps) if triplets else set()
+    has_experts = with_experts and any(steps[position].field("routed_experts") for position in as_triplets)
+    experts = _experts(stored, as_triplets) if has_experts else iter(())
     last_reward = None
     for position, packed in enumerate(steps):
         kind = packed.field("kind")
         if kind == "model_call":
             if position in as_triplets:
-                yield MODEL_REQUEST, _triplet(packed)
+                yield MODEL_REQUEST, _triplet(packed, next(experts, None))
             elif not triplets and packed.field("choice") == 0:
                 yield MODEL_REQUEST, _model_request(packed.expand(), _why_untrainable(episode, packed))
         elif kind == "event":
@@ -123,7 +129,12 @@ def _triplet_positions(episode: Episode, steps: list[PackedStep]) -> set[int]:
     return set(last.values())
 
 
-def _triplet(call: PackedStep) -> JsonObject:
+def _experts(stored: CompactSteps, triplets: set[int]) -> Iterator[str | None]:
+    calls = {position: step for position, step in enumerate(opened(stored)) if isinstance(step, ModelCall)}
+    return experts_of_triplets(calls, sorted(triplets))
+
+
+def _triplet(call: PackedStep, routed_experts: str | None) -> JsonObject:
     return {
         "prompt_token_ids": call.field("prompt_token_ids"),
         "response_token_ids": call.field("completion_token_ids"),
@@ -131,6 +142,7 @@ def _triplet(call: PackedStep) -> JsonObject:
         "server": {"model": call.field("model"), "version": call.field("policy_version")},
         "http_status": call.field("status"),
         "status": "ok",
+        "routed_experts": routed_experts,
     }
 
 

@@ -124,13 +124,14 @@ async def list_events(
     shared: Shared,
     event_type: str | None = None,
     format: Literal["triplet"] | None = None,
+    include_routed_experts: bool = True,
 ) -> Response:
     """Those of the last agent attempt, then the verifier's reward, then the trainer's own."""
     store, job = shared.store, target.job
     number = (await _find(store, job, rollout_id)).number
     episode = await with_retries(_episode, store, job, number)
     posted = await with_retries(store.trainer_rollouts.events, job, number)
-    events = chain(episode_events(episode, triplets=format == "triplet"), posted)
+    events = chain(episode_events(episode, triplets=format == "triplet", with_experts=include_routed_experts), posted)
     wanted = (event_view(rollout_id, event) for event in events if event_type in (None, event["event_type"]))
     # Starlette runs a plain iterator in a thread, so a long episode holds up no model call.
     return StreamingResponse(_json_array(wanted), media_type="application/json")
