@@ -34,6 +34,11 @@ async def test_a_known_id_gets_the_stored_rollout(open_job):
     assert (await job.status()).counts.total == 4
 
 
+async def test_a_job_says_that_it_waits_for_the_trainers_model(open_job):
+    job = await open_job()
+    assert (await job.status()).message.startswith("waiting for Agent Lightning's trainer")
+
+
 async def test_a_cancelled_or_excluded_rollout_has_no_triplets(open_job, admin):
     job = await open_job()
     await job.register()

@@ -2,7 +2,6 @@
 
 import pytest
 
-from rollyard import Model
 from rollyard.kube.discovery import cluster_server
 from tests.support.agent_lightning import manager
 from tests.support.cluster import eventually, manifest
@@ -21,7 +20,6 @@ AWKWARD = 'it\'s $(HOME) $$ "so": 3 + 4?'
 def test_its_agents_run_in_pods(release, kind, isolation):
     name = f"lightning-{kind}-{isolation.lower()}"
     [stub] = [model for model in release.store.list_models() if model.name == "policy"]
-    release.store.add_model(Model(name=name, endpoints=stub.endpoints))
     settings = {"envMap": {"QUESTION": "input.question", "ANSWER": "input.answer"}}
     config = {"command": ["python", "-c", AGENT]}
     if kind == "class":

@@ -53,6 +53,8 @@ class Statuses:
 
     async def _obstacle(self, job: StoredJob, tasks_refused: bool) -> str | None:
         if name := await self._registry.first_missing(job.spec.model_names):
+            if job.spec.agent_lightning and job.spec.tasks.keep_open and name == job.spec.model_names[0]:
+                return f"waiting for Agent Lightning's trainer to register model {name!r}"
             return f"model {name!r} is not registered; add it with `rollyard model add` or Helm's `models`"
         if tasks_refused:
             return NO_ROOM_FOR_TASKS
