@@ -158,12 +158,10 @@ def _spec() -> JsonObject:
     same_container["description"] = same_container["description"].removesuffix(" Default: false.")
     fields["tasks"][_RULES] = _rules(_TASK_RULES)
     fields["config"]["default"] = {}
-    # A value may be a string, a number or a boolean. CEL can look up the names of such a map but not loop over them,
-    # so the operator checks the rest.
+    # CEL can look up the names of a map of untyped values but not loop over them, so the operator checks the rest.
     reserved = " || ".join(f"has(dyn(self).env.{name})" for name in CONTRACT_VARIABLES)
     message = f"env names that start with {RESERVED_ENV_PREFIX} are reserved"
     for program in (fields["config"], fields["verifier"]):
-        program["properties"]["env"]["additionalProperties"] = {_PRESERVE_UNKNOWN: True}
         program[_RULES] = _rules({f"!has(dyn(self).env) || !({reserved})": message})
     for owner in (fields, fields["verifier"]["properties"], fields["sandboxes"]["properties"]):
         owner["podTemplate"] = _pod_template(owner["podTemplate"]["description"])
@@ -237,6 +235,9 @@ def _structural(node: JsonObject, definitions: JsonObject) -> JsonObject:
         schema["items"] = _structural(node["items"], definitions)
     elif node.get("additionalProperties") is True:
         schema[_PRESERVE_UNKNOWN] = True
+    elif "patternProperties" in node:
+        # A map of variables, whose values may be strings, numbers or booleans.
+        schema["additionalProperties"] = {_PRESERVE_UNKNOWN: True}
     return schema
 
 

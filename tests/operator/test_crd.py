@@ -28,6 +28,19 @@ def test_kubectl_explain_describes_every_field():
     assert [*undescribed(root["spec"], "spec"), *undescribed(root["status"], "status")] == []
 
 
+def test_no_map_refuses_every_key():
+    def closed(schema, where):
+        schema = schema.get("items", schema)
+        contents = {"properties", "additionalProperties", "x-kubernetes-preserve-unknown-fields"}
+        if schema.get("type") == "object" and not contents & schema.keys():
+            yield where
+        for name, field in schema.get("properties", {}).items():
+            yield from closed(field, f"{where}.{name}")
+
+    root = yaml.safe_load(crd.render())["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+    assert [*closed(root["spec"], "spec"), *closed(root["status"], "status")] == []
+
+
 def test_every_variable_of_the_contract_is_refused_at_apply():
     lease = dict.fromkeys(["token", "rollout_id", "sample", "attempt", "split", "input", "model", "model_key"], "x")
     names = attempt_environment(lease | {"env": {}}, url="u", input_file="i", result_file="r", artifacts_dir="a")

@@ -711,6 +711,8 @@ spec:
                     description: 'Variables from the task''s row: `input` is all of it, `input.a.0.b` a part, and other text
                       is passed as it is.'
                     type: object
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
                   validationSampling:
                     description: Overrides model.sampling in the trainer's validation rollouts. Their temperature is 0.7 unless
                       it is set here.
