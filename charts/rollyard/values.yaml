@@ -19,6 +19,7 @@ models: []
 #    tokenizer: Qwen/Qwen3-8B
 #    adapter: my-lora
 #    routedExperts: false
+#    logprobsKind: raw
 #    apiKeySecret: {name: vllm, key: api-key}
 
 # The sandboxes that the admin key may start. A job's own are in its spec.sandboxes.

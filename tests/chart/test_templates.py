@@ -117,6 +117,7 @@ def test_models_reach_the_server_as_written_and_keys_stay_in_secrets():
 
 def test_the_server_can_find_tokenizers_on_a_volume_and_on_the_hub():
     policy = MODEL | {"tokenizer": "/tokenizers/mine", "adapter": "lora", "routedExperts": True}
+    policy |= {"logprobsKind": "processed"}
     secret = {"name": "huggingface", "key": "token"}
     volume = {"persistentVolumeClaim": {"claimName": "models"}}
     items = render(models=[policy], server={"hfTokenSecret": secret, "tokenizerVolume": volume})

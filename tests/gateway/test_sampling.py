@@ -20,6 +20,13 @@ async def test_every_setting_is_sent_and_recorded(admin, model):
     assert (step.sampling, step.logprobs_kind, step.model) == (expected, "raw", "served")
 
 
+async def test_the_registry_says_which_logprobs_an_engine_was_started_to_report(admin, model):
+    job, _, chat = await start(admin, model, logprobs_kind="processed")
+    await chat.create(**ASK)
+    (step,) = (await job.rollouts())[0].steps
+    assert step.logprobs_kind == "processed"
+
+
 async def test_a_hosted_model_gets_only_what_was_asked_for(admin, model):
     _, _, chat = await start(admin, model, engine="openai")
     await chat.create(**ASK)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from rollyard import JobSpec, RollyardError, to_sequences
-from rollyard.integrations.verl.config import ESTIMATORS, sampling
+from rollyard.integrations.verl.config import ESTIMATORS, logprobs_kind, sampling
 from rollyard.integrations.verl.episodes import Omissions, for_training, for_validation
 from rollyard.integrations.verl.prompts import read_prompt, shows_ground_truth
 from tests.support.conversations import Call, conversation, rollout_of, trained
@@ -80,6 +80,20 @@ def test_sampling_is_verls():
     assert sampling(config, validate=False) == rest | {"temperature": 0.7, "top_p": 0.9, "top_k": -1}
     assert sampling(config, validate=True) == rest | {"temperature": 0.1, "top_p": 1, "top_k": 5}
     assert sampling(config, validate=False, greedy=True) == rest | {"temperature": 0, "top_p": 1, "top_k": -1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [
+        ({}, "processed"),
+        ({"logprobs_mode": None}, "raw"),
+        ({"engine_kwargs": {"vllm": {"logprobs_mode": "raw_logprobs"}}}, "raw"),
+        ({"name": "sglang", "logprobs_mode": "raw_logprobs"}, None),
+    ],
+)
+def test_the_kind_of_logprobs_is_what_verl_starts_vllm_with(settings, kind):
+    rollout = {"name": "vllm", "logprobs_mode": "processed_logprobs"} | settings
+    assert logprobs_kind({"actor_rollout_ref": {"rollout": rollout}}) == kind
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "rloo"])

@@ -353,6 +353,9 @@ def add_model(
     routed_experts: Annotated[
         bool, Option("--routed-experts", help="Record the experts that each token was routed to.")
     ] = False,
+    logprobs_kind: Annotated[
+        str | None, Option(metavar="raw|processed", help="What the engine was started to report, if not its default.")
+    ] = None,
     api_key_env: Annotated[
         str | None, Option(metavar="VARIABLE", help="The variable in the server's environment that holds its key.")
     ] = None,
@@ -370,6 +373,7 @@ def add_model(
         tokenizer=models.as_the_server_finds(tokenizer),
         adapter=adapter,
         routed_experts=routed_experts,
+        logprobs_kind=logprobs_kind,
         api_key_env=api_key_env,
     )
     models.add(server, model, check, as_json)

@@ -33,7 +33,7 @@ def _one_for_each_choice(ask: Ask, outcome: Outcome, flights: Flights, seconds: 
     if not sampled or not model:
         unanswered = Choice(Tokens(problem=f"the call failed with status {outcome.status}"))
         return [step | _choice_fields(0, unanswered, {}) | {"policy_version": flights.version}]
-    step["logprobs_kind"] = ENGINES[model.engine].logprobs_kind
+    step["logprobs_kind"] = model.logprobs_kind or ENGINES[model.engine].logprobs_kind
     pairs = zip(sampled.choices, sampled.reply["choices"], strict=True)
     return [
         step | _choice_fields(index, choice, given) | {"sampling": _in_force(outcome.settings, choice)}

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, model_validator
 
 from rollyard.schemas.base import Manifest, ModelName, Reply, Request
+from rollyard.schemas.records import LogprobsKind
 from rollyard.schemas.runner import Wait
 
 Engine = Literal["vllm", "sglang", "llamacpp", "openai"]
@@ -37,6 +38,8 @@ class Model(Manifest):
     """A Hugging Face id, or a folder on the server. With one, the gateway renders prompts and sends the engine ids."""
     routed_experts: bool = False
     """Record the experts that each token was routed to. The engine must have been started to report them."""
+    logprobs_kind: LogprobsKind | None = None
+    """What the engine was started to report, if that is not its default. It labels the steps, and changes no number."""
     api_key: str | None = Field(None, repr=False, pattern=r"^[!-~]+$")
     """The endpoint's key. It is kept in Redis and never shown."""
     api_key_env: str | None = None

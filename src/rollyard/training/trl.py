@@ -206,9 +206,9 @@ class GRPORollouts:
             self._warned_of_logprobs = True
             _log.warning(
                 "The logprobs of model %s are recorded as from before temperature, and TRL compares them with its own "
-                "at temperature %s. That biases the loss, unless vLLM runs with --logprobs-mode processed_logprobs. "
-                "Train at temperature 1, or turn off vllm_importance_sampling_correction and "
-                "off_policy_mask_threshold.",
+                "at temperature %s. That biases the loss. Start vLLM with --logprobs-mode processed_logprobs and "
+                "register the model with logprobsKind: processed, or train at temperature 1, or turn off "
+                "vllm_importance_sampling_correction and off_policy_mask_threshold.",
                 self._model,
                 config.temperature,
             )

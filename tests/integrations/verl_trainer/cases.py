@@ -194,6 +194,7 @@ def test_grpo_trains_every_sequence_and_counts_each_scored_episode_once(store, j
     assert {(call.sampling["temperature"], call.sampling["top_k"], call.policy_version) for call in calls} == {
         (1, -1, 0)
     }
+    assert {call.logprobs_kind for call in calls} == {"processed"}
 
     [scores] = trainer.validations
     assert scores["val-core/fates/reward/mean@2"] == scores["val-aux/fates/rollyard_acc/mean@2"] == 2.5
@@ -304,6 +305,9 @@ def test_every_setting_that_would_train_wrongly_is_refused_by_name_at_once():
     with pytest.raises(RollyardError) as raised:
         RolloutManager(OmegaConf.to_container(composed(*overrides)), [])
     assert [override for override in overrides if override.partition("=")[0] not in str(raised.value)] == []
+
+    with pytest.raises(RollyardError, match="logprobs_mode=processed_logprobs"):
+        RolloutManager(OmegaConf.to_container(composed("actor_rollout_ref.rollout.logprobs_mode=raw_logits")), [])
 
     config = composed("actor_rollout_ref.rollout.name=sglang", "actor_rollout_ref.model.lora_rank=8", f"+{OURS}.jbo=a")
     with pytest.raises(RollyardError, match=r"(?s)skip_tokenizer_init=false.*lora\.merge=true.*jbo"):

@@ -7,10 +7,12 @@ from pydantic import Field, ValidationError
 from rollyard.common.sampling import NEUTRAL
 from rollyard.schemas.base import Request
 from rollyard.schemas.errors import RollyardError, explain
+from rollyard.schemas.records import LogprobsKind
 
 SECTION = "actor_rollout_ref.rollout.custom.rollyard"
 # verl's config as plain dicts, with its interpolations resolved.
 Config = dict[str, Any]
+_LOGPROBS_KINDS: dict[str, LogprobsKind] = {"raw_logprobs": "raw", "processed_logprobs": "processed"}
 
 
 class Settings(Request):
@@ -75,6 +77,15 @@ def max_length(config: Config) -> int:
     return int(rollout["prompt_length"] + rollout["response_length"])
 
 
+def logprobs_kind(config: Config) -> LogprobsKind | None:
+    """What verl has vLLM report. It leaves SGLang at its default."""
+    rollout = config["actor_rollout_ref"]["rollout"]
+    if rollout["name"] != "vllm":
+        return None
+    mode = _get(rollout, "engine_kwargs.vllm.logprobs_mode") or rollout.get("logprobs_mode") or "raw_logprobs"
+    return _LOGPROBS_KINDS.get(mode)
+
+
 def _problems(config: Config) -> list[str]:
     rollout = config["actor_rollout_ref"]["rollout"]
     model = config["actor_rollout_ref"]["model"]
@@ -94,6 +105,10 @@ def _problems(config: Config) -> list[str]:
             "no other has been checked on groups that lack their failed episodes",
         ),
         (rollout["name"] not in ("vllm", "sglang"), "set actor_rollout_ref.rollout.name to vllm or sglang"),
+        (
+            rollout["name"] == "vllm" and logprobs_kind(config) is None,
+            "set actor_rollout_ref.rollout.logprobs_mode=processed_logprobs: logits would be taken for logprobs",
+        ),
         (
             rollout["name"] == "sglang" and rollout.get("skip_tokenizer_init"),
             "set actor_rollout_ref.rollout.skip_tokenizer_init=false: SGLang needs its tokenizer to serve agents",

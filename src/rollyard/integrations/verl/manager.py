@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from rollyard.client.blocking import RolloutStore
 from rollyard.integrations.connection import find_server
-from rollyard.integrations.verl.config import ESTIMATORS, Config, max_length, read_settings, sampling
+from rollyard.integrations.verl.config import ESTIMATORS, Config, logprobs_kind, max_length, read_settings, sampling
 from rollyard.integrations.verl.episodes import Episode, Omissions, for_training, for_validation
 from rollyard.integrations.verl.prompts import GROUP_PREFIX, Prompt, read_prompt, shows_ground_truth
 from rollyard.integrations.verl.transfer import put_groups, rows_of
@@ -113,9 +113,14 @@ class RolloutManager:
         for state in ("queued", "running"):
             left = store.iter_rollouts(self._job.job_id, state=state, steps=False)
             store.cancel_rollouts([rollout.id for rollout in left if rollout.group_id.startswith(GROUP_PREFIX)])
-        engine = self._config["actor_rollout_ref"]["rollout"]["name"]
-        tokenizer = self._settings.tokenizer
-        store.add_model(Model(name=self._model, endpoints=self._engines, engine=engine, tokenizer=tokenizer))
+        model = Model(
+            name=self._model,
+            endpoints=self._engines,
+            engine=self._config["actor_rollout_ref"]["rollout"]["name"],
+            tokenizer=self._settings.tokenizer,
+            logprobs_kind=logprobs_kind(self._config),
+        )
+        store.add_model(model)
         with store.updating_weights(self._model, version=version, rolled_back=True):
             pass
 
