@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from rollyard import RolloutStore, RollyardError
+from rollyard import Model, RolloutStore, RollyardError
 from rollyard.exports import export
 from rollyard.local.model import local_model
 from rollyard.tasks.jobfile import job_tasks, read_job_file
+from tests.support.servers import ADMIN_KEY
 from tests.support.tokenizers import stub_folder
 
 POLICY = {"model": {"name": "policy"}}
@@ -58,6 +59,35 @@ def test_the_starter_environment_runs_without_a_warning(shell):
     ]
     assert {record["reward"] for record in records} == {0, 1}
     assert all(record["steps"][0]["trainable"] for record in records)
+
+
+@pytest.mark.heavy
+@pytest.mark.long
+def test_a_job_with_no_tasks_of_its_own_waits_for_its_trainers_model(shell, shared_server):
+    shell.env |= {"ROLLYARD_URL": shared_server.url, "ROLLYARD_ADMIN_KEY": ADMIN_KEY}
+    model = {"name": "awaited"}
+    shell.write_job(model=model, tasks={"file": "tasks.jsonl", "keepOpen": True})
+    assert "'awaited' is not registered" in shell.run("run", "job.yaml", code=2)[1]
+
+    shell.write_job(model=model, tasks={"keepOpen": True})
+    run = shell.start("run", "job.yaml")
+    assert "until a trainer adds it" in run.stderr.readline()
+    assert "takes more tasks" in run.stderr.readline()
+    run.terminate()
+    run.communicate()
+    with RolloutStore.connect(shared_server.url, key=ADMIN_KEY) as store, socket.socket() as silent:
+        # As a trainer that was killed leaves it.
+        silent.bind(("127.0.0.1", 0))
+        store.add_model(Model(**model, endpoints=[f"http://127.0.0.1:{silent.getsockname()[1]}"]), check=False)
+        run = shell.start("run", "job.yaml", "--resume")
+        assert "takes more tasks" in run.stderr.readline()
+        run.terminate()
+        run.communicate()
+
+        store.add_tasks("j", [{}])
+        assert "cannot reach the model" in shell.run("run", "job.yaml", "--resume", code=2)[1]
+        store.delete_job("j")
+        store.remove_model("awaited")
 
 
 @pytest.mark.heavy

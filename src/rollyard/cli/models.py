@@ -98,16 +98,22 @@ class ModelFlags:
             self._at(spec.model_names[0], self.url)
 
     @contextmanager
-    def provide(self, server: Server, store: RolloutStore, spec: JobSpec) -> Iterator[None]:
-        """While entered, the job's models are registered and were seen to answer. The flags describe its first."""
+    def provide(
+        self, server: Server, store: RolloutStore, spec: JobSpec, *, awaits_trainer: bool = False
+    ) -> Iterator[None]:
+        """While entered, the job's models are registered and were seen to answer. The flags describe its first.
+
+        With `awaits_trainer` and no flag, the policy is left for a trainer to register once its engines are up.
+        """
         registered = {model.name: model for model in store.list_models()} if spec.model_names else {}
         with ExitStack() as held:
             first = None
-            # Agent Lightning's trainer registers the policy, once it has started its engines.
-            awaits_trainer = spec.agent_lightning and spec.tasks.keep_open and not (self.local or self.url)
-            for name in spec.model_names:
-                if awaits_trainer and name == spec.model_names[0]:
-                    continue
+            names = spec.model_names
+            if awaits_trainer and spec.model and not (self.local or self.url):
+                names = [name for name in names if name != spec.model.name]
+                if spec.model.name not in registered:
+                    note(f"The model {spec.model.name} is not registered. No attempt starts until a trainer adds it.")
+            for name in names:
                 if first is None:
                     first = self._provide_first(server, store, name, registered.get(name), held)
                 elif name in registered:

@@ -51,7 +51,7 @@ def run_job(server: Server, job_file: Path, model: ModelFlags, out: Path | None,
             if resume:
                 job, tasks = find_job(store, job_file, manifest, server.namespace)
             if job is None or not job.finished:
-                with model.provide(server, store, spec):
+                with model.provide(server, store, spec, awaits_trainer=_awaits_trainer(spec, job)):
                     job = job or store.create_job(manifest.metadata.name, spec, namespace=namespace)
                     if tasks is not None and not job.closed:
                         upload(store, job.job_id, tasks, keep_open=spec.tasks.keep_open)
@@ -79,6 +79,13 @@ def work_here(server: Server, url: str, key: str | None, job: Job, workdir: Path
     _note_waiting(job, url)
     patience = DEFAULT_PATIENCE if server.url else PATIENCE
     return asyncio.run(_work(server.client(url, key, patience), job, workdir, expected))
+
+
+def _awaits_trainer(spec: JobSpec, job: Job | None) -> bool:
+    """Whether nothing can run until a client sends tasks, so that a model which is down fails no rollout."""
+    source = spec.tasks
+    has_own_tasks = any(each is not None for each in (source.file, source.inline, source.config_map, source.harbor))
+    return not has_own_tasks and (job is None or job.counts.finished == job.counts.total)
 
 
 def _check_out(out: Path, job_file: Path, spec: JobSpec) -> None:

@@ -322,9 +322,10 @@ def test_the_example(store, fit, engine, tmp_path):
     shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("data", "checkpoints"))
     runpy.run_path("make_data.py")
     job = "verl-products"
-    with subprocess.Popen([sys.executable, "run_job.py"], stdout=subprocess.PIPE, text=True) as runner:
+    command = [sys.executable, "-m", "rollyard", "run", "job.yaml"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as runner:
         try:
-            assert "is waiting" in runner.stdout.readline()
+            assert any("takes more tasks" in line for line in runner.stderr)
             [rows] = fit("actor_rollout_ref.rollout.n=2").actor_rollout_wg.updates
             store.close_job(job)
             assert runner.wait(60) == 0
