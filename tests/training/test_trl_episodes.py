@@ -15,7 +15,7 @@ import pytest
 
 from rollyard import RolloutStore, to_sequences
 from rollyard.devmodel.stub import END_OF_TURN
-from rollyard.training.trl import GRPORollouts, keep_task_order
+from rollyard.training.trl import GRPORollouts
 from tests.support.servers import ADMIN_KEY
 from tests.support.trl_jobs import run_two_processes, running_job, store_for_trl
 
@@ -280,8 +280,9 @@ def check_in_this_process(url, job, folder):
         if trainer.accelerator.is_main_process:
             with store.updating_weights(job, version=0, rolled_back=True):
                 pass
-        unbroken = tasks_of_run(store, job, Path(folder), processes=2)
-        assert tasks_of_run(store, job, Path(folder), 4, keeps_order=True, processes=2) == unbroken[8:]
+        config = {"processes": 2, "shuffle_dataset": False}
+        unbroken = tasks_of_run(store, job, Path(folder), **config)
+        assert tasks_of_run(store, job, Path(folder), 4, **config) == unbroken[8:]
 
 
 @pytest.mark.parametrize(
@@ -327,31 +328,35 @@ def test_an_episode_that_trl_masks_is_counted_and_harms_no_other(store, job, tmp
     assert trainer.state.log_history[0]["rollouts/tokens_left_out"] == 1
 
 
-def tasks_of_run(store, job, folder, checkpoint=None, keeps_order=False, processes=1):
+def tasks_of_run(store, job, folder, checkpoint=None, processes=1, **config):
     """Two epochs of six tasks, two in each step."""
-    config = {"num_generations": 2, "per_device_train_batch_size": 2 // processes, "gradient_accumulation_steps": 2}
+    config |= {"num_generations": 2, "per_device_train_batch_size": 2 // processes, "gradient_accumulation_steps": 2}
     config |= {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1}
     trainer = tiny_trainer(GRPORollouts(store, job), folder, tasks=6, **config)
-    if keeps_order:
-        keep_task_order(trainer)
     before = store.get_job(job).counts.succeeded
     trainer.train(resume_from_checkpoint=checkpoint and str(folder / f"checkpoint-{checkpoint}"))
     return [rollout.input["prompt"] for rollout in list(store.iter_rollouts(job))[before::2]]
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("checkpoint", "keeps_order"), [(1, False), (3, False), (4, False), (4, True)])
-def test_a_resumed_run_trains_on_the_tasks_of_an_unbroken_one(store, job, tmp_path, caplog, checkpoint, keeps_order):
+def test_a_resumed_run_trains_on_the_tasks_of_an_unbroken_one_or_is_warned(store, job, tmp_path, caplog):
     unbroken = tasks_of_run(store, job, tmp_path)
     assert Counter(unbroken) == dict.fromkeys("012345", 2)
-    surviving = unbroken[: 2 * checkpoint] + tasks_of_run(store, job, tmp_path, checkpoint, keeps_order)
-    if checkpoint > 3 and not keeps_order:
-        assert Counter(surviving) != Counter(unbroken), "TRL now keeps the order, so keep_task_order is not needed"
-        assert "keep_task_order(trainer)" in caplog.text
-    else:
+    for checkpoint in [1, 3]:
+        surviving = unbroken[: 2 * checkpoint] + tasks_of_run(store, job, tmp_path, checkpoint)
         assert Counter(surviving) == Counter(unbroken)
-        assert surviving == unbroken or not keeps_order
-        assert "skip" not in caplog.text
+    assert "skip" not in caplog.text
+
+    surviving = unbroken[:8] + tasks_of_run(store, job, tmp_path, 4)
+    assert Counter(surviving) != Counter(unbroken), "TRL now keeps the order, so the warning is not needed"
+    assert "shuffle_dataset=False" in caplog.text
+
+
+@pytest.mark.long
+def test_a_run_that_trl_does_not_shuffle_resumes_within_a_later_epoch(store, job, tmp_path, caplog):
+    unbroken = tasks_of_run(store, job, tmp_path, shuffle_dataset=False)
+    assert tasks_of_run(store, job, tmp_path, 4, shuffle_dataset=False) == unbroken[8:]
+    assert "skip" not in caplog.text
 
 
 @pytest.mark.long

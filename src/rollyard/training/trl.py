@@ -11,11 +11,11 @@ from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.records import Rollout
 from rollyard.sequences import TokenSequence, to_sequences
 from rollyard.training.trl_forward import forward_by_sequence, overridden_methods
-from rollyard.training.trl_resume import keep_task_order, warn_of_skipped_tasks
+from rollyard.training.trl_resume import warn_of_skipped_tasks
 from rollyard.training.trl_rows import Row, empty_row, episode_row
 from rollyard.training.usable import why_left_out
 
-__all__ = ["GRPORollouts", "keep_task_order"]
+__all__ = ["GRPORollouts"]
 
 _log = logging.getLogger(__name__)
 _MAX_EMPTY_BATCHES = 5
