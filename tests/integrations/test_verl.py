@@ -151,7 +151,7 @@ def test_a_groups_only_survivor_is_trained_on_only_if_no_baseline_is_needed(esti
 
 @pytest.mark.heavy
 @pytest.mark.long
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 def test_verls_own_trainer(tmp_path):
     if not VERL_PYTHON.exists():
         pytest.skip("verl is not installed: run `make verl`")
@@ -160,6 +160,8 @@ def test_verls_own_trainer(tmp_path):
     with_loopback = ["bash", "-c", 'ip link set lo up && "$@"; exit', "bash"]
     # .venv's other plug-ins do not load with verl's older packages.
     cases = ["-m", "pytest", "--disable-plugin-autoload", "-p", "asyncio", "-p", "timeout", "--basetemp", tmp_path]
+    # The first case also pays for starting Ray. This test's own limit covers them all.
+    cases += ["--timeout", "600"]
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
     environment = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
     environment["RAY_worker_niceness"] = "0"  # Or Ray's actors starve beside other tests.

@@ -265,6 +265,7 @@ def test_evaluation_scores_whole_episodes_and_leaves_the_training_batch_alone(st
 
 
 @pytest.mark.long
+@pytest.mark.timeout(600)
 def test_two_processes_with_unequal_numbers_of_sequences_get_the_gradient_and_resume(job, shared_server, tmp_path):
     run_two_processes("tests.training.test_trl_episodes", shared_server.url, job, tmp_path)
 
