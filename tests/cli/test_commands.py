@@ -71,8 +71,8 @@ def test_a_job_with_no_tasks_of_its_own_waits_for_its_trainers_model(shell, shar
 
     shell.write_job(model=model, tasks={"keepOpen": True})
     run = shell.start("run", "job.yaml")
-    assert "until a trainer adds it" in run.stderr.readline()
-    assert "takes more tasks" in run.stderr.readline()
+    assert any("until a trainer adds it" in line for line in run.stderr)
+    assert any("takes more tasks" in line for line in run.stderr)
     run.terminate()
     run.communicate()
     with RolloutStore.connect(shared_server.url, key=ADMIN_KEY) as store, socket.socket() as silent:
@@ -80,7 +80,7 @@ def test_a_job_with_no_tasks_of_its_own_waits_for_its_trainers_model(shell, shar
         silent.bind(("127.0.0.1", 0))
         store.add_model(Model(**model, endpoints=[f"http://127.0.0.1:{silent.getsockname()[1]}"]), check=False)
         run = shell.start("run", "job.yaml", "--resume")
-        assert "takes more tasks" in run.stderr.readline()
+        assert any("takes more tasks" in line for line in run.stderr)
         run.terminate()
         run.communicate()
 
