@@ -194,7 +194,7 @@ async def test_a_rerun_is_the_same_task_and_keeps_its_secrets(run, admin):
     assert (group.task_id, group.rerun_of, group.rollouts[1].input) == ("0", "first one", task.input)
     assert [json.loads(lease.input) for lease in leases] == [{"q": [], "big": 2**60 + 1}] * 2
     original, rerun = await run.job.runner.task_settings([f"{run.id}.0", group.rollouts[0].id])
-    assert rerun == original
+    assert rerun == original.model_copy(update={"priority": -2})
     assert [added.task_id for added in await admin.add_tasks(run.id, [{"answer": 1}])] == ["1"]
 
 
@@ -243,9 +243,9 @@ async def test_a_closed_job_runs_tasks_again_and_a_finished_one_says_that_it_can
     await run.commit(0, rolled_back=True)
     await admin.rewind(saved)
     await admin.acknowledge(batch := await run.take(9))
-    with pytest.raises(RollyardError, match=r"had finished before 1 of its tasks could be run again.*\['0'\]"):
+    with pytest.raises(RollyardError, match=r"had finished before 1 of its tasks could be run again.*\['1'\]"):
         await run.take(9)
-    assert (tasks(batch.groups), (await run.status()).given_up) == ("1", {"rolled_back": 1})
+    assert (tasks(batch.groups), (await run.status()).given_up) == ("0*", {"rolled_back": 1})
 
 
 async def test_what_is_not_a_checkpoint_of_the_job_is_refused(run, admin):
@@ -279,3 +279,17 @@ async def test_what_is_not_a_checkpoint_of_the_job_is_refused(run, admin):
     await admin.create_job(run.job.name, {"config": {"command": ["a"]}, "tasks": {"keepOpen": True}}, job_id=run.id)
     with pytest.raises(RollyardError, match="no such checkpoint"):
         await admin.rewind(saved)
+
+
+@pytest.mark.parametrize(("priority", "first"), [(0, "0*"), (1000, "1")], ids=["ahead", "highest"])
+async def test_a_rerun_does_not_wait_for_the_rest_of_the_data_set(run, admin, priority, first):
+    """Or a run that ends early would never train on it, and the ledger would hold a claim for each until then."""
+    await run.start(0)
+    await admin.add_tasks(run.id, [{}] * 3, priority=priority)
+    await run.play(1)
+    await run.commit(1)
+    fresh = {"max_staleness": 0, "rerun": ["stale"], "max_unconsumed": 1}
+    assert not await run.take(1, **fresh)
+    await run.play()
+    [group] = (await run.take(1, **fresh)).groups
+    assert tasks([group]) == first

@@ -11,6 +11,7 @@ from rollyard.schemas.records import Failure
 from rollyard.schemas.spec import MAX_PARALLELISM, MAX_SAMPLES, JobSpec, Text
 
 Phase = Literal["Pending", "Running", "Suspended", "Complete", "Failed", "Cancelled"]
+MAX_PRIORITY = 1000
 JOB_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 ROLLOUT_ID = re.compile(rf"({JOB_ID.pattern})\.(0|[1-9][0-9]{{0,11}})")
 JobId = Annotated[str, Field(pattern=f"^{JOB_ID.pattern}$")]
@@ -137,7 +138,7 @@ class TaskBatch(Request):
     sampling: Sampling = {}
     """Overrides the job's `model.sampling`."""
     split: Text = "train"
-    priority: int = Field(0, ge=-1000, le=1000)
+    priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
     """Higher runs first."""
 
 

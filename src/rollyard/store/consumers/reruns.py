@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from rollyard.common import jsontext
+from rollyard.schemas.jobs import MAX_PRIORITY
 from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis.link import Link
@@ -44,8 +45,10 @@ class Reruns:
         origin = jsontext.dumps([first.number, earlier.group_id if earlier else first.labels["group_id"]])
         group_id = uuid.uuid4().hex
         labels = jsontext.dumps(first.labels | {"group_id": group_id})
+        # Behind a whole data set it might never run, and ledgers would grow with the claims on such reruns.
+        priority = first.state["priority"] if earlier else min(first.state["priority"] + 1, MAX_PRIORITY)
         # It keeps its task's position, so that tasks which are added later get the ids that they would have had.
-        settings = first.state["split"], first.state["position"], first.state["size"], first.state["priority"]
+        settings = first.state["split"], first.state["position"], first.state["size"], priority
         # No task that a user adds can be this one, so no digest is to match.
         task = group_id, secrets.token_hex(8), labels, first.row
         rerun: int | None = await self._link.run(_ADD, job.id, first.number, origin, *settings, *task)
