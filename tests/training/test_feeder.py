@@ -193,6 +193,18 @@ def test_a_stale_group_is_run_again_even_at_the_very_end(store, url):
     assert (flat(trained), player.turns.total()) == (every(3, 1), 4)
 
 
+@pytest.mark.heavy
+def test_a_group_that_was_rolled_back_is_run_again_whatever_rerun_says(store, url):
+    with playing(url, calls_model=True, samplesPerTask=1) as player:
+        with store.updating_weights(player.model, version=1):
+            feeder = TaskFeeder(store, player.job, "t", rows(1), in_flight=1)
+        store.release(next(feeder.batches(1, timeout=30)))
+        with store.updating_weights(player.model, version=0, rolled_back=True):
+            pass
+        assert train(store, feeder, 1, rerun=[]) == [every(1, 1)]
+    assert store.get_job(player.job).consumers["t"].rerun == {"rolled_back": 1}
+
+
 def test_a_trainer_that_does_not_acknowledge_is_told_so(store, url):
     with playing(url) as player, pytest.raises(RollyardError, match=r"4 groups are not acknowledged.*in_flight=5"):
         list(TaskFeeder(store, player.job, "t", rows(9), in_flight=5).batches(2, timeout=30))

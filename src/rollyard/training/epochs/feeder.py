@@ -102,7 +102,7 @@ class TaskFeeder:
         drop_equal_rewards: bool = False,
         on_failure: OnFailure = "drop_group",
         straggler_seconds: float | None = None,
-        rerun: Sequence[DropReason] = ("stale", "rolled_back"),
+        rerun: Sequence[DropReason] = ("stale",),
         steps: bool = True,
     ) -> Iterator[GroupBatch]:
         """Batches of `groups` groups, until the last epoch has ended. The last may be short, and none is empty.
