@@ -9,6 +9,8 @@ import pytest
 from rollyard import AsyncRolloutStore, RollyardError
 from rollyard.store.redis.keys import FORMAT
 from tests.formats.long_job import digest_of_calls
+from tests.store.test_rescoring import episodes, score_all
+from tests.store.test_rewinds import tasks
 from tests.support.jobs import Driver
 from tests.support.sample_job import TASKS, everything
 
@@ -71,6 +73,37 @@ async def test_a_long_episode_with_an_image_reads_whole(number, tmp_path):
     digests = json.loads((HERE / f"{number}/long/expected.json").read_text())
     async with AsyncRolloutStore.open(shutil.copytree(HERE / f"{number}/long/data", tmp_path / "data")) as store:
         assert {job_id: await digest_of_calls(store, job_id) for job_id in digests} == digests
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("number", range(2, FORMAT + 1))
+async def test_a_checkpoint_is_gone_back_to_with_its_reruns(number, tmp_path):
+    checkpoints = json.loads((HERE / f"{number}/resumed/expected.json").read_text())
+    async with AsyncRolloutStore.open(shutil.copytree(HERE / f"{number}/resumed/data", tmp_path / "data")) as store:
+        for job_id, checkpoint in checkpoints.items():
+            job = Driver(store, await store.get_job(job_id))
+            await job.finish(await job.next())
+            for _ in range(2):
+                await store.acknowledge(batch := await store.take_groups(job_id, "t", 3, timeout=10))
+                assert tasks(batch.groups) == "1 2* 3*"
+                await store.rewind(checkpoint)
+            status = (await job.status()).consumers["t"]
+            assert (status.acknowledged, status.rerun, status.pending) == (1, {"rolled_back": 2}, 0)
+            late = await store.take_groups(job_id, "late", 4, rerun=["rolled_back"], timeout=10)
+            assert tasks(late.groups) == "0 1 2* 3"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("number", range(2, FORMAT + 1))
+async def test_a_rescoring_goes_on(number, tmp_path):
+    jobs = json.loads((HERE / f"{number}/rescored/expected.json").read_text())
+    async with AsyncRolloutStore.open(shutil.copytree(HERE / f"{number}/rescored/data", tmp_path / "data")) as store:
+        for job_id, expected in jobs.items():
+            assert as_far_as(await episodes(store, job_id), expected) == expected
+            job = Driver(store, await store.get_job(job_id))
+            await score_all(job)
+            assert [rollout.reward for rollout in await job.rollouts()] == [5, None, 5, 5, 7, None, None, None]
+            assert await store.get_artifact(f"{job_id}.2", "out/patch") == b"\0\xff"
 
 
 async def test_a_newer_format_is_refused(tmp_path):

@@ -10,6 +10,8 @@ from pathlib import Path
 from rollyard import AsyncRolloutStore
 from rollyard.store.redis.keys import FORMAT
 from tests.formats.long_job import digest_of_calls, long_job
+from tests.formats.training_jobs import rescored_job, resumed_job, take_checkpoint
+from tests.store.test_rescoring import episodes
 from tests.support.sample_job import everything, sample_job
 
 
@@ -33,3 +35,5 @@ if __name__ == "__main__":
     folder = Path(__file__).with_name(str(FORMAT))
     asyncio.run(write(folder, sample_job, everything))
     asyncio.run(write(folder / "long", long_job, digest_of_calls))
+    asyncio.run(write(folder / "resumed", resumed_job, take_checkpoint))
+    asyncio.run(write(folder / "rescored", rescored_job, episodes))
