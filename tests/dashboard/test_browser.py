@@ -6,7 +6,7 @@ import aiohttp
 import pytest
 from playwright.async_api import expect
 
-from rollyard import Task
+from rollyard import RollyardError, Task
 from rollyard.common.viewer import viewer_key
 from tests.support.jobs import Driver
 from tests.support.sample_job import sample_job
@@ -215,3 +215,15 @@ async def test_a_rescoring_leads_to_the_job_that_it_came_from(unlocked, admin):
     await expect(rows(unlocked)).to_have_count(3)
     await unlocked.get_by_role("link", name=old.id).click()
     await expect(unlocked.get_by_role("heading", name=old.name)).to_be_visible()
+
+
+@pytest.mark.long
+async def test_a_consumer_shows_its_reruns_and_the_tasks_that_it_gave_up(unlocked, admin):
+    job = await Driver.start(admin, close=False, config={"maxAttempts": 1})
+    for _ in range(4):
+        await job.finish(await job.next(), exit_code=1)
+        with pytest.raises(RollyardError, match="were dropped"):
+            await admin.take_groups(job.id, "trainer", 1, rerun=["failures"], timeout=0)
+    await unlocked.goto(f"#/jobs/{job.id}")
+    counts = "0 ready, 4 dropped (failures), 3 run again (failures), 1 given up (failures)."
+    await expect(unlocked.get_by_text("Consumer trainer:")).to_contain_text(counts)
