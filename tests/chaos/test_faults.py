@@ -18,6 +18,7 @@ async def test_nothing_is_lost_or_doubled_under_every_kind_of_fault(tmp_path):
 
 @pytest.mark.heavy
 @pytest.mark.long
+@pytest.mark.timeout(600)
 async def test_each_task_is_trained_on_once_however_its_trainer_dies(tmp_path):
     tally, violations = await resumes.run(tmp_path, kills=len(resumes.POINTS), seed=1)
     assert violations == []

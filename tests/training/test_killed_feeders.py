@@ -57,6 +57,7 @@ def outcome(row, turn, sample):
 
 @pytest.mark.heavy
 @pytest.mark.long
+@pytest.mark.timeout(600)
 def test_each_row_of_each_epoch_is_trained_once_however_often_the_trainer_dies(shared_redis, tmp_path):
     chance = random.Random(3)
     with (
