@@ -8,7 +8,6 @@ import sys
 from contextlib import suppress
 
 import structlog
-import uvicorn
 import uvloop
 from prometheus_client import disable_created_metrics
 from pydantic import ValidationError
@@ -19,26 +18,17 @@ from rollyard.common.logs import log_as_json
 from rollyard.local.network import listen
 from rollyard.schemas.errors import ErrorCode, RollyardError, explain
 from rollyard.server.app import create_app
+from rollyard.server.http_server import HttpServer
 from rollyard.server.services import Services
 from rollyard.server.settings import Settings
-
-_BACKLOG = 4096
-_DRAIN_SECONDS = 20
-_FRAME_BYTES = 1 << 20
-# Longer than clients keep an idle connection, so that it is never we who close one under a request.
-_KEEP_ALIVE_SECONDS = 620
 
 log = structlog.get_logger()
 
 
-class _Server(uvicorn.Server):
-    services: Services
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.services.store.wakes.stop()
-        self.services.daemons.stop()
-        self.services.store.replicas.stop_serving()
-        await super().shutdown(sockets)
+def _stop(services: Services) -> None:
+    services.store.wakes.stop()
+    services.daemons.stop()
+    services.store.replicas.stop_serving()
 
 
 async def _prepare(services: Services) -> None:
@@ -61,25 +51,7 @@ async def _serve(settings: Settings) -> None:
     listener = listen(settings.host, settings.port) if settings.fd is None else socket.socket(fileno=settings.fd)
     services = Services(settings)
     services.store.replicas.arrivals.listener = listener
-    config = uvicorn.Config(
-        create_app(services),
-        backlog=_BACKLOG,
-        http="httptools",
-        ws="websockets-sansio",
-        ws_max_size=_FRAME_BYTES,
-        ws_per_message_deflate=False,
-        # A tunnel that is held up by its port reads no answer to a ping.
-        ws_ping_timeout=None,
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
-    )
-    server = _Server(config)
-    server.services = services
+    server = HttpServer(create_app(services), on_stop=lambda: _stop(services))
     background = asyncio.create_task(_prepare(services))
     background.add_done_callback(lambda _: setattr(server, "should_exit", True))
     # What the imports made lives for ever, so the collector need not walk it again.
