@@ -143,7 +143,7 @@ class _Lightning(Proxy):
 
 
 @asynccontextmanager
-async def rollyard(model_url: str) -> AsyncIterator[Proxy]:
+async def rollyard(model_url: str, tokenizer: str | None = None) -> AsyncIterator[Proxy]:
     async with AsyncExitStack() as stack:
         # Not under /tmp, which may be in memory, where a sync is free.
         BUILD.mkdir(parents=True, exist_ok=True)
@@ -173,7 +173,7 @@ async def rollyard(model_url: str) -> AsyncIterator[Proxy]:
         pid = start("Rollyard", [sys.executable, "-m", "rollyard.server"], lambda: answers(url, "/readyz"), env=env)
 
         store = await stack.enter_async_context(AsyncRolloutStore.connect(url, key=key, patience=5))
-        await store.add_model(Model(name=MODEL, endpoints=[f"{model_url}/v1"]))
+        await store.add_model(Model(name=MODEL, endpoints=[f"{model_url}/v1"], tokenizer=tokenizer))
         yield _Rollyard(store, stack.enter_context(redis.Redis.from_url(redis_url)), [pid, redis_pid])
 
 
