@@ -63,6 +63,13 @@ _SPEC_RULES = {
     "!has(self.agentLightning) || has(self.model) && self.isolation != 'Session' && !has(self.tasks.harbor)": (
         models.AGENT_LIGHTNING_NEEDS
     ),
+    "!has(self.config.preload) || has(self.rescoreOf) || self.isolation == 'Process' && !has(self.agentLightning)": (
+        models.PRELOAD_NEEDS
+    ),
+    "!has(self.verifier.preload) || !has(self.verifier)"
+    " || (has(self.verifier.isolation) ? self.verifier.isolation : self.isolation) == 'Process'": (
+        models.VERIFIER_PRELOAD_NEEDS
+    ),
 }
 _NO_POD_OF_ITS_OWN = (
     "!has(self.verifier.image) && !has(self.verifier.isolation)"

@@ -95,6 +95,16 @@ spec:
                     minimum: 1
                     type: integer
                     default: 3
+                  preload:
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                    description: Python modules to import once. Each attempt is forked from that interpreter. Needs Process
+                      isolation.
+                    items:
+                      maxLength: 200
+                      pattern: ^[_A-Za-z][_A-Za-z0-9]*(\.[_A-Za-z0-9]+)*$
+                      type: string
                   command:
                     minItems: 1
                     type: array
@@ -379,6 +389,16 @@ spec:
                     minimum: 1
                     type: integer
                     default: 3
+                  preload:
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                    description: Python modules to import once. Each attempt is forked from that interpreter. Needs Process
+                      isolation.
+                    items:
+                      maxLength: 200
+                      pattern: ^[_A-Za-z][_A-Za-z0-9]*(\.[_A-Za-z0-9]+)*$
+                      type: string
                   command:
                     description: The verifier and its arguments. No shell reads it. Required, but with tasks.harbor it runs
                       /tests/test.sh.
@@ -854,6 +874,11 @@ spec:
               message: verifier.command is required
             - rule: '!has(self.agentLightning) || has(self.model) && self.isolation != ''Session'' && !has(self.tasks.harbor)'
               message: 'agentLightning needs a model, isolation: Pod or Process, and no tasks.harbor'
+            - rule: '!has(self.config.preload) || has(self.rescoreOf) || self.isolation == ''Process'' && !has(self.agentLightning)'
+              message: 'config.preload needs isolation: Process, and no agentLightning'
+            - rule: '!has(self.verifier.preload) || !has(self.verifier) || (has(self.verifier.isolation) ? self.verifier.isolation
+                : self.isolation) == ''Process'''
+              message: 'verifier.preload needs isolation: Process for the verifier'
             - rule: '!has(self.tasks.harbor) || has(self.image) || self.tasks.keepOpen'
               message: tasks.harbor is read from image, so set image, or send the tasks with `rollyard submit`
             - rule: '!has(self.tasks.harbor) || !has(self.config.workspace)'

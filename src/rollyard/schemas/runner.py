@@ -48,6 +48,8 @@ class Lease(Reply):
     setup: list[str] | None = None
     workspace: str | None = None
     """A folder to copy. The attempt runs in the copy, with a home of its own."""
+    preload: list[str] | None = None
+    """Python modules. The attempt is forked from an interpreter that has imported them."""
     artifacts: list[str] = []
     """For an agent, the files to upload when it ends. For a verifier, those to download before it starts."""
     transcript: bool = False

@@ -30,6 +30,7 @@ Text = Annotated[str, Field(min_length=1, max_length=1024)]
 Count = Annotated[int, Field(strict=True, ge=1)]
 Isolation = Literal["Pod", "Process", "Session"]
 HarborNeed = Literal["network", "gpus", "entrypoint"]
+ModuleName = Annotated[str, Field(pattern=r"^[_A-Za-z][_A-Za-z0-9]*(\.[_A-Za-z0-9]+)*$", max_length=200)]
 _NAME_PART = r"\.?[-+=@A-Za-z0-9_][-+=@.A-Za-z0-9_ ]*"
 ArtifactName = Annotated[str, Field(pattern=rf"^{_NAME_PART}(/{_NAME_PART})*$", max_length=200)]
 
@@ -45,6 +46,8 @@ SHARED_POD = "with sameContainer or tasks.harbor, the verifier has no image, iso
 SHARED_ISOLATION = "verifier.sameContainer and tasks.harbor need isolation: Pod"
 SHARED_SANDBOXES = "with verifier.sameContainer or tasks.harbor, an attempt cannot start sandboxes, so remove sandboxes"
 AGENT_LIGHTNING_NEEDS = "agentLightning needs a model, isolation: Pod or Process, and no tasks.harbor"
+PRELOAD_NEEDS = "config.preload needs isolation: Process, and no agentLightning"
+VERIFIER_PRELOAD_NEEDS = "verifier.preload needs isolation: Process for the verifier"
 
 
 class Pool(Manifest):
@@ -65,6 +68,8 @@ class Program(Manifest):
     """How long one attempt may run, counted from its start."""
     max_attempts: Count = Field(3, le=100)
     """How many attempts may end in the program's own crash or timeout before the rollout fails."""
+    preload: list[ModuleName] | None = Field(None, min_length=1, max_length=64)
+    """Python modules to import once. Each attempt is forked from that interpreter. Needs Process isolation."""
 
     @field_validator("env")
     @classmethod
@@ -323,6 +328,14 @@ class JobSpec(Manifest):
     def _suits_agent_lightning(self) -> Self:
         if self.agent_lightning and (not self.model or self.isolation == "Session" or self.tasks.harbor):
             raise ValueError(AGENT_LIGHTNING_NEEDS)
+        return self
+
+    @model_validator(mode="after")
+    def _can_preload(self) -> Self:
+        if self.config.preload and not self.rescore_of and (self.isolation != "Process" or self.agent_lightning):
+            raise ValueError(PRELOAD_NEEDS)
+        if self.verifier and self.verifier.preload and self.isolation_of("verifier") != "Process":
+            raise ValueError(VERIFIER_PRELOAD_NEEDS)
         return self
 
     @model_validator(mode="after")

@@ -57,6 +57,7 @@ def lease(job: StoredJob, rollout: StoredRollout) -> JsonObject:
         "command": command,
         "setup": spec.config.setup if stage == "agent" else None,
         "workspace": spec.config.workspace,
+        "preload": program.preload,
         "transcript": spec.gets_transcript(stage),
         "env": program.env,
         "input": attempt_input(job, rollout).decode(),
