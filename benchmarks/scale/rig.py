@@ -37,15 +37,20 @@ class Rig:
     pids: tuple[int, int]
 
     def cpu_seconds(self) -> list[float]:
-        """The server's and Redis's, without the processes that rewrite its log."""
-        stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in self.pids]
-        return [(int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK") for stat in stats]
+        """The server's and Redis's."""
+        return [cpu_seconds_of(pid) for pid in self.pids]
 
     def micros_each(self, before: list[float], count: int) -> list[str]:
         return [f"{(now - then) / count * 1e6:,.0f}" for now, then in zip(self.cpu_seconds(), before, strict=True)]
 
     def used_memory(self) -> int:
         return int(self.redis.info("memory")["used_memory"])
+
+
+def cpu_seconds_of(pid: int) -> float:
+    """User and system time, with that of children which have ended, such as a rewrite of Redis's log."""
+    stat = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, stat[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
 class RedisServer(NamedTuple):

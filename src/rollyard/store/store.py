@@ -9,6 +9,7 @@ from rollyard.store.agent_lightning.models import TrainerModels
 from rollyard.store.agent_lightning.rollouts import TrainerRollouts
 from rollyard.store.archive.segments import Archive
 from rollyard.store.attempts.leases import Attempts
+from rollyard.store.attempts.polls import Polls
 from rollyard.store.consumers.batches import Consumers
 from rollyard.store.jobs.lifecycle import Jobs
 from rollyard.store.models.registry import Registry
@@ -66,6 +67,7 @@ class Store:
             lease_seconds,
             archiving=bool(archive.url),
         )
+        self.polls = Polls(self.wakes)
         self.queries = Queries(self.jobs, self.reader, self.wakes)
         self.consumers = Consumers(self.link, self.jobs, self.reader, self.updates, self.replicas, lease_seconds)
         self.summaries = Summaries(self.reader)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import http.client
 import json
 import logging
 import random
+import socket
 import threading
+from contextlib import suppress
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import SplitResult, quote, urlsplit
 
 _TIMEOUT_SECONDS = 15
 _FIRST_PAUSE_SECONDS = 0.05
@@ -36,13 +39,19 @@ class CalledOffError(Exception):
     """The call was called off during an outage."""
 
 
+@functools.lru_cache(maxsize=8)
+def _parse_url(url: str) -> SplitResult:
+    address = urlsplit(url)
+    if address.scheme not in ("http", "https") or not address.hostname:
+        raise ValueError(f"{url!r} is not a URL such as http://localhost:8000")
+    return address
+
+
 class Api:
     """Routes under /v1. Each thread keeps a connection of its own to the server alive."""
 
     def __init__(self, url: str, key: str, prefix: str) -> None:
-        self._address = urlsplit(url)
-        if self._address.scheme not in ("http", "https") or not self._address.hostname:
-            raise ValueError(f"{url!r} is not a URL such as http://localhost:8000")
+        self._address = _parse_url(url)
         self._prefix = f"{self._address.path.rstrip('/')}/v1/{prefix}"
         self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
 
@@ -95,6 +104,18 @@ class JobApi(Api):
 
     def __init__(self, url: str, job_id: str, key: str) -> None:
         super().__init__(url, key, f"jobs/{quote(job_id, safe='')}/")
+        self._polling: http.client.HTTPConnection | None = None
+
+    def poll_leases(self, request: dict[str, Any], call_off: threading.Event) -> Any:
+        """For one thread, which is to make no other calls. To end its wait, set `call_off` and call `hang_up`."""
+        self._polling = self._connection()
+        self._polling.timeout = _TIMEOUT_SECONDS + request["wait_seconds"]
+        return self.post("leases", request, call_off)
+
+    def hang_up(self) -> None:
+        if self._polling and (connected := self._polling.sock):
+            with suppress(OSError):
+                connected.shutdown(socket.SHUT_RDWR)
 
 
 class AttemptApi(Api):

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,8 +20,9 @@ Report = dict[str, Any]
 
 MAX_BATCH = 256
 _BATCH_CHARACTERS = 1 << 20
-# Short, because a stopping worker sits out its poll: an abandoned one could lease attempts to nobody.
-_POLL_SECONDS = 1
+# Under the 30 s after which many proxies give up on a reply.
+_POLL_SECONDS = 25
+_HANGING_UP_SECONDS = 2
 _CLOSEST_HEARTBEATS_SECONDS = 0.1
 _LAST_REPORTS_SECONDS = 5
 # A stopped attempt that takes longer is waiting to hand its files to a server that is away.
@@ -65,6 +67,7 @@ class LeaseLoop:
         self._reports: deque[Report] = deque()
         self._heartbeat_seconds = 1.0
         self._heartbeat_at = math.inf
+        self._unanswered_poll: str | None = None
         self._error: Exception | None = None
         self._stopping = threading.Event()
         self._closed = threading.Event()
@@ -79,7 +82,7 @@ class LeaseLoop:
         self._spawn(self._heartbeat)
         self._spawn(self._report)
         self._stopping.wait()
-        leasing.join(_POLL_SECONDS + 1)
+        self._end_poll(leasing)
         with self._lock:
             while not self._idle() and (wait := self._release_at - time.monotonic()) > 0:
                 self._wake_leases.wait(min(wait, threading.TIMEOUT_MAX))
@@ -126,12 +129,11 @@ class LeaseLoop:
                 self._wake_leases.wait_for(lambda: self._free > 0 or self._stopping.is_set())
                 if self._stopping.is_set():
                     return
-                request = {
-                    "id": os.urandom(16).hex(),
-                    "limit": min(MAX_BATCH, self._free, self._left),
-                    "wait_seconds": _POLL_SECONDS,
-                }
-            reply = self._api.post("leases", request, self._stopping)
+                request_id, limit = os.urandom(16).hex(), min(MAX_BATCH, self._free, self._left)
+                request = {"id": request_id, "limit": limit, "wait_seconds": _POLL_SECONDS}
+                self._unanswered_poll = request_id
+            reply = self._api.poll_leases(request, self._stopping)
+            self._unanswered_poll = None
             self._heartbeat_seconds = reply["heartbeat_seconds"]
             for lease in reply["leases"]:
                 self._begin(lease)
@@ -140,6 +142,22 @@ class LeaseLoop:
                 self.stop()
             elif not self._left:
                 self.stop(math.inf)
+
+    def _end_poll(self, leasing: threading.Thread) -> None:
+        give_up_at = time.monotonic() + _HANGING_UP_SECONDS
+        # Repeated, since the poll may be just about to connect.
+        while leasing.is_alive() and time.monotonic() < give_up_at:
+            self._api.hang_up()
+            leasing.join(0.02)
+        if self._unanswered_poll:
+            self._spawn(self._release_unanswered).join(_HANGING_UP_SECONDS)
+
+    def _release_unanswered(self) -> None:
+        """The server may have leased attempts just as we hung up. Left to expire, they would count as lost."""
+        # A server of the first release refuses a limit of 0.
+        with suppress(RefusedError):
+            for lease in self._api.post("leases", {"id": self._unanswered_poll, "limit": 0}, self._stopping)["leases"]:
+                self._begin(lease)
 
     def _begin(self, lease: Lease) -> None:
         with self._lock:

@@ -21,6 +21,7 @@ from rollyard.server.leases import lease
 from rollyard.server.replies import json_reply
 from rollyard.server.services import Services
 from rollyard.store.attempts.judge import without_keys
+from rollyard.store.attempts.polls import Leased
 from rollyard.store.jobs import credentials
 from rollyard.store.jobs.credentials import Grant
 from rollyard.store.jobs.lifecycle import StoredJob
@@ -42,17 +43,16 @@ async def take_leases(
     if not stages or (caller and not asked.expires):
         raise RollyardError("this key cannot take such leases", ErrorCode.FORBIDDEN)
     store = shared.store
-    leased: list[StoredRollout] = []
-    over = False
-    async for _ in store.wakes.on_change(found.id, "work", asked.wait_seconds):
+
+    async def try_once() -> Leased | None:
         # A lease given to a runner that has gone would be lost.
         if await request.is_disconnected():
-            break
+            return None
         lacks_model = await store.registry.first_missing(found.spec.model_names)
-        leased, over = await store.attempts.lease(found, [] if lacks_model else stages, asked)
-        if leased or over:
-            break
-    return _leases(shared, found, leased, over)
+        return await store.attempts.lease(found, [] if lacks_model else stages, asked)
+
+    leased = await store.polls.wait_for_leases(found.id, stages, asked, try_once)
+    return _leases(shared, found, leased.rollouts, leased.job_is_over)
 
 
 @admin.get("/jobs/{job}/leases", response_model=Leases)

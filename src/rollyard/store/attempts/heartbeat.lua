@@ -8,14 +8,20 @@ local outage = setting('outage')
 local gap = now - setting('tick')
 if gap > stall then outage = outage + gap end
 
-local held = {}
-for i = 3, #ARGV, 2 do
-  local rollout, try = live(ARGV[i], ARGV[i + 1])
-  if rollout then
-    redis.call('ZADD', K['leases_' .. rollout.stage], 'GT', now + term, ARGV[i])
-    table.insert(held, (try.held or 0) + outage - try.outage)
+local numbers = {}
+for i = 3, #ARGV, 2 do append(numbers, ARGV[i]) end
+
+local held, renewed, lease_end = {}, {agent = {}, verifier = {}}, digits(now + term)
+for i, entry in ipairs(load_all(numbers)) do
+  local try = live_try(entry.rollout, ARGV[2 + 2 * i])
+  if try then
+    append(renewed[try.stage], lease_end, entry.number)
+    held[i] = (try.held or 0) + outage - try.outage
   else
-    table.insert(held, -1)
+    held[i] = -1
   end
+end
+for stage, leases in pairs(renewed) do
+  if #leases > 0 then redis.call('ZADD', K['leases_' .. stage], 'GT', unpack(leases)) end
 end
 return held

@@ -12,6 +12,7 @@ from rollyard.schemas.runner import LeaseRequest, Report
 from rollyard.store.attempts.alarms import alarm_for
 from rollyard.store.attempts.facts import Facts
 from rollyard.store.attempts.judge import Verdict, judge
+from rollyard.store.attempts.polls import Leased
 from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
@@ -60,20 +61,19 @@ class Attempts:
         # A longer gap between the reaper's ticks, which come twice a beat, is a stall of ours.
         self._stall_ms = min(2000, self._term_ms // 3)
 
-    async def lease(self, job: StoredJob, stages: list[Stage], asked: LeaseRequest) -> tuple[list[StoredRollout], bool]:
-        """The rollouts whose attempts this started, and whether the job is over."""
+    async def lease(self, job: StoredJob, stages: list[Stage], asked: LeaseRequest) -> Leased:
         token = hmac.digest(job.secret, f"lease {stages} {asked.id}".encode(), "sha256")[:8].hex()
         arguments = (job.id, asked.limit, self._term_ms if asked.expires else 0, token, int(job.spec.shares_container))
         try:
-            over, *pairs = await self._link.run(_LEASE, *arguments, *stages)
+            over, more, pairs = await self._link.run(_LEASE, *arguments, *stages)
         except RedisFullError:
             # Verifiers still start: they finish rollouts, and agents would only add to what is stored.
             # But if the archive has nothing to move, only a complete group can make room.
             allowed = [stage for stage in stages if stage == "verifier" or await self._is_stuck(job)]
-            over, *pairs = await self._link.run(_LEASE_WHEN_FULL, *arguments, *allowed)
+            over, more, pairs = await self._link.run(_LEASE_WHEN_FULL, *arguments, *allowed)
         leased = [StoredRollout(int(n), orjson.loads(state)) for n, state in zip(pairs[::2], pairs[1::2], strict=True)]
         await self._reader.fill(job.id, leased, StoredRollout.summary_fields)
-        return leased, bool(over)
+        return Leased(leased, bool(over), more)
 
     async def _is_stuck(self, job: StoredJob) -> bool:
         unfinished = (keys.key(job.id, name) for name in ("leases_agent", "leases_verifier", "queue_verifier"))
@@ -130,7 +130,9 @@ class Attempts:
             )
             verdicts[attempt] = verdict = judge(facts, job.spec)
             ran_ms = "" if report.run_seconds is None else round(min(report.run_seconds, _LONGEST_RUN_SECONDS) * 1000)
-            arguments += (attempt.number, attempt.fence, ran_ms, *_encoded(verdict), *alarm_for(verdict))
+            reward, alarm = "" if verdict.reward is None else repr(verdict.reward), alarm_for(verdict)
+            line = f"{attempt.fence} {verdict.outcome} {alarm.action} {ran_ms} {reward}"
+            arguments += (attempt.number, line, *_encoded(verdict), alarm.cause, alarm.text)
 
         states = await self._link.run(_FINISH, job.id, *arguments) if live else []
         ended = {attempt: state.decode() for attempt, state in zip(live, states, strict=True) if state}
@@ -156,7 +158,7 @@ class Attempts:
 
     async def reap(self, job_id: str) -> str:
         """End attempts whose leases ran out. Returns what the job needs next: nothing, sweep or ticks."""
-        _, ending, failure, _ = _encoded(_EXPIRED)
+        ending, failure = _encoded(_EXPIRED)
         reply = await self._link.run(_REAP, job_id, self._term_ms, self._stall_ms, _REAP_SIZE, ending, failure)
         for number, state in reply[2:]:
             rollout = StoredRollout(int(number), orjson.loads(state))
@@ -172,8 +174,7 @@ class Attempts:
         return str(reply[0].decode())
 
 
-def _encoded(verdict: Verdict) -> tuple[str, bytes, bytes, str]:
-    """As the scripts' `end_attempt` takes it."""
+def _encoded(verdict: Verdict) -> tuple[bytes, bytes]:
+    """Its ending and its failure, as the scripts' `end_attempts` takes them."""
     error = verdict.ending.get("error")
-    reward = "" if verdict.reward is None else repr(verdict.reward)
-    return verdict.outcome, jsontext.dumps(verdict.ending), jsontext.dumps(error) if error else b"", reward
+    return jsontext.dumps(verdict.ending), jsontext.dumps(error) if error else b""

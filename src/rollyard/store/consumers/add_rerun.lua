@@ -4,14 +4,15 @@
 -- include: rollouts/_state rollouts/_transitions jobs/_new_group
 local parent, origin, split = ARGV[1], ARGV[2], ARGV[3]
 local position, samples, priority = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
-local task = {group_id = ARGV[7], digest = ARGV[8], labels = ARGV[9], row = ARGV[10]}
+local task = {group_id = ARGV[7], digest = ARGV[8], labels = ARGV[9], row = ARGV[10], position = position}
 
 local known = redis.call('HGET', K.reruns, 'of.' .. parent)
 if known then return tonumber(known) end
 local over = setting('finished_at') > 0 or redis.call('HEXISTS', K.job, 'stopped') == 1
 if over or redis.call('EXISTS', K.job) == 0 then return false end
 
-local first = add_group(task, position, samples, priority, split)
+add_groups({task}, samples, priority, split)
+local first = task.first
 redis.call('HSET', K.reruns, 'of.' .. parent, first, first, origin)
 wake('work')
 return first

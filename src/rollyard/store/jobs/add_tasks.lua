@@ -6,9 +6,10 @@ local samples = tonumber(ARGV[1])
 local priority = tonumber(ARGV[2])
 local split = ARGV[3]
 local max_splits = tonumber(ARGV[4])
-local tasks = {}
+local tasks, group_ids = {}, {}
 for i = 5, #ARGV, 4 do
-  table.insert(tasks, {group_id = ARGV[i], digest = ARGV[i + 1], labels = ARGV[i + 2], row = ARGV[i + 3]})
+  append(tasks, {group_id = ARGV[i], digest = ARGV[i + 1], labels = ARGV[i + 2], row = ARGV[i + 3]})
+  append(group_ids, ARGV[i])
 end
 
 if redis.call('EXISTS', K.job) == 0 then return {'missing'} end
@@ -26,23 +27,23 @@ local function find_archived(group_id)
   return string.format('%d %d %08x', first, position, digest_start)
 end
 
--- A known group's entry: its first rollout number, its position and its digest, or the start of that.
-local function find(group_id)
-  local entry = redis.call('HGET', K.group_ids, group_id)
-  if entry or not any_archived then return entry end
-  return find_archived(group_id)
-end
-
-local digests = {}
-local entries = {}
-for _, task in ipairs(tasks) do
-  local entry = find(task.group_id)
-  entries[task.group_id] = entry
-  local earlier = digests[task.group_id]
-  if entry then earlier = string.match(entry, '%S+$') end
-  if earlier and earlier ~= string.sub(task.digest, 1, #earlier) then return {'conflict', task.group_id} end
-  if not earlier and setting('closed') == 1 then return {'closed'} end
-  digests[task.group_id] = task.digest
+local is_closed, position = setting('closed') == 1, setting('groups')
+local new, new_by_id = {}, {}
+for i, entry in ipairs(redis.call('HMGET', K.group_ids, unpack(group_ids))) do
+  local task = tasks[i]
+  -- A known group's entry has its first rollout number, its position and its digest, or the start of that.
+  task.entry = entry or (any_archived and find_archived(task.group_id))
+  local twin = new_by_id[task.group_id]
+  local earlier = task.entry and string.match(task.entry, '%S+$') or (twin and twin.digest)
+  if earlier then
+    if earlier ~= string.sub(task.digest, 1, #earlier) then return {'conflict', task.group_id} end
+  elseif is_closed then
+    return {'closed'}
+  else
+    task.position = position + #new
+    new_by_id[task.group_id] = task
+    append(new, task)
+  end
 end
 
 if redis.call('HEXISTS', K.job, 'started.' .. split) == 0 then
@@ -51,16 +52,10 @@ if redis.call('HEXISTS', K.job, 'started.' .. split) == 0 then
   redis.call('HSET', K.job, 'started.' .. split, 0)
 end
 
+redis.call('HINCRBY', K.job, 'groups', #new)
+add_groups(new, samples, priority, split)
 local placed = {'ok'}
-for _, task in ipairs(tasks) do
-  local entry = entries[task.group_id]
-  if not entry then
-    local position = redis.call('HINCRBY', K.job, 'groups', 1) - 1
-    entry = select(2, add_group(task, position, samples, priority, split))
-    entries[task.group_id] = entry
-  end
-  table.insert(placed, entry)
-end
+for _, task in ipairs(tasks) do append(placed, task.entry or new_by_id[task.group_id].entry) end
 redis.call('HDEL', K.job, 'tasks_refused')
 wake('work')
 return placed

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 from redis.exceptions import RedisClusterException, RedisError
@@ -27,7 +27,7 @@ class Wakes:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._waiters: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
-        self._stopping = False
+        self.stopping = False
 
     async def listen(self) -> None:
         while True:
@@ -49,18 +49,18 @@ class Wakes:
 
     def stop(self) -> None:
         """End every long poll, so that a server that is shutting down need not wait for them."""
-        self._stopping = True
+        self.stopping = True
         for waiters in self._waiters.values():
             for waiter in waiters:
                 waiter.set()
 
-    async def on_change(self, tag: str, topic: str, seconds: float) -> AsyncIterator[None]:
+    async def on_change(self, tag: str, topic: str, seconds: float) -> AsyncGenerator[None, None]:
         """Yields at once, then whenever the topic may have changed, until the time is up."""
         name, woken, deadline = f"{tag}:{topic}", asyncio.Event(), time.monotonic() + seconds
         self._waiters[name].add(woken)
         try:
             yield
-            while (left := deadline - time.monotonic()) > 0 and not self._stopping:
+            while (left := deadline - time.monotonic()) > 0 and not self.stopping:
                 await wait_and_clear(woken, min(left, _RECHECK_SECONDS))
                 yield
         finally:

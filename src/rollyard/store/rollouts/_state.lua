@@ -12,12 +12,36 @@ local function save(number, rollout)
   return text
 end
 
+-- An entry is a rollout's `number` and its state, as `rollout`. That is false if there is no such rollout.
+local function load_all(numbers)
+  if #numbers == 0 then return {} end
+  local entries = {}
+  for i, text in ipairs(redis.call('HMGET', K.rollouts, unpack(numbers))) do
+    entries[i] = {number = numbers[i], rollout = text and cjson.decode(text)}
+  end
+  return entries
+end
+
+-- Returns each one's number and text, in one list.
+local function save_all(entries)
+  local saved = {}
+  for _, entry in ipairs(entries) do append(saved, entry.number, cjson.encode(entry.rollout)) end
+  call_with_all('HSET', K.rollouts, saved)
+  return saved
+end
+
+-- The attempt that `fence` names, or nothing if it is over.
+local function live_try(rollout, fence)
+  if rollout and rollout.state == 'running' and rollout.tries[#rollout.tries].fence == fence then
+    return rollout.tries[#rollout.tries]
+  end
+end
+
 -- The rollout and its live attempt, or nothing if the attempt that `fence` names is over.
 local function live(number, fence)
   local rollout = load(number)
-  if rollout and rollout.state == 'running' and rollout.tries[#rollout.tries].fence == fence then
-    return rollout, rollout.tries[#rollout.tries]
-  end
+  local try = live_try(rollout, fence)
+  if try then return rollout, try end
 end
 
 -- What follows `topic` in each note under it.
