@@ -17,6 +17,7 @@ from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Job
 from rollyard.schemas.runner import Scope
 from rollyard.schemas.spec import RESERVED_ENV_PREFIX, JobSpec
+from rollyard.worker.forking.command import NotForkableError, parse
 from rollyard.worker.workspace import why_not_copyable
 
 _LAST_RELEASE_SECONDS = 3
@@ -128,6 +129,13 @@ def check_runnable(spec: JobSpec, workdir: Path) -> None:
     for setting, command, env in commands:
         if command and (problem := _why_not_runnable(command, env, start)):
             raise RollyardError(f"{setting}: {problem}{hint}")
+    for stage in spec.stages:
+        program = spec.program(stage)
+        if program.preload and program.command:
+            try:
+                parse(program.command)
+            except NotForkableError as error:
+                raise RollyardError(f"the {stage}'s {error}") from None
 
 
 def _why_not_runnable(command: list[str], env: dict[str, str], workdir: Path) -> str | None:

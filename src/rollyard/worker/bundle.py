@@ -11,7 +11,8 @@ _PACKAGE = "rollyard_worker"
 
 def build_zipapp() -> bytes:
     """An archive for `python3 FILE`. The same source always gives the same bytes."""
-    files = {f"{_PACKAGE}/{file.name}": file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))}
+    folder = Path(__file__).parent
+    files = {f"{_PACKAGE}/{file.relative_to(folder)}": file.read_bytes() for file in sorted(folder.rglob("*.py"))}
     return zip_sources(files, _PACKAGE)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 INLINE_INPUT_BYTES = 32 * 1024
+# The variable by which a process that has left its group is known as an attempt's.
+MARK = b"ROLLYARD_RESULT_FILE"
 # A warm process that has reported its attempts and asks to be replaced. That is no crash.
 MAKING_WAY_EXIT_CODE = 75
 # Google's SDKs would send a job's own key, and the calls that it means for Google, to the gateway.
@@ -18,6 +20,11 @@ def container_variables(container: Mapping[str, Any]) -> list[str]:
     if container.get("envFrom"):
         return list(GEMINI_VARIABLES)
     return [variable["name"] for variable in container.get("env", [])]
+
+
+def as_bytes(variables: Mapping[str, str]) -> dict[bytes, bytes]:
+    """So that text arrives as UTF-8 whatever the locale."""
+    return {name.encode(): value.encode(errors="surrogateescape") for name, value in variables.items()}
 
 
 def attempt_environment(

@@ -9,25 +9,15 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from .contract import MARK
 from .tether import adopt_orphans, children, kill_child, read_proc, signal_group
-
-_MARK = b"ROLLYARD_RESULT_FILE"
 
 
 class Groups:
     """Starts each program as a process group, and leaves this process's other children alone."""
 
     def start(self, command: list[str], env: dict[bytes, bytes], cwd: Path | None) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            [word.encode() for word in command],
-            env=env,
-            cwd=cwd,
-            bufsize=0,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        return _start_group(command, env, cwd, subprocess.DEVNULL)
 
     def end(self, leader: int) -> None:
         """Kill whatever is left of a program whose leader has been waited for."""
@@ -45,14 +35,34 @@ class Families(Groups):
         adopt_orphans()
         self._lock = threading.Lock()
         self._marks: dict[int, bytes] = {}  # by leader
+        self._helpers: set[int] = set()
         self._suspects: dict[int, set[int]] = {}  # for each orphan, the leaders that it may descend from
 
     def start(self, command: list[str], env: dict[bytes, bytes], cwd: Path | None) -> subprocess.Popen[bytes]:
         # Under the lock, or a sweep would take the new child for an orphan.
         with self._lock:
             process = super().start(command, env, cwd)
-            self._marks[process.pid] = _MARK + b"=" + env[_MARK]
+            self._marks[process.pid] = _mark(env)
         return process
+
+    def adopt(self, leader: int, env: dict[bytes, bytes]) -> None:
+        """Take charge of a program that a helper has started."""
+        with self._lock:
+            self._marks[leader] = _mark(env)
+
+    def start_helper(
+        self, command: list[str], env: dict[bytes, bytes], cwd: Path | None, stdin: int
+    ) -> subprocess.Popen[bytes]:
+        """Start a process group that is no attempt's, and so outlives them."""
+        with self._lock:
+            process = _start_group(command, env, cwd, stdin)
+            self._helpers.add(process.pid)
+        return process
+
+    def end_helper(self, leader: int) -> None:
+        super().end(leader)
+        with self._lock:
+            self._helpers.remove(leader)
 
     def end(self, leader: int) -> None:
         super().end(leader)
@@ -64,14 +74,17 @@ class Families(Groups):
     def reap(self) -> None:
         """Collect orphans that have exited, which would otherwise look alive to the attempt that started them."""
         with self._lock:
-            for pid in children() - self._marks.keys():
+            for pid in self._orphans():
                 with suppress(ChildProcessError):
                     if os.waitpid(pid, os.WNOHANG)[0]:
                         self._suspects.pop(pid, None)
 
+    def _orphans(self) -> set[int]:
+        return children() - self._marks.keys() - self._helpers
+
     def _sweep(self, leader: int) -> bool:
         killed = False
-        for pid in children() - self._marks.keys():
+        for pid in self._orphans():
             if pid not in self._suspects:
                 self._suspects[pid] = self._possible_leaders(pid)
             self._suspects[pid].discard(leader)
@@ -88,3 +101,20 @@ class Families(Groups):
             if marked := {leader for leader, mark in self._marks.items() if mark in environment}:
                 return marked
         return set(self._marks)
+
+
+def _start_group(command: list[str], env: dict[bytes, bytes], cwd: Path | None, stdin: int) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [word.encode() for word in command],
+        env=env,
+        cwd=cwd,
+        bufsize=0,
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+
+
+def _mark(env: dict[bytes, bytes]) -> bytes:
+    return MARK + b"=" + env[MARK]

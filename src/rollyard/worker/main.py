@@ -18,10 +18,11 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from .api import JobApi, RefusedError
 from .family import Families
+from .forking.servers import ForkServers
 from .loop import Executor, Lease, LeaseLoop, Report
 from .processes import ProcessExecutor
 from .scratch import Site
@@ -35,7 +36,9 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     worker, families = Worker(), Families()
-    worker.run(ProcessExecutor(Site(worker.url, families, worker.surroundings)), reap=families.reap)
+    site = Site(worker.url, families, worker.surroundings)
+    with closing(ForkServers(families, worker.surroundings.disk, site.inherited)) as fork_servers:
+        worker.run(ProcessExecutor(site, fork_servers), reap=families.reap)
 
 
 class Worker:

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from .forking.command import NotForkableError
+from .forking.servers import ForkServers
 from .loop import Lease, Report
 from .scratch import Scratch, Site
 
@@ -15,7 +17,8 @@ MAX_RESULT_BYTES = 1 << 20
 class ProcessExecutor:
     """An `Executor`."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, fork_servers: ForkServers) -> None:
+        self._fork_servers = fork_servers
         self._site = site
         self._scratches: dict[str, Scratch] = {}
 
@@ -24,9 +27,9 @@ class ProcessExecutor:
 
         def run() -> None:
             try:
-                report = scratch.prepare() or scratch.keep(
-                    {**scratch.run(lease["command"]), **_read_result(scratch.result_file)}
-                )
+                report = self._fork(scratch, lease) if lease.get("preload") else self._spawn(scratch, lease)
+            except NotForkableError as error:
+                report = {"ending": "unrunnable", "message": str(error)}
             except Exception as error:
                 report = {"ending": "lost", "message": f"the worker could not run it: {error}"}
             scratch.remove()
@@ -42,6 +45,19 @@ class ProcessExecutor:
     def held_seconds(self, attempt_id: str) -> float:
         scratch = self._scratches.get(attempt_id)
         return scratch.held_seconds if scratch else 0
+
+    def _spawn(self, scratch: Scratch, lease: Lease) -> Report:
+        return scratch.prepare() or _finish(scratch, scratch.run(lease["command"]))
+
+    def _fork(self, scratch: Scratch, lease: Lease) -> Report:
+        setting = "config.preload" if lease["stage"] == "agent" else "verifier.preload"
+        with self._fork_servers.using(lease, scratch.contract()) as server:
+            failure = scratch.prepare({setting: lambda: server.wait_until_ready(lambda: scratch.switch.stopped)})
+            return failure or _finish(scratch, scratch.run(lease["command"], server.run))
+
+
+def _finish(scratch: Scratch, report: Report) -> Report:
+    return scratch.keep({**report, **_read_result(scratch.result_file)})
 
 
 def _read_result(file: Path) -> Report:

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 from .family import Groups
 from .loop import Report
@@ -17,6 +17,17 @@ LOG_TAIL_BYTES = 8192
 GRACE_SECONDS = 2
 _LAST_OUTPUT_SECONDS = 1
 _MACHINE_IS_FULL = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+
+class Process(Protocol):
+    """The leader of a group, as `subprocess.Popen` has it."""
+
+    pid: int
+    stdout: IO[bytes] | None
+
+    def wait(self) -> int: ...
+
+    def kill(self) -> None: ...
 
 
 def run_program(
@@ -30,10 +41,15 @@ def run_program(
         return _not_started(command, error.strerror)
     except ValueError as error:
         return _not_started(command, str(error))
+    return supervise(groups, process, switch)
+
+
+def supervise(groups: Groups, process: Process, switch: Switch) -> Report:
+    """Wait for a program's end, and leave nothing of it running."""
     started = time.monotonic()
     try:
         assert process.stdout
-        output = _Tail(process.stdout)
+        output = Tail(process.stdout)
         switch.attach(process.pid)
         code = process.wait()
         run_seconds = time.monotonic() - started
@@ -86,7 +102,7 @@ class Switch:
                 signal_group(self._leader, number)
 
 
-class _Tail:
+class Tail:
     """Drains a pipe and keeps its end."""
 
     def __init__(self, pipe: IO[bytes]) -> None:

@@ -6,17 +6,21 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Optional
 
 from .api import AttemptApi
 from .artifacts import download, upload
-from .contract import attempt_environment
+from .contract import as_bytes, attempt_environment
 from .disk import remove_folder
 from .family import Groups
 from .loop import Lease, Report
 from .programs import Switch, run_program
 from .surroundings import Surroundings
 from .workspace import copy_folder, own_environment
+
+Runner = Callable[[list[str], dict[bytes, bytes], Optional[Path], Switch], Report]
 
 
 class Site:
@@ -27,6 +31,7 @@ class Site:
         self.groups = groups
         self.surroundings = surroundings
         self.inherited = {name: value for name, value in os.environb.items() if not name.startswith(b"ROLLYARD_")}
+        self.inherited_names = {os.fsdecode(name) for name in self.inherited}
 
 
 class Scratch:
@@ -62,15 +67,16 @@ class Scratch:
     def artifacts(self) -> Path:
         return self._folder() / "artifacts"
 
-    def prepare(self) -> Report | None:
+    def prepare(self, last_steps: Mapping[str, Callable[[], Report]] | None = None) -> Report | None:
         """Do what comes before the program, in time that is not its own. Returns a report if it cannot go on."""
-        if not self.needs_preparing:
+        if not self.needs_preparing and not last_steps:
             return None
         started = time.monotonic()
         steps = {
             "copying config.workspace": self._copy_workspace,
             "fetching the artifacts or the transcript": self._fetch,
             "config.setup": self._set_up,
+            **(last_steps or {}),
         }
         if failure := run_steps(steps, lambda: self.switch.stopped, self._lease["timeout_seconds"]):
             return failure
@@ -78,26 +84,27 @@ class Scratch:
         self.result_file.unlink(missing_ok=True)
         return None
 
-    def run(self, command: list[str]) -> Report:
-        """Run a program under the agent's contract."""
-        input_file = self._folder() / "input.json"
-        input_file.write_bytes(self._lease["input"].encode())
+    def contract(self) -> dict[str, str]:
+        """The variables that its programs get, beside those that they inherit."""
         transcript_file = self.transcript_file()
-        contract = attempt_environment(
+        return attempt_environment(
             self._lease,
             url=self._site.url,
-            input_file=str(input_file),
+            input_file=str(self._input_file),
             result_file=str(self.result_file),
             artifacts_dir=str(self.artifacts()),
             transcript_file=str(transcript_file) if transcript_file else None,
-            inherited=[os.fsdecode(name) for name in self._site.inherited],
+            inherited=self._site.inherited_names,
         )
-        # As bytes, so that text arrives as UTF-8 whatever the locale.
-        env = {name.encode(): value.encode(errors="surrogateescape") for name, value in contract.items()}
+
+    def run(self, command: list[str], run: Runner | None = None) -> Report:
+        """Run a program under the agent's contract: by default, as a new process."""
+        self._input_file.write_bytes(self._lease["input"].encode())
         inherited, cwd = self._site.inherited, None
         if self._workspace:
             inherited, cwd = own_environment(inherited, copy=self._copy, home=self._home), self._copy
-        return run_program(self._site.groups, command, {**inherited, **env}, cwd, self.switch)
+        run = run or partial(run_program, self._site.groups)
+        return run(command, {**inherited, **as_bytes(self.contract())}, cwd, self.switch)
 
     def keep(self, report: Report) -> Report:
         """Upload the artifacts of an attempt that has ended, and add any problem to its report."""
@@ -112,6 +119,10 @@ class Scratch:
         if self._made:
             self._site.surroundings.look()
             remove_folder(self._made)
+
+    @property
+    def _input_file(self) -> Path:
+        return self._folder() / "input.json"
 
     @property
     def _copy(self) -> Path:
