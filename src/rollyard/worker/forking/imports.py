@@ -64,7 +64,7 @@ def _noting_reads(withheld: list[str]) -> Iterator[list[tuple[str, str]]]:
             read.append((os.fsdecode(name), frame.f_globals.get("__name__", "it")))
         return usual(environ, name)
 
-    kind.__getitem__ = noting  # type: ignore[method-assign,assignment]
+    kind.__getitem__ = noting  # type: ignore[method-assign]
     try:
         yield read
     finally:

@@ -51,7 +51,7 @@ class ForkServers:
         shared = {name: value for name, value in contract.items() if not _is_attempts_own(name, value, lease)}
         key = (command.interpreter, command.search_folder, tuple(lease["preload"]), tuple(shared.items()))
         with self._lock:
-            entry = self._entries[key] = self._entries.pop(key, None) or _Entry()
+            entry = self._entries[key] = self._entries.pop(key, _Entry())
             entry.users += 1
         try:
             with entry.starting:
