@@ -109,7 +109,7 @@ async def test_an_interrupted_reply_stops_the_model_and_goes_on_exactly(torch, t
     steps = []
     tiny.register_forward_hook(lambda *_: steps.append(None))
     with serve_in_thread(engine_of(tiny, tokenizer)) as url:
-        upstream = Upstream()
+        upstream = Upstream(placements=None)
         try:
             model, seeded = Model(name="tiny", endpoints=[url]), calls.NEUTRAL | {"seed": 1}
             first = await calls.interrupt_when(lambda: len(steps) > 20, upstream, model, prompt=[5], sampling=seeded)

@@ -13,7 +13,7 @@ async def model():
 
 @pytest.fixture
 async def upstream():
-    upstream = Upstream()
+    upstream = Upstream(placements=None)
     yield upstream
     await upstream.close()
 

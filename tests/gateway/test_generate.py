@@ -16,7 +16,6 @@ from rollyard.gateway.endpoint import ModelFailure
 from rollyard.gateway.engines import ENGINES
 from rollyard.schemas import experts
 from tests.support.upstream import (
-    ATTEMPT,
     NEUTRAL,
     generate,
     interrupt_when,
@@ -72,7 +71,7 @@ async def test_the_development_server_stops_when_its_caller_leaves(upstream):
         await until(lambda: not running)
 
         unstreamed = {"prompt": "a", "max_tokens": 10**5}
-        call = asyncio.create_task(upstream.complete(registered(url), ATTEMPT, "/completions", unstreamed))
+        call = asyncio.create_task(upstream.complete(registered(url), None, "/completions", unstreamed))
         await until(lambda: running)
         call.cancel()
         await until(lambda: not running)
@@ -172,7 +171,7 @@ async def test_a_doubtful_segment_says_why(upstream, model, meta, problem):
 )
 async def test_each_engine_gets_its_own_name_for_an_adapter(upstream, model, fields, sent, answering):
     model.listed, entry = BASE_AND_LORA, registered(model.url, **fields)
-    endpoint, _ = await upstream.complete(entry, ATTEMPT, "/chat/completions", {})
+    endpoint, _ = await upstream.complete(entry, None, "/chat/completions", {})
     assert (model.requests[-1]["model"], endpoint.answering_name(entry)) == (sent, answering)
 
 
@@ -190,7 +189,7 @@ async def test_what_might_sample_the_wrong_weights_is_refused(upstream, model, f
     with pytest.raises(ModelFailure, match=words):
         await upstream.check(entry)
     with pytest.raises(ModelFailure, match=words):
-        await upstream.complete(entry, ATTEMPT, "/chat/completions", {})
+        await upstream.complete(entry, None, "/chat/completions", {})
     assert not model.requests
 
 

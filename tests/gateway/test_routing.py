@@ -1,47 +1,13 @@
-import asyncio
 import json
-from collections import Counter
-from contextlib import AsyncExitStack
 
 import openai
 import pytest
 from aiohttp import web
 
-from rollyard.gateway.upstream import preference
 from tests.support.jobs import VERIFIER
-from tests.support.upstream import HELLO, ScriptedModel, sdk, start, until, vllm_reply
+from tests.support.upstream import HELLO, sdk, start, until, vllm_reply
 
 ASK = {"model": "any", "messages": HELLO}
-
-
-def test_load_is_even_and_a_dead_endpoints_share_is_scattered():
-    orders = [preference(list("abcd"), "job", number) for number in range(4000)]
-    assert set(Counter(order[0] for order in orders).values()) == {1000}
-    assert all(280 < count < 390 for count in Counter(order[1] for order in orders if order[0] == "a").values())
-
-
-async def test_a_rollout_keeps_its_endpoint_on_any_replica_until_that_dies_or_freezes(admin, replica):
-    async with AsyncExitStack() as stack:
-        models = [await stack.enter_async_context(ScriptedModel().serving()) for _ in range(3)]
-        urls = [model.url for model in models]
-        job, first, _ = await start(admin, models[0], job={"samplesPerTask": 3}, endpoints=urls)
-        leases = [first, *await job.lease()]
-
-        async def round_of_calls(url=job.runner.url):
-            for lease in leases:
-                await sdk(url, lease, timeout=20).chat.completions.create(**ASK, user=lease.rollout_id)
-
-        await round_of_calls()
-        await round_of_calls(replica.url)
-        assert [list(Counter(request["user"] for request in model.requests).values()) for model in models] == [[2]] * 3
-
-        await models[0].runner.cleanup()
-        models[1].hold()
-        models[1].frozen = True
-        await until(lambda: models[1].unanswered_probes)
-        await asyncio.sleep(1)
-        await round_of_calls()
-        assert [len(model.requests) for model in models] == [2, 2, 5]
 
 
 async def test_a_change_to_the_registry_reaches_every_replica(admin, model, replica):

@@ -15,7 +15,7 @@ from rollyard.gateway.context_limits import Overflow
 from rollyard.gateway.engines import ENGINES
 from tests.support.jobs import Driver
 from tests.support.servers import free_port, serving
-from tests.support.upstream import ATTEMPT, HELLO, NEUTRAL, generate, interrupt_when, messages_sdk, sdk, until
+from tests.support.upstream import HELLO, NEUTRAL, generate, interrupt_when, messages_sdk, sdk, until
 
 pytestmark = pytest.mark.heavy
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,7 +77,7 @@ async def test_it_renders_and_reports_ids_versions_and_experts(upstream, core, s
     core.version, core.reports_experts = "7", True
     vllm, request = ENGINES["vllm"], {"messages": HELLO, "n": 2} | NEUTRAL
     prepared = vllm.prepare(request, chat=True, experts_from=5)
-    _, (answer, _) = await upstream.complete(registered(core, adapter="lora"), ATTEMPT, "/chat/completions", prepared)
+    _, (answer, _) = await upstream.complete(registered(core, adapter="lora"), None, "/chat/completions", prepared)
     reply = json.loads(answer.content)
     assert answer.status == 200, reply
     prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
@@ -91,7 +91,7 @@ async def test_it_renders_and_reports_ids_versions_and_experts(upstream, core, s
     assert not {"routed_experts", "weight_versions", "token_ids"} & set(reply["choices"][0])
     assert (core.requests[0].adapter, cut_offs(core.requests[0])) == ("lora", [0, 1, 1])
 
-    await upstream.complete(registered(core), ATTEMPT, "/chat/completions", {"messages": HELLO})
+    await upstream.complete(registered(core), None, "/chat/completions", {"messages": HELLO})
     assert (core.requests[-1].adapter, cut_offs(core.requests[-1])) == (None, [20, 0.8, 1.05])
 
 

@@ -13,11 +13,9 @@ from aiohttp import web
 
 from rollyard import Model
 from rollyard.gateway.engines import Generation
-from rollyard.store.redis.keys import AttemptId
 from tests.support.jobs import Driver
 
 HELLO = [{"role": "user", "content": "hello"}]
-ATTEMPT = AttemptId("job", 0, "fence")
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 # The tests speak plain HTTP, and each client would otherwise spend longer loading certificates than on its calls.
 _NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -53,7 +51,8 @@ class ScriptedModel:
     def __init__(self):
         self.name = f"model-{uuid.uuid4().hex[:8]}"
         self.requests, self.headers, self.listed = [], [], ["served"]
-        self.frozen, self.unanswered_probes = False, 0
+        self.thawed, self.unanswered_probes = asyncio.Event(), 0
+        self.thawed.set()
         self.streaming, self.streamed = 0, []
 
     async def answer(self, request):
@@ -128,9 +127,9 @@ class ScriptedModel:
         return response
 
     async def _list(self, _):
-        if self.frozen:
+        if not self.thawed.is_set():
             self.unanswered_probes += 1
-            await asyncio.Event().wait()
+            await self.thawed.wait()
         return web.json_response({"data": [{"id": each} if isinstance(each, str) else each for each in self.listed]})
 
     @asynccontextmanager
@@ -174,7 +173,7 @@ def registered(*urls, **fields):
 
 async def generate(upstream, model, prompt=(1, 2, 3), sampling=None, experts_from=None, interrupted=None):
     generation = Generation(list(prompt), sampling or {}, [], experts_from)
-    _, segment = await upstream.generate(model, ATTEMPT, generation, interrupted or asyncio.Event())
+    _, segment = await upstream.generate(model, None, generation, interrupted or asyncio.Event())
     return segment
 
 

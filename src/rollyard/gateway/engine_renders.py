@@ -40,7 +40,7 @@ async def generate(
                     if may_start_again:
                         _cut_off_at_interrupt(cut_off, flight)
                     endpoint, (answer, limits) = await upstream.complete(
-                        model, flights.attempt, route, prepared, is_only_a_cap=is_only_a_cap
+                        model, flights.placement, route, prepared, is_only_a_cap=is_only_a_cap
                     )
             except TimeoutError:
                 may_start_again = False

@@ -9,14 +9,16 @@ from rollyard.schemas.registry import Model
 from rollyard.store.models.weights import Flight
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import with_retries
+from rollyard.store.routing.placements import Placement
 from rollyard.store.store import Store
 
 _HOLD_SECONDS = 3
 
 
 class Flights:
-    def __init__(self, store: Store, name: str, attempt: AttemptId) -> None:
+    def __init__(self, store: Store, name: str, attempt: AttemptId, placement: Placement | None = None) -> None:
         self.attempt = attempt
+        self.placement = placement
         self.model: Model | None = None
         """As it was last read."""
         self.version: int | None = None

@@ -37,7 +37,7 @@ class Pipeline:
         return admission, Past() if is_auxiliary else past
 
     async def run(self, ask: Ask, admission: Admission, past: Past) -> Outcome:
-        flights = Flights(self._store, ask.to.use.name, admission.attempt)
+        flights = Flights(self._store, ask.to.use.name, admission.attempt, admission.placement)
         try:
             if ask.refusal:
                 outcome = outcomes.refused(ask, ask.refusal)
@@ -79,7 +79,7 @@ class Pipeline:
             if context and (call := await self._token_in(ask, model, flights, request)):
                 count = len(await call.prompt(context))
             else:
-                count = await self._engines_count(model, attempt, request)
+                count = await self._engines_count(model, request)
         except ModelFailure as failure:
             return outcomes.unavailable(ask, failure)
         except RollyardError as error:
@@ -105,7 +105,7 @@ class Pipeline:
                 )
             outcome = outcomes.answered(ask, model, context, sampled)
         except Overflow as overflow:
-            count = overflow.prompt_tokens or await self._engines_count(model, admission.attempt, request)
+            count = overflow.prompt_tokens or await self._engines_count(model, request)
             outcome = outcomes.overflowed(ask, count, overflow.context_length)
         except Refused as refusal:
             outcome = outcomes.engines_error(ask, model, refusal.answer)
@@ -125,10 +125,10 @@ class Pipeline:
         renderer = await self._renderers.get(model.tokenizer, token_in.template_options(request))
         return token_in.TokenIn(self._upstream, flights, renderer, request)
 
-    async def _engines_count(self, model: Model, attempt: AttemptId, request: JsonObject) -> int:
-        count = await self._upstream.count_tokens(model, attempt, request)
+    async def _engines_count(self, model: Model, request: JsonObject) -> int:
+        count = await self._upstream.count_tokens(model, request)
         if not count and outcomes.EFFORT in request:
-            count = await self._upstream.count_tokens(model, attempt, without(request, outcomes.EFFORT))
+            count = await self._upstream.count_tokens(model, without(request, outcomes.EFFORT))
         return count or estimate.prompt_tokens(request)
 
 

@@ -170,8 +170,8 @@ class TokenIn:
                     experts_from=first_new if model.routed_experts else None,
                 )
                 try:
-                    attempt = self._flights.attempt
-                    endpoint, segment = await self._upstream.generate(model, attempt, generation, flight.interrupted)
+                    placement = self._flights.placement
+                    endpoint, segment = await self._upstream.generate(model, placement, generation, flight.interrupted)
                 except Overflow:
                     if not reply.ids:
                         raise

@@ -1,46 +1,34 @@
-"""Which of a model's endpoints a call goes to."""
+"""Asking a model's engine, within the limits of its context."""
 
 import asyncio
 import functools
-import zlib
-from collections.abc import Awaitable, Callable
-from hashlib import blake2b
-from typing import TypeVar
 
 from rollyard.common import jsontext
 from rollyard.dialects.wire import MISSHAPEN
 from rollyard.gateway import sampling
 from rollyard.gateway.context_limits import Limits, Overflow, first_limit, send_within_context
-from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, NotListed, Refused, Served, Unreachable
+from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, NotListed, Refused, Served
 from rollyard.gateway.engines import ENGINES, Generation, Segment
 from rollyard.gateway.engines.call import Call, unless_interrupted
+from rollyard.gateway.routing.router import Router
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.registry import Model
-from rollyard.store.redis.keys import AttemptId
-
-T = TypeVar("T")
-
-
-def preference(urls: list[str], job_id: str, number: int) -> list[str]:
-    """Rollouts take the endpoints in turn, the same way on every replica. Those of a dead one scatter over the rest."""
-    first = urls[(zlib.crc32(job_id.encode()) + number) % len(urls)]
-    others = (url for url in urls if url != first)
-    return [first, *sorted(others, key=lambda url: blake2b(f"{number} {url}".encode(), digest_size=8).digest())]
+from rollyard.store.routing.placements import Placement, Placements
 
 
 class Upstream:
-    def __init__(self) -> None:
-        self._endpoints: dict[str, Endpoint] = {}
+    def __init__(self, placements: Placements) -> None:
+        self._router = Router(placements)
 
     async def close(self) -> None:
-        await asyncio.gather(*(endpoint.close() for endpoint in self._endpoints.values()))
+        await self._router.close()
 
     async def check(self, model: Model) -> None:
         ENGINES[model.engine].check(model)
-        await asyncio.gather(*(_look_up(self._endpoint(url), model) for url in model.endpoints))
+        await asyncio.gather(*(_look_up(self._router.endpoint(url), model) for url in model.endpoints))
 
     async def complete(
-        self, model: Model, attempt: AttemptId, route: str, request: JsonObject, *, is_only_a_cap: bool = False
+        self, model: Model, placement: Placement | None, route: str, request: JsonObject, *, is_only_a_cap: bool = False
     ) -> tuple[Endpoint, tuple[Answer, Limits]]:
         """A call whose prompt the engine renders. Raises Overflow, Refused or ModelFailure."""
         engine, is_chat = ENGINES[model.engine], route == "/chat/completions"
@@ -67,10 +55,11 @@ class Upstream:
             limits = Limits(limit, served.context_length)
             return await send_within_context(send, limits, may_omit_limit=is_chat, is_only_a_cap=is_only_a_cap)
 
-        return await self._route(model, attempt, ask)
+        engine.check(model)
+        return await self._router.send(model, placement, ask)
 
     async def generate(
-        self, model: Model, attempt: AttemptId, generation: Generation, interrupted: asyncio.Event
+        self, model: Model, placement: Placement | None, generation: Generation, interrupted: asyncio.Event
     ) -> tuple[Endpoint, Segment]:
         """One sample, from ids. Raises Overflow, Refused or ModelFailure.
 
@@ -88,9 +77,10 @@ class Upstream:
             except MISSHAPEN as error:
                 raise ModelFailure(f"the reply of model {model.name} cannot be used: {error!r}") from None
 
-        return await self._route(model, attempt, ask)
+        ENGINES[model.engine].check(model)
+        return await self._router.send(model, placement, ask, interrupted)
 
-    async def count_tokens(self, model: Model, attempt: AttemptId, request: JsonObject) -> int | None:
+    async def count_tokens(self, model: Model, request: JsonObject) -> int | None:
         """The length of the prompt that the engine would render. None if it does not say."""
         engine = ENGINES[model.engine]
 
@@ -99,32 +89,12 @@ class Upstream:
             body = sampling.with_limit(request, None) | {"model": name}
             return await engine.count_tokens(body, functools.partial(endpoint.ask, model))
 
-        _, count = await self._route(model, attempt, ask)
+        engine.check(model)
+        _, count = await self._router.send(model, None, ask)
         return count
 
     async def context_length_now(self, endpoint: Endpoint, model: Model) -> int | None:
         return (await _served_now(endpoint, model)).context_length
-
-    async def _route(
-        self, model: Model, attempt: AttemptId, ask: Callable[[Endpoint], Awaitable[T]]
-    ) -> tuple[Endpoint, T]:
-        ENGINES[model.engine].check(model)
-        endpoints = [self._endpoint(url) for url in preference(model.endpoints, attempt.job_id, attempt.number)]
-        if len(endpoints) > 1:
-            for endpoint in endpoints:
-                endpoint.watch(model)
-        *earlier, last = sorted(endpoints, key=lambda endpoint: not endpoint.up)
-        for endpoint in earlier:
-            try:
-                return endpoint, await ask(endpoint)
-            except Unreachable:
-                endpoint.up = False
-        return last, await ask(last)
-
-    def _endpoint(self, url: str) -> Endpoint:
-        if url not in self._endpoints:
-            self._endpoints[url] = Endpoint(url)
-        return self._endpoints[url]
 
 
 async def _generate(call: Call, generation: Generation) -> Segment:

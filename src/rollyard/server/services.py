@@ -29,7 +29,7 @@ class Services:
             settings.default_namespace,
             offer,
         )
-        self.upstream = Upstream()
+        self.upstream = Upstream(self.store.placements)
         self.renderers = Renderers()
         self.memory = Memory()
         self.metrics = Metrics(self.store)

@@ -20,6 +20,7 @@ from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link, RedisFullError
 from rollyard.store.redis.wakes import Wakes
 from rollyard.store.rescoring.copier import Copier
+from rollyard.store.routing.placements import Placements
 from rollyard.store.sandboxes.records import Records
 from rollyard.store.sandboxes.requests import Offer, SandboxRequests
 from rollyard.store.sandboxes.upkeep import SandboxUpkeep
@@ -53,6 +54,7 @@ class Store:
         self.replicas = Replicas(self.link, self.wakes)
         self.updates = Updates(self.link, self.wakes, lease_seconds)
         self.calls = Calls(self.link, self.reader, self.replicas)
+        self.placements = Placements(self.link)
         records = Records(self.link, lease_seconds)
         self.sandboxes = SandboxRequests(records, self.jobs, self.reader, self.calls, self.wakes, offer)
         self._sandbox_upkeep = SandboxUpkeep(

@@ -59,3 +59,14 @@ local function count_pending(try, change, call)
   if call and call.auxiliary then try.pending_auxiliary = (try.pending_auxiliary or 0) + change end
   if try.pending > 0 then try.asked = now else try.asked = nil end
 end
+
+-- A job's `loads` count its live attempts on each endpoint, as JSON: see `routing/place.lua`.
+local function change_loads(removed, added)
+  local loads = cjson.decode(redis.call('HGET', K.job, 'loads') or '{}')
+  for _, endpoint in pairs(added) do loads[endpoint] = (loads[endpoint] or 0) + 1 end
+  for _, endpoint in pairs(removed) do
+    local left = (loads[endpoint] or 0) - 1
+    loads[endpoint] = left > 0 and left or nil
+  end
+  redis.call('HSET', K.job, 'loads', cjson.encode(loads))
+end

@@ -112,7 +112,7 @@ end
 
 -- Takes away the leases of running rollouts, and all that is noted of their attempts.
 local function revoke_all(entries)
-  local leases, lease_notes = {agent = {}, verifier = {}}, {}
+  local leases, lease_notes, endpoints = {agent = {}, verifier = {}}, {}, {}
   -- An attempt's own notes begin with a digit.
   local any_own_notes = redis.call('ZLEXCOUNT', K.notes, '[0', '(:') > 0
   for _, entry in ipairs(entries) do
@@ -122,13 +122,16 @@ local function revoke_all(entries)
     append(leases[rollout.stage], number)
     append(lease_notes, 'lease|' .. string.sub(try.fence, -TOKEN_DIGITS) .. '|' .. number)
     if any_own_notes then redis.call('ZREMRANGEBYLEX', K.notes, '[' .. number .. '|', '(' .. number .. '}') end
+    for _, endpoint in pairs(try.endpoints or {}) do append(endpoints, endpoint) end
     try.ended = now_ms()
     try.fence = nil
     try.outage = nil
     try.pending = nil
     try.pending_auxiliary = nil
     try.held_until = nil
+    try.endpoints = nil
   end
+  if #endpoints > 0 then change_loads(endpoints, {}) end
   call_with_all('ZREM', K.notes, lease_notes)
   for stage, numbers in pairs(leases) do call_with_all('ZREM', K['leases_' .. stage], numbers) end
 end

@@ -55,6 +55,8 @@ class AttemptState(TypedDict, total=False):
     """When `pending` last changed, while it is above 0."""
     held_until: int
     """The end of the wait that `held` already includes."""
+    endpoints: dict[str, str]
+    """The id of the endpoint that it uses: under "" for its own model, and under its name for an auxiliary one."""
 
 
 class RolloutState(TypedDict):

@@ -1,6 +1,6 @@
 -- Notes a model call as pending, within the job's caps on calls and sampled tokens (0 is none) and the limits on steps.
--- Returns the task's labels, the hashes of what is stored already, the tokens used, the count of calls, and what was kept of
--- the calls after `last_entry`; or the cap that was reached; or -1 if the attempt is over.
+-- Returns the task's labels, the hashes of what is stored already, the tokens used, the count of calls, what was kept of
+-- the calls after `last_entry`, and the attempt's endpoint; or the cap that was reached; or -1 if the attempt is over.
 -- keys: rollouts data notes
 -- include: rollouts/_state steps/_entries steps/_calls
 local number, fence, name, fields = unpack(ARGV)
@@ -34,4 +34,6 @@ if not load_call(number, name) then
 end
 local labels = redis.call('HGET', K.data, 'labels.' .. rollout.group)
 local earlier_calls = call.auxiliary and try.steps - 1 or own_calls() - 1
-return {labels, table.concat(notes(number .. '|known')), try.tokens or 0, earlier_calls, past_notes(number, last_entry)}
+local endpoint = try.endpoints and try.endpoints[call.auxiliary or ''] or ''
+local known = table.concat(notes(number .. '|known'))
+return {labels, known, try.tokens or 0, earlier_calls, past_notes(number, last_entry), endpoint}

@@ -12,6 +12,7 @@ from rollyard.store.reading.reader import Reader
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import Argument, Link
 from rollyard.store.redis.scripts import Script
+from rollyard.store.routing.placements import Placement
 from rollyard.store.servers.replicas import Replicas
 from rollyard.store.steps.call import Call
 from rollyard.store.steps.posts import ATTEMPT_LIMITS, check_attempt_limits, run_for_attempt
@@ -77,6 +78,7 @@ class Admission(NamedTuple):
     """How many of the attempt's calls had been answered or were pending."""
     past: list[bytes]
     """For each call that the gateway has not heard of: its entry, a bar, and what was to be kept of it."""
+    placement: Placement
 
 
 class Calls:
@@ -105,10 +107,11 @@ class Calls:
         if isinstance(reply, bytes):
             message = f"this attempt has reached its job's model.{reply.decode()} of {caps[reply]}"
             raise RollyardError(message, ErrorCode.LIMIT_REACHED)
-        labels, known, used, number, past = reply
+        labels, known, used, number, past, endpoint = reply
         tokens_left = use.max_tokens - used if use.max_tokens else None
         sampling = _tasks_sampling(labels, role)
-        return Admission(attempt, name, role, sampling, known, tokens_left, number, past)
+        placement = Placement(attempt, use.name if role == "auxiliary" else "", endpoint.decode())
+        return Admission(attempt, name, role, sampling, known, tokens_left, number, past, placement)
 
     async def read_past(self, attempt: AttemptId, last_entry: int, role: Role) -> tuple[JsonObject, list[bytes]]:
         """The `sampling` and the `past` that a call would be admitted with."""

@@ -1,0 +1,1 @@
+"""Which of a model's endpoints a call goes to."""

@@ -1,0 +1,1 @@
+"""Which endpoint each live attempt uses, and how many use each endpoint."""
