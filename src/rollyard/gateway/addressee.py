@@ -32,7 +32,7 @@ async def find(registry: Registry, spec: JobSpec, own: Addressee, name: object, 
         return own
     if other := _auxiliary(spec.auxiliary_models, name, own):
         return _to_auxiliary(other)
-    if await with_retries(registry.get, name):
+    if await with_retries(registry.was_registered, name):
         raise RollyardError(
             f"model {name} is registered, but is not this job's: ask for {own.use.name}, or list it in auxiliaryModels"
         )

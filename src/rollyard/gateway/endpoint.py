@@ -3,20 +3,19 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator
+from contextlib import closing
 from typing import Any, NamedTuple
 
-import aiohttp
 import orjson
 
 from rollyard.common import jsontext
+from rollyard.gateway.http_client import HttpClient, Response
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.registry import Model
 
-_CALL_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)
-_LISTING_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_LISTING_SECONDS = 10
 # Together under a second.
 _PROBE_PAUSE_SECONDS = 0.2
 _PROBE_PATIENCE_SECONDS = 0.7
@@ -74,7 +73,7 @@ class Endpoint:
         self.up = True
         self._served: dict[_Naming, Served] = {}
         self._listed: set[_Naming] = set()
-        self._session = _new_session()
+        self._client = HttpClient(url)
         self._in_flight = 0
         self._wanted_at = 0.0
         self._watcher: asyncio.Task[None] | None = None
@@ -82,12 +81,12 @@ class Endpoint:
     async def close(self) -> None:
         if self._watcher:
             self._watcher.cancel()
-        await self._session.close()
+        self._client.close("the server is stopping")
 
     async def post(self, model: Model, url: str, body: bytes) -> Answer:
         self._in_flight += 1
         try:
-            return await self._send(model, "POST", url, body, _CALL_TIMEOUT)
+            return await self._send(model, "POST", url, body)
         finally:
             self._in_flight -= 1
 
@@ -100,22 +99,29 @@ class Endpoint:
         """The data of each server-sent event."""
         self._in_flight += 1
         try:
-            async with self._open(model, "POST", url, body, _CALL_TIMEOUT) as response:
+            with closing(await self._client.request("POST", url, _api_key(model), body)) as response:
+                await response.read_head()
                 if response.status != 200:
-                    raise Refused(await _answer(model, response))
-                # Not by `readline`, which has a limit: an event can hold the whole prompt's ids.
+                    raise Refused(self._error(model, "POST", response, await response.read()))
                 unfinished = b""
-                async for piece in response.content.iter_any():
+                async for piece in response.stream():
                     *lines, unfinished = (unfinished + piece).split(b"\n")
                     for line in lines:
                         if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
                             yield data
+        except OSError as error:
+            raise self._unreachable(model, url, error) from None
         finally:
             self._in_flight -= 1
 
     async def list_models(self, model: Model) -> dict[str, JsonObject]:
         """The entries of /v1/models, by id. A model with a served name can do without them."""
-        status, content, _ = await self._send(model, "GET", f"{self.url}/models", None, _LISTING_TIMEOUT)
+        url = f"{self.url}/models"
+        try:
+            async with asyncio.timeout(_LISTING_SECONDS):
+                status, content, _ = await self._send(model, "GET", url)
+        except TimeoutError as error:
+            raise self._unreachable(model, url, error) from None
         try:
             return {entry["id"]: entry for entry in orjson.loads(content)["data"]}
         except (ValueError, TypeError, KeyError):
@@ -152,41 +158,34 @@ class Endpoint:
             late = asyncio.get_running_loop().call_later(_PROBE_PATIENCE_SECONDS, setattr, self, "up", False)
             try:
                 async with asyncio.timeout(_HUNG_SECONDS):
-                    self.up = (await self._send(model, "GET", f"{self.url}/models", None, _CALL_TIMEOUT)).status < 500
+                    self.up = (await self._send(model, "GET", f"{self.url}/models")).status < 500
             except ModelFailure:
                 self.up = False
             except TimeoutError:
                 # Calls to a machine that has frozen would wait for ever. Cut off, they go to another endpoint.
-                hung, self._session = self._session, _new_session()
-                await hung.close()
+                self._client.close(f"it has not answered for {_HUNG_SECONDS} s")
             finally:
                 late.cancel()
             await asyncio.sleep(_PROBE_PAUSE_SECONDS)
         self.up = True
 
-    async def _send(
-        self, model: Model, method: str, url: str, body: bytes | None, timeout: aiohttp.ClientTimeout
-    ) -> Answer:
-        async with self._open(model, method, url, body, timeout) as response:
-            return await _answer(model, response)
-
-    @asynccontextmanager
-    async def _open(
-        self, model: Model, method: str, url: str, body: bytes | None, timeout: aiohttp.ClientTimeout
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        headers = {"content-type": "application/json"}
-        if key := _api_key(model):
-            headers["authorization"] = f"Bearer {key}"
+    async def _send(self, model: Model, method: str, url: str, body: bytes = b"") -> Answer:
         try:
-            async with self._session.request(
-                method, url, data=body, headers=headers, timeout=timeout, allow_redirects=False
-            ) as response:
-                if response.status == 404 and method == "POST":
-                    self.doubt_names()
-                yield response
-        except (aiohttp.ClientError, TimeoutError) as error:
+            with closing(await self._client.request(method, url, _api_key(model), body)) as response:
+                content = await response.read()
+        except OSError as error:
+            raise self._unreachable(model, url, error) from None
+        return Answer(200, content) if response.status == 200 else self._error(model, method, response, content)
+
+    def _error(self, model: Model, method: str, response: Response, content: bytes) -> Answer:
+        if response.status == 404 and method == "POST":
             self.doubt_names()
-            raise Unreachable(f"cannot reach model {model.name} at {url}: {str(error) or 'timed out'}") from None
+        retry_after = response.headers.get(b"retry-after", b"").decode("latin-1").strip()
+        return Answer(response.status, without_key(model, content), retry_after or None)
+
+    def _unreachable(self, model: Model, url: str, error: OSError) -> Unreachable:
+        self.doubt_names()
+        return Unreachable(f"cannot reach model {model.name} at {url}: {str(error) or 'timed out'}")
 
 
 def parse_reply(content: bytes) -> Any:
@@ -205,24 +204,9 @@ def without_key(model: Model, content: bytes) -> bytes:
     return content.replace(key.encode(), b"[key]") if key else content
 
 
-async def _answer(model: Model, response: aiohttp.ClientResponse) -> Answer:
-    content = await response.read()
-    if response.status == 200:
-        return Answer(200, content)
-    return Answer(response.status, without_key(model, content), response.headers.get("retry-after"))
-
-
 def _naming(model: Model) -> _Naming:
     """All that decides what an endpoint calls the model."""
     return model.name, model.engine, model.served_name, model.adapter
-
-
-def _new_session() -> aiohttp.ClientSession:
-    # Idle connections are dropped before uvicorn, which most engines run on, would drop them under a request.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
-    return aiohttp.ClientSession(
-        connector=connector, cookie_jar=aiohttp.DummyCookieJar(), skip_auto_headers=["accept-encoding"]
-    )
 
 
 def _api_key(model: Model) -> str | None:

@@ -17,6 +17,8 @@ class Registry:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._cache: dict[str, tuple[float, Model]] = {}
+        self._names: set[bytes] = set()
+        self._names_read_at = -math.inf
 
     async def seed(self, models: list[Model]) -> None:
         pairs = [part for model in models for part in (model.name, model.model_dump_json(exclude_defaults=True))]
@@ -24,11 +26,11 @@ class Registry:
 
     async def put(self, model: Model) -> None:
         await self._link.call("HSET", _MODELS, model.name, model.model_dump_json(exclude_defaults=True))
-        self._cache.pop(model.name, None)
+        self._forget(model.name)
 
     async def remove(self, name: str) -> None:
         await self._link.call("HDEL", _MODELS, name)
-        self._cache.pop(name, None)
+        self._forget(name)
 
     async def get(self, name: str, *, read_since: float = 0) -> Model | None:
         """`read_since` is by `time.monotonic`."""
@@ -42,6 +44,13 @@ class Registry:
         self._cache[name] = (now, model)
         return model
 
+    async def was_registered(self, name: str) -> bool:
+        """A moment ago. Unlike `get`, it costs no trip to Redis for each name that is not."""
+        if (now := time.monotonic()) > self._names_read_at + _CACHE_SECONDS:
+            self._names = set(await self._link.call("HKEYS", _MODELS))
+            self._names_read_at = now
+        return name.encode() in self._names
+
     async def first_missing(self, names: list[str]) -> str | None:
         for name in names:
             if not await self.get(name):
@@ -51,3 +60,7 @@ class Registry:
     async def all(self) -> list[Model]:
         entries = await self._link.call("HVALS", _MODELS)
         return sorted(map(Model.model_validate_json, entries), key=lambda model: model.name)
+
+    def _forget(self, name: str) -> None:
+        self._cache.pop(name, None)
+        self._names_read_at = -math.inf

@@ -1,11 +1,13 @@
 """The connection to Redis. Calls made while a pipeline is on its way share the next one, and with it one fsync."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
+import hiredis
 from redis import exceptions
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.client import PubSub
@@ -19,9 +21,11 @@ from rollyard.store.redis.scripts import Script
 P = ParamSpec("P")
 T = TypeVar("T")
 Argument = str | bytes | int | float
-_Call = tuple[tuple[Argument, ...], asyncio.Future[Any]]
+_Command = tuple[Argument, ...]
+_Call = tuple[_Command, asyncio.Future[Any]]
 
 _PIPELINE_LENGTH = 512
+_REPLY_SECONDS = 30
 _PATIENCE_SECONDS = 3600
 _PASSING = (
     OSError,
@@ -49,10 +53,11 @@ class Link:
         self._options: dict[str, Any] = {
             "password": password,
             "protocol": 2,
-            "socket_timeout": 30,
+            "socket_timeout": _REPLY_SECONDS,
             "socket_connect_timeout": 5,
         }
         self._redis: Redis | RedisCluster | None = None
+        self._pipelines: _Pipelines | None = None
         self._connecting = asyncio.Lock()
         # Each node has its own queue and pipelines, so that one which is away holds up and fails only its own calls.
         self._waiting: dict[str, list[_Call]] = {}
@@ -63,6 +68,8 @@ class Link:
             sender.cancel()
         if self._redis:
             await self._redis.aclose()
+        if self._pipelines:
+            await self._pipelines.close()
 
     async def call(self, *command: Argument) -> Any:
         redis = self._redis or await self._connect()
@@ -82,7 +89,7 @@ class Link:
         return redis.pubsub(redis.get_random_node(), ignore_subscribe_messages=True)
 
     async def run(self, script: Script, tag: str, *arguments: Argument) -> Any:
-        names = [keys.key(tag, name) for name in script.key_names]
+        names = _key_names(script, tag)
         try:
             return await self.call("EVALSHA", script.sha, len(names), *names, *arguments)
         except exceptions.NoScriptError:
@@ -122,11 +129,13 @@ class Link:
         try:
             while batch := waiting[:_PIPELINE_LENGTH]:
                 del waiting[:_PIPELINE_LENGTH]
-                pipeline = redis.pipeline(transaction=False)
-                for command, _ in batch:
-                    pipeline.execute_command(*command)
+                commands = [command for command, _ in batch]
                 try:
-                    results = await pipeline.execute(raise_on_error=False)
+                    if isinstance(redis, Redis):
+                        self._pipelines = self._pipelines or _Pipelines(self._url, self._options)
+                        results = await self._pipelines.send(commands)
+                    else:
+                        results = await _send_to_cluster(redis, commands)
                 except Exception as error:
                     results = [error] * len(batch)
                 for (_, reply), result in zip(batch, results, strict=True):
@@ -138,6 +147,43 @@ class Link:
                         reply.set_result(result)
         finally:
             del self._senders[node], self._waiting[node]
+
+
+class _Pipelines:
+    """To a single Redis, one at a time. The client's own set a timer for each reply, and encode in Python."""
+
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        self._redis = Redis.from_url(url, **options | {"socket_timeout": None})
+        self._pool = self._redis.connection_pool
+        self._connection = self._pool.make_connection()  # type: ignore[no-untyped-call]
+
+    async def close(self) -> None:
+        await self._connection.disconnect(nowait=True)
+
+    async def send(self, commands: list[_Command]) -> list[Any]:
+        connection = self._connection
+        results = []
+        try:
+            async with asyncio.timeout(_REPLY_SECONDS):
+                await self._pool.ensure_connection(connection)
+                await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))
+                for command in commands:
+                    try:
+                        results.append(await self._redis.parse_response(connection, str(command[0])))
+                    except exceptions.ResponseError as error:
+                        results.append(error)
+        except BaseException:
+            # Replies that are still to come must not be taken for those of the next commands.
+            await connection.disconnect(nowait=True)
+            raise
+        return results
+
+
+async def _send_to_cluster(cluster: RedisCluster, commands: list[_Command]) -> list[Any]:
+    pipeline = cluster.pipeline(transaction=False)
+    for command in commands:
+        pipeline.execute_command(*command)
+    return await pipeline.execute(raise_on_error=False)
 
 
 async def _client(url: str, options: dict[str, Any]) -> Redis | RedisCluster:
@@ -156,7 +202,12 @@ async def _client(url: str, options: dict[str, Any]) -> Redis | RedisCluster:
     )
 
 
-def _node_for(cluster: RedisCluster, command: tuple[Argument, ...]) -> str:
+@functools.lru_cache(maxsize=4096)
+def _key_names(script: Script, tag: str) -> tuple[str, ...]:
+    return tuple(keys.key(tag, name) for name in script.key_names)
+
+
+def _node_for(cluster: RedisCluster, command: _Command) -> str:
     """Picks only the queue: the client routes each command itself."""
     position = 3 if command[0] in ("EVAL", "EVALSHA") else 1
     with suppress(IndexError, exceptions.SlotNotCoveredError):
@@ -169,7 +220,7 @@ def _translated(error: Exception) -> Exception:
     if isinstance(error, exceptions.OutOfMemoryError):
         return RedisFullError()
     if isinstance(error, _PASSING) or str(error).startswith(("MISCONF", "BUSY", "NOREPLICAS")):
-        return RollyardError(f"Redis is not available: {error}", ErrorCode.UNAVAILABLE)
+        return RollyardError(f"Redis is not available: {str(error) or 'it timed out'}", ErrorCode.UNAVAILABLE)
     return error
 
 
