@@ -4,6 +4,8 @@ import argparse
 import gc
 import resource
 import signal
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 import uvloop
 
@@ -12,21 +14,37 @@ from benchmarks.gateway.report import NAMES, Report
 from benchmarks.gateway.workload import stream
 from benchmarks.harness import hardware, positive, run, run_benchmark, say, settle
 
-PARTS = ("small", "large", "callers", "memory")
-_PROXIES = {"rollyard": contenders.rollyard, "peer": contenders.lightning}
+_CONTENDERS = {
+    "small": ("rollyard", "peer", "bare"),
+    "large": ("rollyard", "peer", "bare"),
+    "callers": ("rollyard", "peer", "bare", "direct"),
+    "memory": ("rollyard", "peer"),
+    # The peer sends on only 100 calls at a time, so it would need 50 minutes for each of these.
+    "in-flight": ("rollyard", "bare", "direct"),
+    "burst": ("rollyard", "bare", "direct"),
+}
+PARTS = tuple(_CONTENDERS)
+_PROXIES: dict[str, Callable[[str], AbstractAsyncContextManager[contenders.Proxy | None]]] = {
+    "rollyard": contenders.rollyard,
+    "peer": contenders.lightning,
+    "bare": contenders.bare,
+    "direct": lambda _: nullcontext(),
+}
 
 
 async def _measure(report: Report, part: str, who: str, model_url: str) -> None:
     size = parts.size(part, report.scale)
-    if who == "direct":
-        report.crowds[who] = await parts.crowd(None, model_url, size)
-        return
     async with _PROXIES[who](model_url) as proxy:
         if part == "callers":
             report.crowds[who] = await parts.crowd(proxy, model_url, size)
+        elif part in parts.ARRIVAL_SECONDS:
+            figures = await parts.in_flight(proxy, model_url, part, size)
+            report.in_flight.setdefault(part, {})[who] = figures
         elif part == "memory":
+            assert proxy
             report.growth[who] = await parts.memory(proxy, size)
         else:
+            assert proxy
             seconds = await parts.cpu(proxy, part, size)
             report.cpu.setdefault(part, {})[who] = seconds
 
@@ -37,7 +55,7 @@ async def _compare(options: argparse.Namespace, model_url: str) -> None:
     try:
         for part in options.parts:
             for who in options.contenders:
-                if who in _PROXIES or part == "callers":
+                if who in _CONTENDERS[part]:
                     report.busiest_start = max(report.busiest_start, settle(options.settle))
                     say(f"{part}: {NAMES[who]} ...")
                     await _measure(report, part, who, model_url)
@@ -63,8 +81,8 @@ def _options() -> argparse.Namespace:
     add("--settle", type=number, default=3, metavar="SECONDS", help="longest wait for a quiet machine before a run")
     add("--profile", type=number, metavar="SECONDS", help="only print our server's pid and keep each part's load up")
     options = parser.parse_args()
-    if set(options.contenders) == {"direct"} and "callers" not in options.parts:
-        parser.error("`direct` runs only in the part `callers`")
+    if not any(who in _CONTENDERS[part] for part in options.parts for who in options.contenders):
+        parser.error("none of these contenders runs in any of these parts")
     return options
 
 
@@ -76,6 +94,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     stream()
     gc.freeze()
+    gc.set_threshold(1_000_000)
     with model.running() as model_url:
         uvloop.run((_load_for_profiler if options.profile else _compare)(options, model_url))
 

@@ -1,4 +1,4 @@
-"""What stands between the callers and the model: Rollyard, Agent Lightning, or nothing."""
+"""What stands between the callers and the model: Rollyard, Agent Lightning, a bare proxy, or nothing."""
 
 import os
 import secrets
@@ -7,7 +7,7 @@ import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import redis
 
 from benchmarks import peer
 from benchmarks.gateway.workload import MODEL, Tokens
-from benchmarks.harness import BUILD, accepts, background, free_port, wait_until
+from benchmarks.harness import BUILD, ROOT, accepts, background, free_port, wait_until
 from rollyard import AsyncRolloutStore
 from rollyard.client.runner import RunnerClient
 from rollyard.local.network import LOOPBACK, answers
@@ -86,7 +86,9 @@ class _Rollyard(Proxy):
         return [Attempt(lease.rollout_id, url, lease.model_key or "") for lease in self._leases]
 
     async def finish(self) -> None:
-        await self._runner.finish([Report(id=lease.id, exit_code=0, result='{"reward": 1}') for lease in self._leases])
+        reports = [Report(id=lease.id, exit_code=0, result='{"reward": 1}') for lease in self._leases]
+        for start in range(0, len(reports), MAX_BATCH):
+            await self._runner.finish(reports[start : start + MAX_BATCH])
 
     async def read(self, attempt: Attempt) -> list[Record]:
         rollout = await self._store.get_rollout(attempt.rollout_id)
@@ -142,35 +144,75 @@ class _Lightning(Proxy):
         return request | {"temperature": 1.0, "return_token_ids": True, "logprobs": True}
 
 
+class _Bare(Proxy):
+    def __init__(self, url: str, database: redis.Redis, pids: Sequence[int]) -> None:
+        self._url = url
+        self._database = database
+        self.pids = pids
+
+    async def begin(self, count: int) -> list[Attempt]:
+        paths = (f"/{secrets.token_hex(8)}" for _ in range(count))
+        return [Attempt(path, self._url + path, "none") for path in paths]
+
+    async def finish(self) -> None:
+        """It knows nothing of attempts."""
+
+    async def read(self, attempt: Attempt) -> list[Record]:
+        calls = map(orjson.loads, self._database.lrange(attempt.rollout_id, 0, -1))
+        return [Record(request, response, Tokens(*tokens), True) for request, response, tokens in calls]
+
+
+class _Programs(ExitStack):
+    """Those that it starts end with it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Not under /tmp, which may be in memory, where a sync is free.
+        BUILD.mkdir(parents=True, exist_ok=True)
+        self._folder = self.enter_context(tempfile.TemporaryDirectory(dir=BUILD))
+
+    def start(self, name: str, command: list[str], ready: Callable[[], bool], **options: Any) -> int:
+        log = Path(self._folder, f"{name}.log")
+        output = self.enter_context(log.open("w"))
+        process = self.enter_context(background(command, stdout=output, stderr=subprocess.STDOUT, **options))
+        wait_until(lambda: process.poll() is not None or ready(), f"{name} to start", every=0.05)
+        if process.poll() is not None:
+            raise RollyardError(f"{name} exited:\n{log.read_text()[-3000:]}")
+        return process.pid
+
+    def start_redis(self) -> tuple[int, str]:
+        """Its pid and its URL."""
+        port = free_port()
+        address = ["--bind", LOOPBACK, "--port", str(port), "--dir", self._folder]
+        durable = ["--appendonly", "yes", "--appendfsync", "always", "--save", ""]
+        durable += ["--auto-aof-rewrite-min-size", "256mb"]
+        pid = self.start("Redis", [_find_binary(), *address, *durable], lambda: accepts(LOOPBACK, port))
+        return pid, f"redis://{LOOPBACK}:{port}"
+
+
+@asynccontextmanager
+async def bare(model_url: str) -> AsyncIterator[Proxy]:
+    with _Programs() as programs:
+        redis_pid, redis_url = programs.start_redis()
+        port = free_port()
+        command = [sys.executable, "-m", "benchmarks.gateway.bare", str(port), redis_url, model_url]
+        pid = programs.start("the bare proxy", command, lambda: accepts(LOOPBACK, port), cwd=ROOT)
+        with redis.Redis.from_url(redis_url) as database:
+            yield _Bare(f"http://{LOOPBACK}:{port}", database, [pid, redis_pid])
+
+
 @asynccontextmanager
 async def rollyard(model_url: str, tokenizer: str | None = None) -> AsyncIterator[Proxy]:
     async with AsyncExitStack() as stack:
-        # Not under /tmp, which may be in memory, where a sync is free.
-        BUILD.mkdir(parents=True, exist_ok=True)
-        folder = stack.enter_context(tempfile.TemporaryDirectory(dir=BUILD))
-
-        def start(name: str, command: list[str], ready: Callable[[], bool], **options: Any) -> int:
-            log = Path(folder, f"{name}.log")
-            output = stack.enter_context(log.open("w"))
-            process = stack.enter_context(background(command, stdout=output, stderr=subprocess.STDOUT, **options))
-            wait_until(lambda: process.poll() is not None or ready(), f"{name} to start", every=0.05)
-            if process.poll() is not None:
-                raise RollyardError(f"{name} exited:\n{log.read_text()[-3000:]}")
-            return process.pid
-
-        redis_port = free_port()
-        address = ["--bind", LOOPBACK, "--port", str(redis_port), "--dir", folder]
-        durable = ["--appendonly", "yes", "--appendfsync", "always", "--save", ""]
-        durable += ["--auto-aof-rewrite-min-size", "256mb"]
-        redis_pid = start("Redis", [_find_binary(), *address, *durable], lambda: accepts(LOOPBACK, redis_port))
-
+        programs = stack.enter_context(_Programs())
+        redis_pid, redis_url = programs.start_redis()
         port = free_port()
         key = secrets.token_hex(16)
         url = f"http://{LOOPBACK}:{port}"
-        redis_url = f"redis://{LOOPBACK}:{redis_port}"
         env = {name: value for name, value in os.environ.items() if not name.startswith("ROLLYARD_")}
         env |= {"ROLLYARD_PORT": str(port), "ROLLYARD_REDIS_URL": redis_url, "ROLLYARD_ADMIN_KEY": key}
-        pid = start("Rollyard", [sys.executable, "-m", "rollyard.server"], lambda: answers(url, "/readyz"), env=env)
+        command = [sys.executable, "-m", "rollyard.server"]
+        pid = programs.start("Rollyard", command, lambda: answers(url, "/readyz"), env=env)
 
         store = await stack.enter_async_context(AsyncRolloutStore.connect(url, key=key, patience=5))
         await store.add_model(Model(name=MODEL, endpoints=[f"{model_url}/v1"], tokenizer=tokenizer))

@@ -27,9 +27,12 @@ class Caller:
     """How long the call that was cut off had waited."""
     replies: list[bytes] | None = None
     """Kept by one caller in each load."""
+    starts_after: float = 0
 
     async def run(self, session: aiohttp.ClientSession) -> None:
         headers = {"authorization": f"Bearer {self.attempt.key}", "content-type": "application/json"}
+        if self.starts_after:
+            await asyncio.sleep(self.starts_after)
         for call in self.calls:
             body = call.request()
             started = time.monotonic()

@@ -1,6 +1,7 @@
 """A model server that answers in vLLM's shape and costs almost nothing. It runs in a process of its own."""
 
 import asyncio
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,6 +45,8 @@ class _Model:
 
 async def _serve(port: int) -> None:
     stream()
+    # A collection over thousands of calls in flight would count as the proxy's delay.
+    gc.set_threshold(1_000_000)
     handler = web.Server(_Model().answer, access_log=None)
     server = await asyncio.get_running_loop().create_server(handler, LOOPBACK, port, backlog=4096)
     await server.serve_forever()

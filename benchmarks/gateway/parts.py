@@ -1,6 +1,8 @@
 """The measurements. Each is given a server that has just started."""
 
 import os
+import re
+import resource
 import statistics
 import time
 from collections.abc import Sequence
@@ -11,8 +13,12 @@ import aiohttp
 
 from benchmarks.gateway import contenders, load
 from benchmarks.gateway.contenders import Proxy
+from benchmarks.gateway.workload import SHAPES
 
 CUT_OFF_SECONDS = 20
+IN_FLIGHT_CALLS = 10_000
+ARRIVAL_SECONDS = {"in-flight": 25, "burst": 0}
+_OTHER_FILES = 50
 
 
 class Size(NamedTuple):
@@ -30,6 +36,15 @@ class Crowd(NamedTuple):
     cut_off: bool
 
 
+class InFlight(NamedTuple):
+    peak: int
+    median_added: float
+    p99_added: float
+    """Seconds more than the model took."""
+    resident_bytes: int | None
+    """The server's peak and Redis's."""
+
+
 class Growth(NamedTuple):
     resident_bytes: float
     redis_bytes: float | None
@@ -39,6 +54,11 @@ def size(part: str, scale: float) -> Size:
     def scaled(count: int) -> int:
         return max(1, round(count * scale))
 
+    if part in ARRIVAL_SECONDS:
+        # A proxy holds two sockets for each call.
+        most = (resource.getrlimit(resource.RLIMIT_NOFILE)[1] - _OTHER_FILES) // 2
+        count = min(max(2, scaled(IN_FLIGHT_CALLS)), most)
+        return Size(count, count, 1)
     return {
         "small": Size(64, 64, scaled(50), scaled(8)),
         "large": Size(64, 64, scaled(10), scaled(2)),
@@ -90,6 +110,26 @@ async def crowd(proxy: Proxy | None, model_url: str, size: Size) -> Crowd:
     return Crowd(peak, statistics.median(later) if later else None, answered, cut_off)
 
 
+async def in_flight(proxy: Proxy | None, model_url: str, part: str, size: Size) -> InFlight:
+    """Each caller opens a connection and makes one slow call."""
+    if proxy:
+        await _warm_up(proxy, "small", Size(8, 8, 1, 8))
+    attempts = await proxy.begin(size.rollouts) if proxy else contenders.direct(model_url, size.rollouts)
+    callers = load.plan("in-flight", attempts, 1)
+    for position, caller in enumerate(callers):
+        # The first second is for the benchmark to start its tasks.
+        caller.starts_after = 1 + ARRIVAL_SECONDS[part] * position / len(callers)
+    await _take_peak(model_url)
+    await load.drive(callers, size.at_once)
+    peak = await _take_peak(model_url)
+    resident = _peak_resident_bytes(proxy.pids) if proxy else None
+    if proxy:
+        await proxy.finish()
+        await load.check(proxy, callers)
+    added = sorted(caller.seconds[0] - SHAPES["in-flight"].model_seconds for caller in callers)
+    return InFlight(peak, statistics.median(added), added[len(added) * 99 // 100], resident)
+
+
 async def memory(proxy: Proxy, size: Size) -> Growth:
     """Bytes per finished rollout."""
     await _warm_up(proxy, "memory", size)
@@ -105,7 +145,7 @@ async def memory(proxy: Proxy, size: Size) -> Growth:
 async def keep_up(proxy: Proxy, part: str, size: Size, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        await rollouts(proxy, part, size)
+        await rollouts(proxy, "in-flight" if part == "burst" else part, size)
 
 
 async def _take_peak(model_url: str) -> int:
@@ -117,6 +157,11 @@ def _cpu_seconds(pids: Sequence[int]) -> float:
     """User and system time of every thread, and of ended children, such as Redis's rewrite of its log."""
     fields = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15] for pid in pids)
     return sum(int(ticks) for times in fields for ticks in times) / os.sysconf("SC_CLK_TCK")
+
+
+def _peak_resident_bytes(pids: Sequence[int]) -> int:
+    statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in pids)
+    return sum(map(int, re.findall(r"VmHWM:\s+(\d+) kB", statuses))) * 1024
 
 
 def _resident_bytes(pids: Sequence[int]) -> int:

@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from benchmarks import peer
-from benchmarks.gateway.parts import CUT_OFF_SECONDS, Crowd, Growth, size
+from benchmarks.gateway.parts import ARRIVAL_SECONDS, CUT_OFF_SECONDS, IN_FLIGHT_CALLS, Crowd, Growth, InFlight, size
 from benchmarks.harness import QUIET_SHARE, markdown_table
 
-NAMES = {"rollyard": "Rollyard", "peer": peer.NAME, "direct": "No proxy"}
+NAMES = {"rollyard": "Rollyard", "peer": peer.NAME, "bare": "Bare proxy", "direct": "No proxy"}
 _CPU_TARGETS = {
-    "small": ("CPU per small call, 64 clients", 1 / 3),
-    "large": ("CPU per call with 8,192 prompt ids and 512 logprobs", 0.4),
+    "small": ("CPU per small call, 64 clients", 0.15),
+    "large": ("CPU per call with 8,192 prompt ids and 512 logprobs", 0.2),
 }
 _MEDIAN_TARGET = 1.1
 _MEMORY_TARGET = 1 / 50
+_ADDED_TARGET = 0.05
+_IN_FLIGHT_BYTES = 1 << 30
 
 T = TypeVar("T")
 
@@ -25,6 +27,7 @@ class Report:
     cpu: dict[str, dict[str, float]] = field(default_factory=dict)
     crowds: dict[str, Crowd] = field(default_factory=dict)
     growth: dict[str, Growth] = field(default_factory=dict)
+    in_flight: dict[str, dict[str, InFlight]] = field(default_factory=dict)
     busiest_start: float = 0
 
     def markdown(self) -> str:
@@ -37,6 +40,10 @@ class Report:
             rows += self._crowd_rows()
         if self.growth:
             rows += self._memory_rows()
+        for part, by_contender in self.in_flight.items():
+            rows += self._in_flight_rows(part, by_contender)
+        if self.in_flight and (count := size("in-flight", self.scale).rollouts) < round(IN_FLIGHT_CALLS * self.scale):
+            notes.append(f"The hard limit on open files (`ulimit -Hn`) left room for only {count:,} calls in flight.")
         for who, crowd in self.crowds.items():
             if crowd.cut_off:
                 answered = f"{crowd.answered:,} calls answered"
@@ -56,6 +63,24 @@ class Report:
         return [
             [*peak, "", f"{count:,}", self._verdict(ours.peak == count) if ours else ""],
             [*median, "", f"under {_MEDIAN_TARGET} s", self._verdict(bool(quick)) if ours else ""],
+        ]
+
+    def _in_flight_rows(self, part: str, figures: dict[str, InFlight]) -> list[list[str]]:
+        count = size(part, self.scale).rollouts
+        seconds = ARRIVAL_SECONDS[part]
+        work = f"{count:,} calls of 30 s, arriving {f'over {seconds} s' if seconds else 'together'}"
+        ours = figures.get("rollyard")
+        peak = [f"{work}: peak in flight upstream", *_cells(figures, lambda f: f"{f.peak:,}")]
+        median = ["The same: added at the median", *_cells(figures, lambda f: f"{f.median_added * 1000:,.1f} ms")]
+        p99 = ["The same: added at p99", *_cells(figures, lambda f: f"{f.p99_added * 1000:,.1f} ms")]
+        resident = {who: f.resident_bytes for who, f in figures.items() if f.resident_bytes}
+        memory = ["The same: peak resident memory", *_cells(resident, lambda used: f"{used >> 20:,} MiB")]
+        quick = self._verdict(ours.median_added < _ADDED_TARGET) if ours else ""
+        return [
+            [*peak, "", f"{count:,}", self._verdict(ours.peak == count) if ours else ""],
+            [*median, "", "under 50 ms", quick] if seconds else [*median, "", "", ""],
+            [*p99, "", "", ""],
+            [*memory, "", "under 1 GiB", self._verdict(resident["rollyard"] < _IN_FLIGHT_BYTES) if ours else ""],
         ]
 
     def _memory_rows(self) -> list[list[str]]:

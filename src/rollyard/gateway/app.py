@@ -4,6 +4,7 @@ import hashlib
 from contextlib import ExitStack
 from typing import NamedTuple
 
+import xxhash
 from starlette.types import Message, Receive, Scope, Send
 
 from rollyard.common import jsontext
@@ -26,6 +27,7 @@ from rollyard.schemas.spec import JobSpec
 from rollyard.store.jobs import credentials
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import with_retries
+from rollyard.store.steps.model_calls import Caller
 from rollyard.store.store import Store
 
 
@@ -104,14 +106,17 @@ class Gateway:
             # Before any wait for Redis: the body of a caller that has left by then can no longer be read.
             first = await receive()
             identity = await self._identify(request.key)
-            ask, digest = await self._read_ask(identity, request, first, receive)
+            ask, body = await self._read_ask(identity, request, first, receive)
+            digest = await self._digest(identity.attempt, request, body, caller)
+            # A call can wait for minutes, and `ask` holds all of this.
+            del first, body
             visit = Visit(self._store, self._pipeline, identity.attempt, ask, digest, caller)
             await visit.serve(receive, send, on_recorded=arrival.close)
 
     async def _read_ask(
         self, identity: _Identity, request: _Request, first: Message, receive: Receive
-    ) -> tuple[Ask, str]:
-        """What the request asks for, or why it is refused; and its digest."""
+    ) -> tuple[Ask, bytes]:
+        """What the request asks for, or why it is refused; and its body."""
         dialect, to = request.dialect, identity.own_model
         body = b""
         sent: JsonObject = {}
@@ -137,10 +142,18 @@ class Gateway:
         except MISSHAPEN as error:
             misshapen = RollyardError(f"this is not a well-formed request for {request.path}: {error!r:.200}")
             ask = Ask(to, dialect, sent, refusal=misshapen)
-        digest = hashlib.blake2b(body, digest_size=8, person=dialect.name.encode())
-        if request.route and request.route.fields:
-            digest.update(request.path.encode())
-        return ask, digest.hexdigest()
+        return ask, body
+
+    async def _digest(self, attempt: AttemptId, request: _Request, body: bytes, caller: Caller) -> str:
+        """Requests that repeat one another have the same."""
+        dialect = request.dialect.name.encode()
+        path = request.path.encode() if request.route and request.route.fields else b""
+        if caller.retry:
+            # In a rolling upgrade, the call that it repeats may have gone to the first release, whose hash was slower.
+            released = hashlib.blake2b(body + path, digest_size=8, person=dialect).hexdigest()
+            if await self._store.calls.of_request(attempt, released):
+                return released
+        return xxhash.xxh3_64_hexdigest(body, seed=xxhash.xxh3_64_intdigest(dialect + path))
 
 
 def _unsupported(method: str, path: str) -> RollyardError:

@@ -103,9 +103,13 @@ class Endpoint:
                 await response.read_head()
                 if response.status != 200:
                     raise Refused(self._error(model, "POST", response, await response.read()))
-                unfinished = b""
+                unfinished: list[bytes] = []
                 async for piece in response.stream():
-                    *lines, unfinished = (unfinished + piece).split(b"\n")
+                    unfinished.append(piece)
+                    if b"\n" not in piece:
+                        continue
+                    *lines, rest = b"".join(unfinished).split(b"\n")
+                    unfinished = [rest]
                     for line in lines:
                         if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
                             yield data

@@ -80,7 +80,7 @@ class _Connection(asyncio.Protocol):
         return self._response
 
     def abort(self, reason: str) -> None:
-        if self._response and not self._response.is_whole:
+        if self._response:
             self._response.error = ConnectionError(reason)
             self._response.notify()
         self._response = self._parser = None
@@ -93,7 +93,6 @@ class _Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         if (response := self._response) and not error and _ends_with_its_connection(response):
             response.is_whole = True
-            response.notify()
         self.abort(str(error or "the server closed the connection"))
 
     def data_received(self, data: bytes) -> None:
