@@ -27,6 +27,8 @@ from rollyard.schemas.records import ModelCall
 from rollyard.schemas.registry import Model
 from rollyard.schemas.runner import MAX_BATCH, Lease, LeaseRequest, Report
 
+_ALL = slice(None)
+
 
 class Attempt(NamedTuple):
     rollout_id: str
@@ -50,7 +52,7 @@ class Proxy(ABC):
         """A live attempt at each of `count` new rollouts."""
 
     @abstractmethod
-    async def finish(self) -> None:
+    async def finish(self, only: slice = _ALL) -> None:
         """End those attempts, each with a reward."""
 
     @abstractmethod
@@ -85,8 +87,8 @@ class _Rollyard(Proxy):
         url = f"{self._runner.url}/v1/chat/completions"
         return [Attempt(lease.rollout_id, url, lease.model_key or "") for lease in self._leases]
 
-    async def finish(self) -> None:
-        reports = [Report(id=lease.id, exit_code=0, result='{"reward": 1}') for lease in self._leases]
+    async def finish(self, only: slice = _ALL) -> None:
+        reports = [Report(id=lease.id, exit_code=0, result='{"reward": 1}') for lease in self._leases[only]]
         for start in range(0, len(reports), MAX_BATCH):
             await self._runner.finish(reports[start : start + MAX_BATCH])
 
@@ -124,8 +126,8 @@ class _Lightning(Proxy):
         url = self._server.url + "/proxy/rollout/{}/attempt/0/mode/train/openai/v1/chat/completions"
         return [Attempt(name, url.format(name), self._server.key) for name in self._ids]
 
-    async def finish(self) -> None:
-        for name in self._ids:
+    async def finish(self, only: slice = _ALL) -> None:
+        for name in self._ids[only]:
             await self.api("POST", f"rollouts/{name}/attempt/0/events", {"event_type": "reward", "data": {"value": 1}})
             await self.api("PATCH", f"rollouts/{name}", {"status": {"state": "succeeded"}})
 
@@ -154,7 +156,7 @@ class _Bare(Proxy):
         paths = (f"/{secrets.token_hex(8)}" for _ in range(count))
         return [Attempt(path, self._url + path, "none") for path in paths]
 
-    async def finish(self) -> None:
+    async def finish(self, only: slice = _ALL) -> None:
         """It knows nothing of attempts."""
 
     async def read(self, attempt: Attempt) -> list[Record]:

@@ -135,7 +135,12 @@ async def memory(proxy: Proxy, size: Size) -> Growth:
     await _warm_up(proxy, "memory", size)
     resident = _resident_bytes(proxy.pids)
     used = proxy.redis_bytes()
-    callers = await rollouts(proxy, "memory", size)
+    callers = load.plan("memory", await proxy.begin(size.rollouts), size.conversations_each)
+    # Were they all ended at the last, what is kept only for live attempts would be counted for every rollout.
+    for start in range(0, size.rollouts, size.at_once):
+        wave = slice(start, start + size.at_once)
+        await load.drive(callers[wave], size.at_once)
+        await proxy.finish(wave)
     grown = _resident_bytes(proxy.pids) - resident
     now_used = proxy.redis_bytes()
     await load.check(proxy, callers)

@@ -1,5 +1,6 @@
 """Which API a request is in, and what its URL and headers say. Pure."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ def is_gateways(path: str) -> bool:
     return path.startswith(_PREFIXES) or find_route(path) is not None
 
 
+@functools.lru_cache(maxsize=256)
 def find_route(path: str) -> Route | None:
     for dialect in DIALECTS.values():
         if found := dialect.path.fullmatch(path):
