@@ -39,7 +39,7 @@ class _Recorder:
 
 
 async def _serve(port: str, redis_url: str, model_url: str) -> None:
-    server = HttpServer(_Recorder(redis_url, model_url), on_stop=lambda: None, drain_seconds=1)
+    server = HttpServer(_Recorder(redis_url, model_url), on_stop=lambda: None)
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
     await server.serve([socket.create_server((LOOPBACK, int(port)))])
