@@ -10,9 +10,11 @@ import os
 import runpy
 import signal
 import sys
+import warnings
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
-from types import ModuleType, TracebackType
-from typing import Any, NoReturn
+from types import CodeType, ModuleType, TracebackType
+from typing import Any, NamedTuple, NoReturn
 
 from . import exits, libraries
 
@@ -29,6 +31,7 @@ class Origin:
         self.first_path = _first_path(mode, target)
         if self.first_path is not None:
             sys.path.insert(0, self.first_path)
+        self.script = _compile_ahead(target) if mode == "script" else None
         self._mark = mark
         self._mark_address = _libc.getenv(mark)
         self._mark_size = len(os.environb.pop(mark))
@@ -64,6 +67,12 @@ class Origin:
                 names["__path__"][:] = map(moved, names["__path__"])
 
 
+class _Script(NamedTuple):
+    file: str
+    source: bytes
+    code: CodeType
+
+
 def run(origin: Origin, channel: int, log: int) -> NoReturn:
     os.setsid()
     os.dup2(log, 1)
@@ -84,7 +93,7 @@ def run(origin: Origin, channel: int, log: int) -> NoReturn:
     # From here on, whatever happens is the program's doing.
     os.write(channel, b"started 1\n")
     os.close(channel)
-    exits.end(_run_main(mode, target), origin.logs)
+    exits.end(_run_main(mode, target, origin.script), origin.logs)
 
 
 def _receive(channel: int) -> dict[str, Any]:
@@ -121,7 +130,7 @@ def _renew_main() -> None:
         sys.modules["__mp_main__"] = new
 
 
-def _run_main(mode: str, target: str) -> int:
+def _run_main(mode: str, target: str, compiled: _Script | None) -> int:
     """Returns the exit code, or minus the signal to die of."""
     try:
         if mode == "-c":
@@ -131,7 +140,7 @@ def _run_main(mode: str, target: str) -> int:
         elif _holds_main(target):
             runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
         else:
-            return _run_script(os.path.join(os.getcwd(), target))
+            return _run_script(os.path.join(os.getcwd(), target), compiled)
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return (request.code or 0) & 0xFF
@@ -144,7 +153,17 @@ def _run_main(mode: str, target: str) -> int:
     return 0
 
 
-def _run_script(file: str) -> int:
+def _compile_ahead(script: str) -> _Script | None:
+    """None if there is anything to say about it, which then belongs in each attempt's log."""
+    file = os.path.join(os.getcwd(), script)
+    with suppress(Exception), warnings.catch_warnings(), open(file, "rb") as opened:
+        warnings.simplefilter("error")
+        source = opened.read()
+        return _Script(file, source, compile(source, file, "exec", dont_inherit=True))
+    return None
+
+
+def _run_script(file: str, compiled: _Script | None) -> int:
     try:
         with open(file, "rb") as opened:
             source = opened.read()
@@ -153,7 +172,10 @@ def _run_script(file: str) -> int:
         return _COULD_NOT_OPEN
     names = vars(sys.modules["__main__"])
     names.update(__file__=file, __cached__=None, __loader__=SourceFileLoader("__main__", file))
-    exec(compile(source, file, "exec", dont_inherit=True), names)
+    if compiled and (compiled.file, compiled.source) == (file, source):
+        exec(compiled.code, names)
+    else:
+        exec(compile(source, file, "exec", dont_inherit=True), names)
     return 0
 
 

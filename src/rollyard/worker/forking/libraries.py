@@ -30,7 +30,9 @@ def warm_up() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith(_LATE_SCHEMAS):
             _build_schemas(module)
-    if "urllib.request" in sys.modules:
+    if urllib := sys.modules.get("urllib.request"):
+        # Its regular expressions are compiled for the first address that it reads.
+        urllib.Request("http://localhost:1/")
         _make_tls_context("ssl", "_create_default_https_context")
     for httpx in ("httpx", "httpx2"):
         _make_tls_context(f"{httpx}._transports.default", "create_ssl_context", verify=True, cert=None, trust_env=True)
