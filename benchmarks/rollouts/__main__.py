@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 from benchmarks import peer
@@ -13,10 +13,26 @@ from benchmarks.harness import hardware, positive, run, run_benchmark, say, sett
 from benchmarks.rollouts import bare, cluster, lightning, release, report
 from rollyard.schemas.spec import Isolation
 
-_DEFAULT_PARTS = ["peer", "bare-job", "bare-processes", "pod", "process", "session", "delay", "growth"]
+_DEFAULT_PARTS = [
+    "peer",
+    "bare-job",
+    "bare-processes",
+    "bare-forks",
+    "pod",
+    "process",
+    "preload",
+    "openai",
+    "session",
+    "delay",
+    "growth",
+]
 _PARTS = [*_DEFAULT_PARTS, "peer-local"]
 _ROLLOUTS: dict[Isolation, int] = {"Pod": 96, "Process": 1000, "Session": 20_000}
 _PARALLELISM: dict[Isolation, int] = {"Pod": 32, "Process": 8, "Session": 256}
+# Each takes about half a minute, of which starting the pod is a small part.
+_FORKED_ROLLOUTS = 8000
+_OPENAI_ROLLOUTS = 48
+_FORKED_OPENAI_ROLLOUTS = 1200
 _DELAY_TASKS = 100
 _GROWTH = 10
 
@@ -49,6 +65,15 @@ class Benchmark:
                 self._rate(report.INDEXED_JOB, "Pod", lambda *size: bare.indexed_job(namespace, *size))
             case "bare-processes":
                 self._rate(report.PROCESSES, "Process", lambda *size: bare.processes(namespace, *size))
+            case "bare-forks":
+                self._forked(report.FORKS, partial(bare.processes, namespace, forked=True))
+            case "preload":
+                self._forked(report.PRELOAD, self._release.preloaded)
+            case "openai":
+                timed = self._release.with_openai
+                self._rate(report.OPENAI, "Process", partial(timed, preload=False), self._scaled(_OPENAI_ROLLOUTS))
+                count = self._scaled(_FORKED_OPENAI_ROLLOUTS)
+                self._rate(report.OPENAI_PRELOAD, "Process", partial(timed, preload=True), count)
             case "pod":
                 self._ours("Pod")
             case "process":
@@ -69,6 +94,10 @@ class Benchmark:
     def _ours(self, isolation: Isolation) -> None:
         ours = self._release
         self._rate(f"Rollyard {isolation}", isolation, lambda count, _: ours.from_cold(isolation, count))
+
+    def _forked(self, who: str, timed: Callable[[int, int], float]) -> None:
+        size = self._scaled(_FORKED_ROLLOUTS), self._options.preload_parallelism
+        self.report.add_rate(who, *size, self._run(who, timed, *size))
 
     def _rate(self, who: str, like: Isolation, timed: Callable[[int, int], float], count: int | None = None) -> None:
         size = count or self._sizes[like], self._at_once[like]
@@ -93,6 +122,7 @@ def _options() -> argparse.Namespace:
     add("--repeats", type=count, default=1, help="run the parts this many times, in turn, and report medians")
     for isolation, default in _PARALLELISM.items():
         add(f"--{isolation.lower()}-parallelism", type=count, default=default, metavar="N", help=f"default {default}")
+    add("--preload-parallelism", type=count, default=32, metavar="N", help="default 32")
     add("--pool-pods", type=count, default=1, metavar="N", help="warm pods that share the parallelism; default 1")
     add("--settle", type=number, default=10, metavar="SECONDS", help="longest wait for a quiet machine before a run")
     add("--no-build", action="store_true", help="use the images of the last run")

@@ -25,9 +25,9 @@ def indexed_job(namespace: Namespace, count: int, parallelism: int) -> float:
     return _time_job(namespace, AGENT, count, pods=count, parallelism=parallelism).to_last_pod
 
 
-def processes(namespace: Namespace, count: int, parallelism: int) -> float:
+def processes(namespace: Namespace, count: int, parallelism: int, *, forked: bool = False) -> float:
     """Seconds to start one pod and run `count` agents in it. As with a warm pool, the pod's end is not timed."""
-    command = ["python", "spawn.py", str(count), str(min(count, parallelism))]
+    command = ["python", "spawn.py", str(count), str(min(count, parallelism)), "fork" if forked else "spawn"]
     return _time_job(namespace, command, count, pods=1, parallelism=1).to_last_reward
 
 

@@ -7,7 +7,7 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from rollyard.schemas.spec import Isolation
 
 _CHART = ROOT / "charts/rollyard"
 _SESSION_AGENT = ["python", "session_agent.py"]
+_OPENAI_AGENT = ["python", "openai_agent.py"]
 _AGENTS = {"Pod": AGENT, "Process": AGENT, "Session": _SESSION_AGENT}
 # Their reward is the time at which they started. Under Process a shell does it: Python's own start is not ours to time.
 _CLOCKS = {
@@ -44,8 +45,20 @@ class Release:
 
     def from_cold(self, isolation: Isolation, count: int) -> float:
         """Seconds from creating a RolloutJob to the last of `count` results."""
+        return self._timed(self._job(isolation, _AGENTS[isolation]), count)
+
+    def preloaded(self, count: int, at_once: int) -> float:
+        """The same under Process, with the agent's imports preloaded."""
+        return self._timed(self._job("Process", AGENT, at_once, ["json", "urllib.request"]), count)
+
+    def with_openai(self, count: int, at_once: int, *, preload: bool) -> float:
+        """The same for an agent that calls the stub model."""
+        modules = ["openai"] if preload else None
+        return self._timed(self._job("Process", _OPENAI_AGENT, at_once, modules, model="policy"), count)
+
+    def _timed(self, new_job: AbstractContextManager[str], count: int) -> float:
         started = time.monotonic()
-        with self._job(isolation, _AGENTS[isolation]) as job:
+        with new_job as job:
             self._collect(job, count)
             seconds = time.monotonic() - started
             self._check(job, count)
@@ -80,17 +93,26 @@ class Release:
         return started - added
 
     @contextmanager
-    def _job(self, isolation: Isolation, command: list[str]) -> Iterator[str]:
+    def _job(
+        self,
+        isolation: Isolation,
+        command: list[str],
+        at_once: int | None = None,
+        preload: list[str] | None = None,
+        model: str | None = None,
+    ) -> Iterator[str]:
         """The id of a new, open RolloutJob, once it takes tasks."""
+        at_once = at_once or self.parallelism[isolation]
         spec: dict[str, Any] = {
             "image": IMAGE,
-            "config": {"command": command},
+            "config": {"command": command, "preload": preload},
+            "model": {"name": model} if model else None,
             "tasks": {"keepOpen": True},
             "isolation": isolation,
-            "parallelism": self.parallelism[isolation],
+            "parallelism": at_once,
         }
         if isolation != "Pod":
-            spec["pool"] = {"attemptsPerPod": math.ceil(self.parallelism[isolation] / self.pool_pods)}
+            spec["pool"] = {"attemptsPerPod": math.ceil(at_once / self.pool_pods)}
         head = {"apiVersion": "rollyard.dev/v1alpha1", "kind": "RolloutJob", "metadata": {"name": "bench"}}
         job = self.namespace.create(head | {"spec": spec})
         wait_until(lambda: self._exists(job), "the operator to take up the RolloutJob", every=0.02)
@@ -164,7 +186,7 @@ def install_chart(namespace: Namespace, *options: str) -> tuple[str, str]:
 
 @contextmanager
 def installed(namespace: Namespace, parallelism: dict[Isolation, int], pool_pods: int) -> Iterator[Release]:
-    url, key = install_chart(namespace)
+    url, key = install_chart(namespace, "--set", "stubModel.enabled=true")
     try:
         with RolloutStore.connect(url, key=key) as store:
             release = Release(namespace, store, parallelism, pool_pods)

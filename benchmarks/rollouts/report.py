@@ -11,6 +11,10 @@ PEER = f"{peer.NAME}, a Job per rollout"
 PEER_LOCAL = f"{peer.NAME}, local processes"
 INDEXED_JOB = "Bare Indexed Job"
 PROCESSES = "Bare processes"
+FORKS = "Bare forks"
+PRELOAD = "Rollyard Process with preload"
+OPENAI = "OpenAI agent"
+OPENAI_PRELOAD = "OpenAI agent with preload"
 
 # One of ours, what its rate is divided by, and the least that the ratio should be.
 _RATE_TARGETS = [
@@ -18,6 +22,8 @@ _RATE_TARGETS = [
     ("Rollyard Pod", INDEXED_JOB, 0.9),
     ("Rollyard Process", PEER, 6),
     ("Rollyard Process", PROCESSES, 0.75),
+    (PRELOAD, PEER, 100),
+    (OPENAI_PRELOAD, OPENAI, 15),
     ("Rollyard Session", PEER, 300),
 ]
 _MAX_DELAY_MS = 20

@@ -72,6 +72,12 @@ CASES = {
     "healthy": (MAIN, {}, {}, ["2 calls as served", "raw (before temperature)", "1 sequence of 4 tokens"]),
     "processed logprobs": ([call(logprobs_kind="processed")], {}, {}, ["after temperature"]),
     "no model": ([], {"model": False}, {}, ["has no model"]),
+    "preload failed": (
+        [],
+        {"error": {"kind": "infrastructure", "message": "config.preload failed: tools is not safe to fork\nlog"}},
+        {"preload": "fail"},
+        ["tools is not safe to fork"],
+    ),
     "no call": ([], {}, {"engine": "fail"}, ["OPENAI_BASE_URL"]),
     "only auxiliary calls": ([call(auxiliary="user", trainable=False)], {}, {"engine": "fail"}, ["no call"]),
     "engine down": (

@@ -81,6 +81,8 @@ REFUSED = [
     ({"tasks": {"keepOpen": True, "commandField": "c"}, "isolation": "Session"}, "Pod or Process"),
     ({"config": {"workspace": "."}, "isolation": "Session"}, "workspace needs isolation"),
     ({"config": {"workspace": "."}, "verifier": {"command": ["v"], "isolation": "Session"}}, "for the verifier too"),
+    ({"config": {"preload": ["json"]}}, "config.preload needs isolation: Process"),
+    ({"verifier": {"command": ["python", "v.py"], "preload": ["json"]}}, "verifier.preload needs isolation: Process"),
     ({"config": {"onFailure": "Verify"}}, "needs a verifier"),
     ({"config": {"artifacts": ["../x"]}}, "spec.config.artifacts"),
     (

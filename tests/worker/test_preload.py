@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from rollyard.schemas.spec import JobSpec
 from rollyard.worker.forking.command import NotForkableError, parse
 from tests.support.processes import eventually, is_alive
 
@@ -163,6 +164,18 @@ def test_a_command_that_is_not_python_is_not_run(scripted, worker):
 def test_a_python_command_that_cannot_be_forked_is_refused(words):
     with pytest.raises(NotForkableError):
         parse(["python3.12", *words])
+
+
+@pytest.mark.parametrize(
+    ("config", "verifier", "problem"),
+    [({"preload": ["json"]}, {}, "config.preload needs"), ({}, {"preload": ["json"]}, "verifier.preload needs")],
+)
+def test_preload_needs_process_isolation(config, verifier, problem):
+    program = {"command": ["python", "a.py"]}
+    spec = {"tasks": {"keepOpen": True}, "config": program | config, "verifier": program | verifier}
+    JobSpec.model_validate(spec | {"isolation": "Process"})
+    with pytest.raises(ValueError, match=problem):
+        JobSpec.model_validate(spec)
 
 
 FAMILY = """

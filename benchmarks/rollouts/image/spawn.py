@@ -1,17 +1,44 @@
-"""`spawn.py COUNT AT_ONCE` starts the agent as bare processes: no queue, no scratch folder and no log."""
+"""`spawn.py COUNT AT_ONCE spawn|fork` starts the agent as bare processes: no queue, scratch folder or log."""
 
+import gc
 import os
+import ssl
 import sys
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
 
 
-def main(count: int, at_once: int) -> None:
+def main(count: int, at_once: int, start: Callable[[int], None]) -> None:
     for number in range(count):
         if number >= at_once:
             wait_for_one()
-        env = {**os.environ, "JOB_COMPLETION_INDEX": str(number)}
-        os.posix_spawn(sys.executable, [sys.executable, "agent.py"], env)
+        start(number)
     for _ in range(min(count, at_once)):
         wait_for_one()
+
+
+def spawn(number: int) -> None:
+    env = {**os.environ, "JOB_COMPLETION_INDEX": str(number)}
+    os.posix_spawn(sys.executable, [sys.executable, "agent.py"], env)
+
+
+def preload() -> Callable[[int], None]:
+    """Does all that can be done once, and returns what forks an agent."""
+    code = compile(Path("agent.py").read_bytes(), "agent.py", "exec")
+    exec(code, {"__name__": "agent"})
+    context = ssl.create_default_context()
+    vars(ssl)["_create_default_https_context"] = lambda: context
+    urllib.request.Request(os.environ["SINK_URL"]).host.encode("idna")
+    gc.freeze()
+
+    def fork(number: int) -> None:
+        if not os.fork():
+            os.environ["JOB_COMPLETION_INDEX"] = str(number)
+            exec(code, {"__name__": "__main__"})
+            os._exit(0)
+
+    return fork
 
 
 def wait_for_one() -> None:
@@ -21,4 +48,4 @@ def wait_for_one() -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(int(sys.argv[1]), int(sys.argv[2]), preload() if sys.argv[3] == "fork" else spawn)

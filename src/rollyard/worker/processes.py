@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
+from .forking.client import ForkServer
 from .forking.command import NotForkableError
 from .forking.servers import ForkServers
 from .loop import Lease, Report
@@ -51,9 +53,15 @@ class ProcessExecutor:
 
     def _fork(self, scratch: Scratch, lease: Lease) -> Report:
         setting = "config.preload" if lease["stage"] == "agent" else "verifier.preload"
-        with self._fork_servers.using(lease, scratch.contract()) as server:
-            failure = scratch.prepare({setting: lambda: server.wait_until_ready(lambda: scratch.switch.stopped)})
-            return failure or _finish(scratch, scratch.run(lease["command"], server.run))
+        with ExitStack() as held:
+            server: ForkServer
+
+            def preload() -> Report:
+                nonlocal server
+                server = held.enter_context(self._fork_servers.using(lease, scratch.contract))
+                return server.wait_until_ready(lambda: scratch.switch.stopped)
+
+            return scratch.prepare({setting: preload}) or _finish(scratch, scratch.run(lease["command"], server.run))
 
 
 def _finish(scratch: Scratch, report: Report) -> Report:

@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Optional
 
@@ -84,6 +84,7 @@ class Scratch:
         self.result_file.unlink(missing_ok=True)
         return None
 
+    @cached_property
     def contract(self) -> dict[str, str]:
         """The variables that its programs get, beside those that they inherit."""
         transcript_file = self.transcript_file()
@@ -104,7 +105,7 @@ class Scratch:
         if self._workspace:
             inherited, cwd = own_environment(inherited, copy=self._copy, home=self._home), self._copy
         run = run or partial(run_program, self._site.groups)
-        return run(command, {**inherited, **as_bytes(self.contract())}, cwd, self.switch)
+        return run(command, {**inherited, **as_bytes(self.contract)}, cwd, self.switch)
 
     def keep(self, report: Report) -> Report:
         """Upload the artifacts of an attempt that has ended, and add any problem to its report."""

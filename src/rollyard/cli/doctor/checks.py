@@ -22,6 +22,7 @@ _TOOL_CALL_TEXT = re.compile(
     r'|\{\s*"name":\s*"[^"]+",\s*"(arguments|parameters)":'
 )
 _QUOTED_CHARACTERS = 40
+_PRELOAD_FAILED = "config.preload failed: "
 
 
 class Check(NamedTuple):
@@ -32,6 +33,9 @@ class Check(NamedTuple):
 
 
 def examine(spec: JobSpec, rollout: Rollout, attempts: list[AttemptRecord]) -> list[Check]:
+    if attempts and attempts[0].error and attempts[0].error.message.startswith(_PRELOAD_FAILED):
+        # The agent never ran, so nothing is known of its calls.
+        return [Check("preload", "fail", attempts[0].error.message.partition("\n")[0].removeprefix(_PRELOAD_FAILED))]
     every_call = [call for attempt in attempts for call in _calls(attempt.steps)]
     if spec.model is None:
         checks = [Check("engine", "skip", "the job has no model, so it has no tokens to train on")]

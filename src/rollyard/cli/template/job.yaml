@@ -6,11 +6,14 @@ metadata:
   name: "my-env"
 spec:
   image: "my-env:dev"  # built from the Dockerfile; `rollyard run` ignores it
+  isolation: Process  # a new process for each attempt, in a warm pod; for a pod each, remove this and both preloads
   config:
     command: [python, agent.py]
+    preload: [openai]  # imported once, and each attempt is forked from that interpreter
     timeoutSeconds: 120
   verifier:
     command: [python, verifier.py]
+    preload: [json, pathlib, re]
   tasks:
     file: tasks.jsonl
     idField: id
