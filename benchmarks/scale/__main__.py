@@ -3,21 +3,27 @@ import asyncio
 import sys
 
 from benchmarks.harness import hardware, positive
-from benchmarks.scale import dashboard, million, pods, rig
+from benchmarks.scale import dashboard, idle, million, pods, rig, sessions
 from rollyard.schemas.errors import RollyardError
+
+_PARTS = ["million", "pods", "idle", "sessions", "dashboard"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description="See docs/sizing.md.")
-    parser.add_argument("--parts", nargs="+", choices=["million", "pods", "dashboard"], default=["million", "pods"])
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=["million", "pods"])
     parser.add_argument("--rollouts", type=positive(int), default=1_000_000, help="the size of the `million` job")
     parser.add_argument("--pods", type=positive(int), default=500, help="how many the `pods` part stands in for")
+    parser.add_argument("--runners", type=positive(int), default=10_000, help="how many wait in the `idle` part")
+    parser.add_argument("--sessions", type=positive(int), default=20_000, help="the size of the first `sessions` job")
     parser.add_argument("--shown", type=positive(int), default=100_000, help="the size of the `dashboard` job")
     parser.add_argument("--redis", metavar="PROGRAM", help="by default, the one that `rollyard run` would start")
     options = parser.parse_args()
     parts = {
         "million": (million.measure, options.rollouts),
         "pods": (pods.measure, options.pods),
+        "idle": (idle.measure, options.runners),
+        "sessions": (sessions.measure, options.sessions),
         "dashboard": (dashboard.measure, options.shown),
     }
     try:

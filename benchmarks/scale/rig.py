@@ -43,6 +43,9 @@ class Rig:
     def micros_each(self, before: list[float], count: int) -> list[str]:
         return [f"{(now - then) / count * 1e6:,.0f}" for now, then in zip(self.cpu_seconds(), before, strict=True)]
 
+    def scripts_run(self) -> int:
+        return int(self.redis.info("commandstats")["cmdstat_evalsha"]["calls"])
+
     def used_memory(self) -> int:
         return int(self.redis.info("memory")["used_memory"])
 

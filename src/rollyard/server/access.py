@@ -2,7 +2,7 @@
 
 import hmac
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.routing import APIRoute
@@ -42,26 +42,32 @@ class _ParsedRequest(Request):
         self._json = parse_body(body) if body else None
 
 
-def router(tag: str, *scopes: str) -> APIRouter:
+class GuardedRoute(APIRoute):
+    scopes: ClassVar[Sequence[str]]
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            await admit(request, self.scopes)
+            if self.body_field:
+                if SANDBOX in self.scopes:
+                    # Nothing is left to check an ended sandbox's key against, so anybody may have made it up.
+                    check_usable(request.state.sandbox[1])
+                request = _ParsedRequest(request, await read_body(request.receive))
+            return await handle(request)
+
+        return guarded
+
+
+def router(tag: str, *allowed: str) -> APIRouter:
     """Routes under /v1 that only keys of these scopes can call."""
 
-    class GuardedRoute(APIRoute):
-        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-            handle = super().get_route_handler()
-
-            async def guarded(request: Request) -> Response:
-                await admit(request, scopes)
-                if self.body_field:
-                    if SANDBOX in scopes:
-                        # Nothing is left to check an ended sandbox's key against, so anybody may have made it up.
-                        check_usable(request.state.sandbox[1])
-                    request = _ParsedRequest(request, await read_body(request.receive))
-                return await handle(request)
-
-            return guarded
+    class Route(GuardedRoute):
+        scopes = allowed
 
     problem: dict[str, Any] = {"model": ErrorReply, "description": "What was wrong"}
-    return APIRouter(prefix="/v1", tags=[tag], route_class=GuardedRoute, responses={"4XX": problem, "503": problem})
+    return APIRouter(prefix="/v1", tags=[tag], route_class=Route, responses={"4XX": problem, "503": problem})
 
 
 async def admit(request: HTTPConnection, scopes: Sequence[str]) -> None:
@@ -108,7 +114,7 @@ async def _services(request: Request) -> Services:
     return services
 
 
-async def _job(request: Request, job: str, namespace: InNamespace = None) -> StoredJob:
+async def named_job(request: Request, job: str, namespace: InNamespace = None) -> StoredJob:
     grant: Grant | None = request.state.grant
     if grant is None:
         return await (await _services(request)).store.jobs.find(job, namespace)
@@ -134,6 +140,6 @@ async def keyed_sandbox(request: HTTPConnection, sandbox_id: str) -> StoredSandb
 
 KeyedSandbox = Annotated[StoredSandbox | None, Depends(keyed_sandbox)]
 Shared = Annotated[Services, Depends(_services)]
-NamedJob = Annotated[StoredJob, Depends(_job)]
+NamedJob = Annotated[StoredJob, Depends(named_job)]
 Caller = Annotated[Grant | None, Depends(_grant)]
 Granted = Annotated[Grant, Depends(_grant)]

@@ -29,6 +29,7 @@ from rollyard.server.routes import (
     sandboxes,
 )
 from rollyard.server.services import Services
+from rollyard.server.shortcuts import Shortcuts
 
 log = structlog.get_logger()
 
@@ -76,6 +77,7 @@ def create_app(services: Services) -> FastAPI:
     app = _Application(title="Rollyard", version=version("rollyard"), docs_url=None, redoc_url=None)
     app.gateway = Gateway(services.store, services.upstream, services.renderers, services.memory)
     app.state.services = services
+    app.add_middleware(Shortcuts)
     for router in _ROUTERS:
         app.include_router(router)
     for router in (agent_lightning.trainer, agent_lightning.trainer_or_agent):

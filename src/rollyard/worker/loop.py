@@ -21,7 +21,7 @@ Report = dict[str, Any]
 MAX_BATCH = 256
 _BATCH_CHARACTERS = 1 << 20
 # Under the 30 s after which many proxies give up on a reply.
-_POLL_SECONDS = 25
+POLL_SECONDS = 25
 _HANGING_UP_SECONDS = 2
 _CLOSEST_HEARTBEATS_SECONDS = 0.1
 _LAST_REPORTS_SECONDS = 5
@@ -130,7 +130,7 @@ class LeaseLoop:
                 if self._stopping.is_set():
                     return
                 request_id, limit = os.urandom(16).hex(), min(MAX_BATCH, self._free, self._left)
-                request = {"id": request_id, "limit": limit, "wait_seconds": _POLL_SECONDS}
+                request = {"id": request_id, "limit": limit, "wait_seconds": POLL_SECONDS}
                 self._unanswered_poll = request_id
             reply = self._api.poll_leases(request, self._stopping)
             self._unanswered_poll = None

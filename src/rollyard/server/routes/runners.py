@@ -62,18 +62,19 @@ async def list_leases(found: NamedJob, shared: Shared) -> Response:
     return _leases(shared, found, await shared.store.attempts.all_live(found), over)
 
 
-@runner.post("/jobs/{job}/heartbeats")
-async def send_heartbeat(found: NamedJob, beat: Heartbeat, caller: Caller, shared: Shared) -> LiveAttempts:
-    attempts = [_own_attempt(text, found, caller) for text in beat.ids]
-    return LiveAttempts(held_seconds=await shared.store.attempts.heartbeat(found, attempts))
+@runner.post("/jobs/{job}/heartbeats", response_model=LiveAttempts)
+async def send_heartbeat(found: NamedJob, beat: Heartbeat, caller: Caller, shared: Shared) -> Response:
+    attempts = _own_attempts(beat.ids, found, caller)
+    return json_reply({"held_seconds": await shared.store.attempts.heartbeat(found, attempts)})
 
 
-@runner.post("/jobs/{job}/reports")
-async def report_endings(found: NamedJob, batch: Reports, caller: Caller, shared: Shared) -> Finished:
-    reports = {_own_attempt(report.id, found, caller): report for report in batch.reports}
+@runner.post("/jobs/{job}/reports", response_model=Finished)
+async def report_endings(found: NamedJob, batch: Reports, caller: Caller, shared: Shared) -> Response:
+    attempts = _own_attempts([report.id for report in batch.reports], found, caller)
+    reports = dict(zip(attempts, batch.reports, strict=True))
     for attempt in reports:
         shared.memory.forget(attempt)
-    return Finished(refused=await shared.store.attempts.finish(found, reports))
+    return json_reply({"refused": await shared.store.attempts.finish(found, reports)})
 
 
 @admin.post("/jobs/{job}/fail")
@@ -93,11 +94,12 @@ def _stages(caller: Grant | None) -> list[Stage]:
     return [stage for stage in _BOTH_STAGES if caller is None or caller.scope in ("runner", stage)]
 
 
-def _own_attempt(text: str, job: StoredJob, caller: Grant | None) -> AttemptId:
-    attempt = AttemptId.parse(text)
-    if attempt.job_id != job.id or attempt.stage not in _stages(caller):
-        raise RollyardError(f"attempt {text} belongs to another job or stage", ErrorCode.FORBIDDEN)
-    return attempt
+def _own_attempts(ids: list[str], job: StoredJob, caller: Grant | None) -> list[AttemptId]:
+    attempts, stages = [AttemptId.parse(text) for text in ids], _stages(caller)
+    for attempt in attempts:
+        if attempt.job_id != job.id or attempt.stage not in stages:
+            raise RollyardError(f"attempt {attempt} belongs to another job or stage", ErrorCode.FORBIDDEN)
+    return attempts
 
 
 def _leases(shared: Services, job: StoredJob, rollouts: list[StoredRollout], over: bool) -> Response:
