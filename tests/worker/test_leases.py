@@ -1,5 +1,6 @@
 """How the worker follows the server."""
 
+import json
 import threading
 
 import pytest
@@ -123,3 +124,31 @@ def test_sigterm_drains(scripted, worker, tmp_path):
 def test_a_bad_setting_is_named(worker):
     assert worker.stderr.read() == "ROLLYARD_WORKER_SLOTS must be a whole number, at least 1, not 'many'\n"
     assert worker.wait() == 1
+
+
+def test_a_stopped_worker_hangs_up_on_its_poll_and_releases_what_that_was_given(scripted):
+    attempt = scripted.add(["unused"])
+    answer, polls, over = scripted.answer, [], threading.Event()
+
+    def reply_only_to_a_repeat(route, body):
+        if route != "leases":
+            return answer(route, body)
+        polls.append(json.loads(body))
+        if len(polls) == 1:
+            over.wait()
+        return {"leases": scripted.queue, "heartbeat_seconds": 1, "job_finished": False}
+
+    scripted.answer = reply_only_to_a_repeat
+    others = threading.enumerate()
+    loop = LeaseLoop(JobApi(scripted.url, "job", "worker-key"), executor=None)
+    thread = threading.Thread(target=loop.run, daemon=True)
+    thread.start()
+    try:
+        eventually(lambda: polls)
+        loop.stop()
+        thread.join()
+        assert "_lease" not in [each.name for each in threading.enumerate() if each not in others]
+    finally:
+        over.set()
+    assert polls[1:] == [{"id": polls[0]["id"], "limit": 0}]
+    assert scripted.reports[attempt].ending == "released"

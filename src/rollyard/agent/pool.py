@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 
 from rollyard.agent.attempt import Attempt, Wiring, job_sandbox_owner
@@ -89,6 +90,8 @@ class SessionExecutor:
         self._stalls = Stalls(self._loop)
         self._runs: dict[str, _Run] = {}  # whoever takes a run out of here reports it
         self._stuck: dict[str, _Run] = {}
+        self._ready: deque[_Run] = deque()
+        self._is_loop_woken = False
         threading.Thread(target=self._watch, name="rollyard-watchdog", daemon=True).start()
 
     def start(self, lease: Lease, done: Callable[[Report], None]) -> None:
@@ -98,7 +101,7 @@ class SessionExecutor:
         if run.scratch.needs_preparing:
             threads.submit(self._prepare, run)
         else:
-            self._loop.call_soon_threadsafe(self._begin, run)
+            self._begin_soon(run)
 
     def stop(self, attempt_id: str) -> None:
         if run := self._runs.get(attempt_id):
@@ -121,10 +124,20 @@ class SessionExecutor:
         if report:
             self._end(run, report)
         else:
-            self._loop.call_soon_threadsafe(self._begin, run)
+            self._begin_soon(run)
 
-    def _begin(self, run: _Run) -> None:
-        self._stalls.owners[self._loop.create_task(self._conduct(run))] = run.id
+    def _begin_soon(self, run: _Run) -> None:
+        """Waking the loop takes a system call and a switch of threads, so one wake serves all that are ready."""
+        self._ready.append(run)
+        if not self._is_loop_woken:
+            self._is_loop_woken = True
+            self._loop.call_soon_threadsafe(self._begin_ready)
+
+    def _begin_ready(self) -> None:
+        self._is_loop_woken = False
+        while self._ready:
+            run = self._ready.popleft()
+            self._stalls.owners[self._loop.create_task(self._conduct(run))] = run.id
 
     async def _conduct(self, run: _Run) -> None:
         if run.scratch.switch.stopped:

@@ -1,6 +1,7 @@
 """The client. `RolloutStore` is derived from it."""
 
 import os
+import secrets
 import uuid
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -378,9 +379,10 @@ def _chunks(tasks: Iterable[Task | Mapping[str, Any]]) -> Iterator[list[Task]]:
     chunk: list[Task] = []
     size = 0
     for position, given in enumerate(tasks):
-        task = given if isinstance(given, Task) else Task.model_validate({"input": given})
+        new_id = secrets.token_hex(16)
+        task = given if isinstance(given, Task) else Task.model_validate({"input": given, "group_id": new_id})
         if task.group_id is None:
-            task = task.model_copy(update={"group_id": uuid.uuid4().hex})
+            task = task.model_copy(update={"group_id": new_id})
         try:
             task_size = len(task.model_dump_json())
         except ValueError as error:

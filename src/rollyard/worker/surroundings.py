@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,9 @@ from .sidecars import Sidecars
 _LOOK_SECONDS = 0.05
 # Longer than it takes to stop the attempt that filled the disk.
 _CLEARING_SECONDS = 10
+# No disk takes in this much in this time.
+_PLENTY_BYTES = 256 << 20
+_PLENTY_LASTS_SECONDS = 0.005
 
 
 @dataclass
@@ -33,13 +37,14 @@ class Surroundings:
         self._sidecars = sidecars
         self._on_sidecar_failure = on_sidecar_failure
         self._runs: dict[str, _Run] = {}
+        self._last_room = (-math.inf, 0)  # when it was read, and what it was
 
     def watch(self, executor: Executor) -> None:
         self._executor = executor
         threading.Thread(target=self._look_forever, name="surroundings", daemon=True).start()
 
     def start(self, lease: Lease, done: Callable[[Report], None]) -> None:
-        self._runs[lease["id"]] = _Run(self.disk.room())
+        self._runs[lease["id"]] = _Run(self._room())
         try:
             self._executor.start(lease, lambda report: self._ended(report, done))
         except BaseException:
@@ -65,13 +70,23 @@ class Surroundings:
             self._on_sidecar_failure()
             for attempt_id, run in self._untroubled():
                 self._end_early(attempt_id, run, {"ending": "lost", "message": failure})
-        elif self.disk.room() == 0:
+        elif self._room() == 0:
             # All are measured before any is stopped, since a stopped attempt's folder goes.
             troubles = [
                 (attempt_id, run, self._disk_trouble(attempt_id, run)) for attempt_id, run in self._untroubled()
             ]
             for attempt_id, run, trouble in troubles:
                 self._end_early(attempt_id, run, trouble)
+
+    def _room(self) -> int | None:
+        """Sessions start and end by the thousand each second, too often to ask the disk each time."""
+        read_at, last = self._last_room
+        now = time.monotonic()
+        if last >= _PLENTY_BYTES and now - read_at < _PLENTY_LASTS_SECONDS:
+            return last
+        room = self.disk.room()
+        self._last_room = (now, room or 0)
+        return room
 
     def _untroubled(self) -> list[tuple[str, _Run]]:
         return [(attempt_id, run) for attempt_id, run in self._runs.copy().items() if not run.trouble]

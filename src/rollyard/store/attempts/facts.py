@@ -1,7 +1,7 @@
 """All that is known of an attempt when it ends. Times are milliseconds, by Redis's clock."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rollyard.schemas.base import Stage
 from rollyard.schemas.runner import Report
@@ -10,8 +10,7 @@ from rollyard.store.servers.lifespans import Lifespan
 from rollyard.store.steps.call import Call
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(NamedTuple):
     stage: Stage
     report: Report
     """From its runner: how its program ended, and what became of its pod, its sidecars and its disk."""

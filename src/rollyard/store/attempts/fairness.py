@@ -25,6 +25,8 @@ class Hindrance(NamedTuple):
 
 def hindrance(facts: Facts, timeout_seconds: int, *, has_model: bool) -> Hindrance | None:
     """What kept the attempt from a fair run, if anything did. How its program exited hides none of this."""
+    if not (facts.calls or facts.has_unrecorded_call or facts.servers or facts.report.blocked_seconds):
+        return None
     waits = _Waits(facts, timeout_seconds)
     for call in sorted(facts.calls, key=lambda call: call.started, reverse=True):
         if not (waits.got_reply(call) or waits.was_repeated(call) or waits.was_cut_off_by_timeout(call)):

@@ -125,7 +125,7 @@ def _failure(facts: Facts, outcome: Outcome, kind: FailureKind, cause: str, cure
 
 def _details(facts: Facts) -> JsonObject:
     report = facts.report
-    log = without_keys(report.log)[-LOG_CHARACTERS:]
+    log = report.log and without_keys(report.log)[-LOG_CHARACTERS:]
     details = {"exit_code": report.exit_code, "log": log, "run_seconds": report.run_seconds}
     return {name: value for name, value in details.items() if value not in (None, "")}
 

@@ -20,6 +20,8 @@ _MARK = Script("upkeep/mark_job")
 _MAX_SPLITS = 1000
 _CHUNK_ROLLOUTS = 250
 _CHUNK_BYTES = 1 << 20
+# Digests are stored, so what they are taken of must stay as it is, to the byte.
+_SORTED_JSON = json.JSONEncoder(sort_keys=True, check_circular=False)
 
 NO_ROOM_FOR_TASKS = (
     "Redis is full: it has no room for more of this job's tasks, which it must hold until they have run. "
@@ -82,7 +84,7 @@ def _prepare(job: StoredJob, batch: TaskBatch, task: Task, samples: int) -> _Pre
         "command": own.command,
     }
     labels = {name: value for name, value in labels.items() if value}
-    content = json.dumps([labels, task.input], sort_keys=True).encode()
+    content = _SORTED_JSON.encode([labels, task.input]).encode()
     digest = hashlib.blake2b(content, digest_size=8).hexdigest()
     return _Prepared(task_id, group_id, digest, jsontext.dumps(labels), jsontext.dumps(task.input))
 
