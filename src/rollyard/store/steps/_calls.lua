@@ -6,9 +6,13 @@ local function load_call(number, name)
   if text then return cjson.decode(text), number .. '|call|' .. name .. '|' .. text end
 end
 
+local function call_note(number, name, call)
+  return number .. '|call|' .. name .. '|' .. cjson.encode(call)
+end
+
 local function save_call(number, name, call, old_note)
   if old_note then redis.call('ZREM', K.notes, old_note) end
-  redis.call('ZADD', K.notes, 0, number .. '|call|' .. name .. '|' .. cjson.encode(call))
+  redis.call('ZADD', K.notes, '0', call_note(number, name, call))
 end
 
 -- What the gateway keeps of an answered call is a note that begins so, and sorts by entry.

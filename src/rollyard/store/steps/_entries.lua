@@ -9,10 +9,10 @@ local function count_steps(try, count, max_steps, max_bytes)
 end
 
 -- Returns the entry's number.
-local function append(number, rollout, entry)
+local function append_entry(number, rollout, entry)
   local try = rollout.tries[#rollout.tries]
   try.entries = (try.entries or 0) + 1
   try.bytes = (try.bytes or 0) + #entry
-  redis.call('HSET', K.data, number .. '.' .. #rollout.tries .. '.' .. try.entries, entry)
+  redis.call('HSET', K.data, string.format('%s.%d.%d', number, #rollout.tries, try.entries), entry)
   return try.entries
 end

@@ -10,6 +10,6 @@ if redis.call('ZSCORE', K.notes, note) then return 0 end
 local limit = count_steps(try, count, max_steps, max_bytes)
 if limit then return limit end
 redis.call('ZADD', K.notes, 0, note)
-append(number, rollout, entry)
+append_entry(number, rollout, entry)
 save(number, rollout)
 return 1

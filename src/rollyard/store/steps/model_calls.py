@@ -127,7 +127,8 @@ class Calls:
         steps, problem = recording.steps, recording.problem
         trainable = len([step for step in steps if step["trainable"]])
         usage = recording.usage | {"model_calls": len(steps), "untrainable_calls": len(steps) - trainable}
-        usage |= Counter(f"breaks.{step['break_cause']}" for step in steps if step["break_cause"])
+        if breaks := [f"breaks.{step['break_cause']}" for step in steps if step["break_cause"]]:
+            usage |= Counter(breaks)
         fields = _note(
             trainable=trainable,
             failed=steps[0]["status"] != 200,

@@ -13,7 +13,7 @@ if call.entry then return 1 end
 if call.replaced then return 0 end
 
 for field, value in pairs(cjson.decode(fields)) do call[field] = value end
-call.entry = append(number, rollout, entry)
+call.entry = append_entry(number, rollout, entry)
 call.owner = nil
 call.ended = call.ended or now_ms()
 count_pending(try, -1, call)
@@ -28,11 +28,13 @@ if not call.failed and not call.auxiliary then
     try.weights[loads] = math.min(version, try.weights[loads] or version)
   end
 end
-if to_keep ~= '' then redis.call('ZADD', K.notes, 0, past_note(number, call.entry) .. '|' .. to_keep) end
-if hashes ~= '' then redis.call('ZADD', K.notes, 0, number .. '|known|' .. hashes) end
 mark(try, call)
 -- The rest are counter and amount pairs.
 for i = 9, #ARGV, 2 do redis.call('HINCRBY', K.job, ARGV[i], ARGV[i + 1]) end
-save_call(number, name, call, note)
+local added = {'0', call_note(number, name, call)}
+if to_keep ~= '' then append(added, '0', past_note(number, call.entry) .. '|' .. to_keep) end
+if hashes ~= '' then append(added, '0', number .. '|known|' .. hashes) end
+redis.call('ZREM', K.notes, note)
+redis.call('ZADD', K.notes, unpack(added))
 save(number, rollout)
 return 1
