@@ -115,7 +115,7 @@ async def in_flight(proxy: Proxy | None, model_url: str, part: str, size: Size) 
     if proxy:
         await _warm_up(proxy, "small", Size(8, 8, 1, 8))
     attempts = await proxy.begin(size.rollouts) if proxy else contenders.direct(model_url, size.rollouts)
-    callers = load.plan("in-flight", attempts, 1)
+    callers = load.plan("slow", attempts, 1)
     for position, caller in enumerate(callers):
         # The first second is for the benchmark to start its tasks.
         caller.starts_after = 1 + ARRIVAL_SECONDS[part] * position / len(callers)
@@ -126,7 +126,7 @@ async def in_flight(proxy: Proxy | None, model_url: str, part: str, size: Size) 
     if proxy:
         await proxy.finish()
         await load.check(proxy, callers)
-    added = sorted(caller.seconds[0] - SHAPES["in-flight"].model_seconds for caller in callers)
+    added = sorted(caller.seconds[0] - SHAPES["slow"].model_seconds for caller in callers)
     return InFlight(peak, statistics.median(added), added[len(added) * 99 // 100], resident)
 
 
@@ -150,7 +150,7 @@ async def memory(proxy: Proxy, size: Size) -> Growth:
 async def keep_up(proxy: Proxy, part: str, size: Size, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        await rollouts(proxy, "in-flight" if part == "burst" else part, size)
+        await rollouts(proxy, "slow" if part in ARRIVAL_SECONDS else part, size)
 
 
 async def _take_peak(model_url: str) -> int:

@@ -43,7 +43,7 @@ SHAPES = {
     "small": Shape(128, 32),
     "large": Shape(8192, 512),
     "callers": Shape(128, 32, model_seconds=1),
-    "in-flight": Shape(128, 32, model_seconds=30),
+    "slow": Shape(128, 32, model_seconds=30),
     "memory": Shape(512, 128, turns=30, observation=128),
     "episode": Shape(384, 256, turns=200, observation=384),
 }
