@@ -1,0 +1,1 @@
+"""Prefix-cache hits and the time for a batch, against round robin."""
