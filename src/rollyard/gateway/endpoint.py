@@ -71,6 +71,8 @@ class Endpoint:
     def __init__(self, url: str) -> None:
         self.url = url
         self.up = True
+        self.silent_since: float | None = None
+        """When the probe that is awaited was sent, if the endpoint was up until then."""
         self._served: dict[_Naming, Served] = {}
         self._listed: set[_Naming] = set()
         self._client = HttpClient(url)
@@ -159,6 +161,7 @@ class Endpoint:
 
     async def _probe_while_wanted(self, model: Model) -> None:
         while self._in_flight or time.monotonic() < self._wanted_at + _IDLE_SECONDS:
+            self.silent_since = time.monotonic() if self.up else None
             late = asyncio.get_running_loop().call_later(_PROBE_PATIENCE_SECONDS, setattr, self, "up", False)
             try:
                 async with asyncio.timeout(_HUNG_SECONDS):
@@ -170,6 +173,7 @@ class Endpoint:
                 self._client.close(f"it has not answered for {_HUNG_SECONDS} s")
             finally:
                 late.cancel()
+                self.silent_since = None
             await asyncio.sleep(_PROBE_PAUSE_SECONDS)
         self.up = True
 
