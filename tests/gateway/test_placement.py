@@ -202,9 +202,11 @@ async def test_rollouts_leave_a_dead_endpoint_for_good(fleet, replica):
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 async def test_rollouts_wait_out_a_missed_probe_but_leave_a_frozen_endpoint(fleet):
     await fleet.use(0, 1)
-    leases = await (await fleet.start(groups=1, samples=2)).lease()
+    job = await fleet.start(groups=4, samples=1)
+    leases = await job.lease(2)
     before = await fleet.call(leases)
     engine = fleet.engines[0]
 
@@ -215,14 +217,17 @@ async def test_rollouts_wait_out_a_missed_probe_but_leave_a_frozen_endpoint(flee
         await asyncio.sleep(1)
 
     await freeze()
+    leases += await job.lease()
     calls = asyncio.create_task(fleet.call(leases))
-    await until(lambda: fleet.engines[1].requests)
+    await until(lambda: len(fleet.engines[1].requests) >= 2)
+    assert not engine.requests
     engine.thawed.set()
-    assert await calls == before
+    after = await calls
+    assert (after[:2], sorted(after[2:])) == (before, [0, 1])
 
     engine.hold()
     await freeze()
-    assert await fleet.call(leases) == [1, 1]
+    assert await fleet.call(leases) == [1] * 4
 
 
 async def test_an_endpoint_is_forgotten_once_it_is_no_longer_used(monkeypatch):

@@ -14,8 +14,8 @@ from rollyard.store.routing.placements import Placement, Placements
 
 T = TypeVar("T")
 
-# A busy engine misses a probe now and then, which must not cost its rollouts their cache.
-_GRACE_SECONDS = 2
+# An engine is slow to answer a probe just when a batch starts, which must not cost it its share of the batch.
+_GRACE_SECONDS = 5
 _GRACE_CHECK_SECONDS = 0.05
 _FORGET_SECONDS = 600
 
@@ -27,7 +27,6 @@ class _Known:
     """Stands for the URL in Redis."""
     used_at: float = 0
     calls: int = 0
-    down_since: float | None = None
 
 
 class Router:
@@ -66,8 +65,6 @@ class Router:
             try:
                 return known.endpoint, await ask(known.endpoint)
             except Unreachable:
-                if len(model.endpoints) > 1:
-                    known.endpoint.up = False
                 urls = [url for url in urls if url != known.endpoint.url]
                 if not urls:
                     raise
@@ -78,28 +75,33 @@ class Router:
     async def _choose(
         self, model: Model, urls: list[str], placement: Placement | None, interrupted: asyncio.Event | None
     ) -> _Known:
-        own = self._own(urls, placement.endpoint) if placement and placement.endpoint else None
-        if own:
-            _watch(own, model)
-            if await _comes_back(own, interrupted) or (interrupted and interrupted.is_set()):
-                return own
+        while True:
+            own = self._own(urls, placement.endpoint) if placement and placement.endpoint else None
+            if own:
+                if len(model.endpoints) == 1:
+                    return own
+                own.endpoint.watch(model)
+                if await _stays_usable(own.endpoint, interrupted):
+                    return own
 
-        listed = [self._get(url) for url in urls]
-        for known in listed:
-            _watch(known, model)
-        up = {known.id: known for known in listed if known.endpoint.up}
-        if not up:
-            # A probe may be out of date, so the call is still tried. It is no reason to move.
-            return own or listed[0]
-        if not placement:
-            return min(up.values(), key=lambda known: known.calls)
-        placement.endpoint = await self._placer.place(placement, tuple(up), self._only_endpoints.get(model.name))
-        return up[placement.endpoint]
+            listed = [self._get(url) for url in urls]
+            if len(model.endpoints) > 1:
+                for known in listed:
+                    known.endpoint.watch(model)
+            usable = [known for known in listed if _is_usable(known.endpoint)]
+            if not usable:
+                # A probe may be out of date, so the call is still tried. It is no reason to move.
+                return own or listed[0]
+            if not placement:
+                return min(usable, key=lambda known: (not known.endpoint.up, known.calls))
+            candidates = tuple(known.id for known in usable)
+            placement.endpoint = await self._placer.place(placement, candidates, self._only_endpoints.get(model.name))
 
     def _own(self, urls: list[str], endpoint_id: str) -> _Known | None:
         for url in urls:
-            if (self._known.get(url) or self._get(url)).id == endpoint_id:
-                return self._known[url]
+            known = self._known.get(url) or self._get(url)
+            if known.id == endpoint_id:
+                return known
         return None
 
     def _get(self, url: str) -> _Known:
@@ -118,20 +120,15 @@ class Router:
                     await known.endpoint.close()
 
 
-def _watch(known: _Known, model: Model) -> None:
-    if len(model.endpoints) > 1:
-        known.endpoint.watch(model)
-    if known.endpoint.up:
-        known.down_since = None
-    elif known.down_since is None:
-        known.down_since = time.monotonic()
+def _is_usable(endpoint: Endpoint) -> bool:
+    silent_since = endpoint.silent_since
+    return endpoint.up or (silent_since is not None and time.monotonic() < silent_since + _GRACE_SECONDS)
 
 
-async def _comes_back(known: _Known, interrupted: asyncio.Event | None) -> bool:
-    """Whether the endpoint is up, now or by the end of its grace."""
-    while not known.endpoint.up:
-        is_over = known.down_since is None or time.monotonic() > known.down_since + _GRACE_SECONDS
-        if is_over or (interrupted and interrupted.is_set()):
-            return False
+async def _stays_usable(endpoint: Endpoint, interrupted: asyncio.Event | None) -> bool:
+    """Waits while it is silent: a call that was sent to a frozen machine would be held there far longer."""
+    while _is_usable(endpoint):
+        if endpoint.up or (interrupted and interrupted.is_set()):
+            return True
         await asyncio.sleep(_GRACE_CHECK_SECONDS)
-    return True
+    return False
