@@ -11,6 +11,7 @@ import anthropic
 import pytest
 
 from rollyard import Model, to_sequences
+from rollyard.common.ids import TokenIds
 from rollyard.gateway.context_limits import Overflow
 from rollyard.gateway.engines import ENGINES
 from tests.support.jobs import Driver
@@ -83,7 +84,7 @@ async def test_it_renders_and_reports_ids_versions_and_experts(upstream, core, s
     prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
     first, second = await vllm.extract(request, reply, None)
     assert first == second
-    assert first[:4] == (prompt, core.script, list(map(stand_in.logprob, core.script)), None)
+    assert first[:4] == (TokenIds.of(prompt), core.script, list(map(stand_in.logprob, core.script)), None)
     assert [(span.version, span.end) for span in first.versions] == [(7, len(core.script))]
     assert first.routed_experts.start == 5
     routed = b"".join(map(stand_in.experts, (prompt + core.script)[5:-1]))

@@ -12,6 +12,7 @@ import openai
 from aiohttp import web
 
 from rollyard import Model
+from rollyard.common.ids import TokenIds
 from rollyard.gateway.engines import Generation
 from tests.support.jobs import Driver
 
@@ -104,8 +105,9 @@ class ScriptedModel:
         count, finish = 0, "stop"
 
         async def send(ids, finish_reason):
-            logprobs = {"token_logprobs": [-1 / (1 + token_id) for token_id in ids]}
-            choice = {"index": 0, "text": "", "token_ids": ids, "logprobs": logprobs, "finish_reason": finish_reason}
+            names = [f"token_id:{token_id}" if request["return_tokens_as_token_ids"] else "t" for token_id in ids]
+            logprobs = {"tokens": names, "token_logprobs": [-1 / (1 + token_id) for token_id in ids]}
+            choice = {"index": 0, "text": "", "logprobs": logprobs, "finish_reason": finish_reason}
             usage = {"prompt_tokens": len(request["prompt"]), "completion_tokens": count}
             await response.write(f"data: {json.dumps({'choices': [choice], 'usage': usage})}\n\n".encode())
 
@@ -172,7 +174,7 @@ def registered(*urls, **fields):
 
 
 async def generate(upstream, model, prompt=(1, 2, 3), sampling=None, experts_from=None, interrupted=None):
-    generation = Generation(list(prompt), sampling or {}, [], experts_from)
+    generation = Generation(TokenIds.of(prompt), sampling or {}, [], experts_from)
     _, segment = await upstream.generate(model, None, generation, interrupted or asyncio.Event())
     return segment
 

@@ -13,6 +13,7 @@ A run is `[step, path, form, base prefix, piece layouts]`, and fills the null at
 import struct
 import sys
 from array import array
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,59 +25,108 @@ from typing import Any, NamedTuple, Self
 import zstandard
 
 from rollyard.common import jsontext
+from rollyard.common.ids import TokenIds
 from rollyard.common.pieces import HASH_BYTES as HASH_BYTES
-from rollyard.common.pieces import read_pieces, write_piece
+from rollyard.common.pieces import Layout, Names, read_pieces, write_piece
+from rollyard.common.prefixes import Fingerprint
 
 _BLOCK_BYTES = 512
 # These forms are type codes of `struct` and `array`.
 _NUMBER_FORMS = {int: "I", float: "d"}
 _NUMBER_BYTES = {"I": 4, "d": 8}
+# Fewer bytes than this are hashed again, and leave no bookmark to be kept.
+_BOOKMARKED_BYTES = 2048
 _HEADER_LENGTH = struct.Struct("<I")
 # Short matches among token ids save 4% of the bytes, and cost a quarter of the time to write and to read.
 _COMPRESSOR = zstandard.ZstdCompressor(
     compression_params=zstandard.ZstdCompressionParameters.from_level(1, write_content_size=1, min_match=7)
 )
+_MAY_REPEAT = {dict, list, str, TokenIds}
 _SECOND_FRAME = {"request", "response", "sampling", "completion_token_texts", "dropped_fields"}
 
 JsonObject = dict[str, Any]
 Path = tuple[str | int, ...]
 
 
-def encode(steps: list[JsonObject], known: bytes) -> tuple[bytes, bytes]:
-    """The entry for `steps`, given the hashes of earlier entries; and the hashes that it adds to them."""
-    stored = {known[at : at + HASH_BYTES] for at in range(0, len(known), HASH_BYTES)}
-    new_hashes: list[bytes] = []
+class _Bookmark(NamedTuple):
+    """A prefix of an earlier run. A run that begins with the same bytes is cut and hashed only from there on."""
+
+    form: str
+    fingerprint: Fingerprint
+    pieces: int
+    name: bytes
+
+
+Bookmarks = dict[Path, _Bookmark]
+
+
+def encode(steps: list[JsonObject], known: bytes, bookmarks: Bookmarks | None = None) -> tuple[bytes, bytes]:
+    """The entry for `steps`, given the hashes of earlier entries; and the hashes that it adds to them.
+
+    It fills `bookmarks`, which make the attempt's next entry quicker to write. They never change what is written.
+    """
+    writer = _Writer(Names(known), {} if bookmarks is None else bookmarks)
     if all(step["kind"] == "model_call" for step in steps):
         large = [{name: value for name, value in step.items() if name in _SECOND_FRAME} for step in steps]
         # The nulls keep the fields' order.
         small = [step | dict.fromkeys(moved) for step, moved in zip(steps, large, strict=True)]
-        entry = _frame(small, stored, new_hashes) + _frame(large, stored, new_hashes)
+        entry = writer.frame(small) + writer.frame(large)
     else:
-        entry = _frame(steps, stored, new_hashes)
-    return entry, b"".join(new_hashes)
+        entry = writer.frame(steps)
+    return entry, writer.stored.added()
 
 
-def _frame(steps: list[JsonObject], stored: set[bytes], new_hashes: list[bytes]) -> bytes:
-    """Adds to `stored` and `new_hashes` the names of what it stores."""
-    outlines = []
-    runs = []
-    new_pieces: list[bytes] = []
-    for index, step in enumerate(steps):
-        lifted: list[tuple[Path, Any]] = []
-        outlines.append(step if step.get("kind") in ("env_step", "event") else _outline(step, (), lifted))
-        for path, value in lifted:
-            form, pieces = _cut(value)
-            hashes = list(_prefix_hashes(b"", pieces))
-            shared = len(hashes)
-            while shared > 0 and hashes[shared - 1] not in stored:
-                shared -= 1
-            base = hashes[shared - 1] if shared else b""
-            layouts = [write_piece(piece, stored, new_pieces, new_hashes) for piece in pieces[shared:]]
-            runs.append((index, path, form, base.hex(), layouts))
-            new_hashes += hashes[shared:]
-            stored.update(hashes[shared:])
-    header = jsontext.dumps([outlines, runs])
-    return _COMPRESSOR.compress(b"".join([_HEADER_LENGTH.pack(len(header)), header, *new_pieces]))
+class _Writer(NamedTuple):
+    stored: Names
+    bookmarks: Bookmarks
+
+    def frame(self, steps: list[JsonObject]) -> bytes:
+        outlines = []
+        runs = []
+        new_bytes: list[bytes] = []
+        for index, step in enumerate(steps):
+            lifted: list[tuple[Path, Any]] = []
+            outlines.append(step if step.get("kind") in ("env_step", "event") else _outline(step, (), lifted))
+            for path, value in lifted:
+                runs.append((index, path, *self._run(path, value, new_bytes)))
+        header = jsontext.dumps([outlines, runs])
+        return _COMPRESSOR.compress(b"".join([_HEADER_LENGTH.pack(len(header)), header, *new_bytes]))
+
+    def _run(self, path: Path, value: Any, new_bytes: list[bytes]) -> tuple[str, str, list[Layout]]:
+        """Its form, its base prefix, and the layouts of the pieces that it adds to `new_bytes`."""
+        form, data = _serialized(value)
+        skipped, start = self._stored_start(path, form, data)
+        if form == "items":
+            pieces = [jsontext.dumps(item) for item in value[skipped:]]
+        else:
+            pieces = [data[at : at + _BLOCK_BYTES] for at in range(skipped * _BLOCK_BYTES, len(data), _BLOCK_BYTES)]
+        # `names[n]` is that of the prefix which ends with n of these pieces.
+        names = [start, *_prefix_hashes(start, pieces)]
+        shared = 0
+        if pieces and names[1] in self.stored:
+            # Each prefix of a stored one is stored.
+            shared = bisect_left(names, True, lo=2, key=lambda name: name not in self.stored) - 1
+        layouts = [write_piece(piece, self.stored, new_bytes) for piece in pieces[shared:]]
+        self.stored.add(names[shared + 1 :])
+
+        if len(data) >= _BOOKMARKED_BYTES:
+            if form == "items":
+                count, fingerprint = len(value), Fingerprint.of_items(data)
+            else:
+                count = len(data) // _BLOCK_BYTES  # A last block that is not full is no prefix of a longer run.
+                fingerprint = Fingerprint.of(memoryview(data)[: count * _BLOCK_BYTES])
+            self.bookmarks[path] = _Bookmark(form, fingerprint, count, names[count - skipped])
+        return form, names[shared].hex(), layouts
+
+    def _stored_start(self, path: Path, form: str, data: bytes) -> tuple[int, bytes]:
+        """How many of the run's first pieces a bookmark shows to be stored, and their name."""
+        bookmark = self.bookmarks.get(path)
+        if bookmark and bookmark.form == form:
+            starts = bookmark.fingerprint.starts_items if form == "items" else bookmark.fingerprint.starts
+            # The entry that left the bookmark may have been refused, or may not be written yet.
+            if starts(data) and bookmark.name in self.stored:
+                return bookmark.pieces, bookmark.name
+        return 0, b""
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
@@ -266,35 +316,37 @@ def _outline(holder: JsonObject, path: Path, lifted: list[tuple[Path, Any]]) -> 
     """A copy of `holder` with null in place of each value that may repeat; those go to `lifted`."""
     outline = dict(holder)
     for name, value in holder.items():
-        if name == "routed_experts":
-            # Large and never repeated. As pieces, its hashes would be sent to the gateway with every later call.
-            continue
         kind = type(value)
+        # Routed experts are large and never repeated. As pieces, their hashes would be sent with every later call.
+        if kind not in _MAY_REPEAT or name == "routed_experts":
+            continue
         if kind is dict and not path:
             outline[name] = _outline(value, (name,), lifted)
         elif name == "choices" and kind is list and all(type(choice) is dict for choice in value):
             # Some engines put the prompt's ids on each choice.
             outline[name] = [_outline(choice, (*path, name, n), lifted) for n, choice in enumerate(value)]
-        elif (kind is list and value) or (kind is str and len(value) > _BLOCK_BYTES):
+        elif (kind in (list, TokenIds) and value) or (kind is str and len(value) > _BLOCK_BYTES):
             outline[name] = None
             lifted.append(((*path, name), value))
     return outline
 
 
-def _cut(value: str | list[Any]) -> tuple[str, list[bytes]]:
+def _serialized(value: str | list[Any] | TokenIds) -> tuple[str, bytes]:
+    """Its form and its bytes. The pieces of `items` are its items, and those of the other forms are blocks."""
     if isinstance(value, str):
-        return "text", _blocks(value.encode())
-    form = _NUMBER_FORMS.get(type(value[0]))
-    kinds = set(map(type, value))
-    if kinds == {str}:
-        # Joined, the texts of a reply's tokens repeat the reply, and so compress to almost nothing.
-        return "strings", _blocks(jsontext.dumps(["".join(value), list(map(len, value))]))
-    if form and len(kinds) == 1:
+        return "text", value.encode()
+    if isinstance(value, TokenIds) and sys.byteorder == "little":
+        return "I", value.tobytes()
+    kind = type(value[0])
+    if kind in (str, int, float) and set(map(type, value)) == {kind}:
+        if kind is str:
+            # Joined, the texts of a reply's tokens repeat the reply, and so compress to almost nothing.
+            return "strings", jsontext.dumps(["".join(value), list(map(len, value))])
         try:
-            return form, _blocks(struct.pack(f"<{len(value)}{form}", *value))
+            return _NUMBER_FORMS[kind], struct.pack(f"<{len(value)}{_NUMBER_FORMS[kind]}", *value)
         except struct.error:
             pass  # Integers outside 32 bits are kept as JSON.
-    return "items", [jsontext.dumps(item) for item in value]
+    return "items", jsontext.dumps(value)
 
 
 def _join(form: str, pieces: list[bytes]) -> Any:
@@ -307,10 +359,6 @@ def _join(form: str, pieces: list[bytes]) -> Any:
         text, lengths = jsontext.loads(data)
         return [text[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
     return list(struct.unpack(f"<{len(data) // struct.calcsize(form)}{form}", data))
-
-
-def _blocks(data: bytes) -> list[bytes]:
-    return [data[at : at + _BLOCK_BYTES] for at in range(0, len(data), _BLOCK_BYTES)]
 
 
 def _prefix_hashes(name: bytes, pieces: list[bytes]) -> Iterator[bytes]:

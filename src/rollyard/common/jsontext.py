@@ -5,6 +5,7 @@ and refuse nesting so deep that the value could not be read back from inside a r
 """
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -13,11 +14,15 @@ from typing import Any
 import orjson
 import pydantic_core
 
+from rollyard.common.ids import TokenIds
+
 MAX_DEPTH = 100
 _PYDANTIC_DEPTH = 200
 _ORJSON_DEPTH = 1024
 # Leaves room for the records and pages that a client finds around a stored value.
 _READABLE_DEPTH = 185
+# For less than this, lowering orjson's limit on depth takes longer than its speed saves.
+_SHORT_BYTES = 16_384
 # An escaped backslash and a whole pair are matched too, so that no part of either is taken for a half.
 _ESCAPE = re.compile(
     r"\\\\|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\u(?P<half>[dD][89a-fA-F][0-9a-fA-F]{2})"
@@ -37,7 +42,7 @@ def loads_untrusted(text: bytes | str, max_depth: int = MAX_DEPTH) -> Any:
     """Strict JSON from another program."""
     value = _loads_foreign(text, max_depth, allow_nan=False)
     # The parser reads a number such as 1e999 as infinity, which would be written back as null.
-    if not is_finite(value):
+    if _has_infinity([value]):
         raise ValueError("a number in it is too large to be a reward or any other float")
     return value
 
@@ -48,7 +53,9 @@ def loads_lenient(text: bytes | str) -> Any:
 
 
 def loads_reply(data: bytes) -> Any:
-    """As `loads_lenient`, but faster on an engine's long lists of numbers. Rounds integers past 64 bits."""
+    """As `loads_lenient`, but faster on an engine's long lists of numbers. May round integers past 64 bits."""
+    if len(data) < _SHORT_BYTES:
+        return loads_lenient(data)
     try:
         return _parse_nested(orjson.loads, data, _ORJSON_DEPTH - MAX_DEPTH)
     except ValueError:
@@ -91,9 +98,9 @@ def too_deep(limit: int) -> str:
 
 def dumps(value: Any) -> bytes:
     try:
-        return orjson.dumps(value)
+        return orjson.dumps(value, default=_ids_as_json)
     except TypeError:
-        return pydantic_core.to_json(value, inf_nan_mode="null")
+        return pydantic_core.to_json(value, inf_nan_mode="null", fallback=TokenIds.tolist)
 
 
 def with_list(others: bytes, name: str, items: Iterable[bytes]) -> Iterator[bytes]:
@@ -106,11 +113,36 @@ def with_list(others: bytes, name: str, items: Iterable[bytes]) -> Iterator[byte
     yield b"]}"
 
 
+def _ids_as_json(value: object) -> orjson.Fragment:
+    if not isinstance(value, TokenIds):
+        raise TypeError
+    return orjson.Fragment(b"[%b]" % value.json_items)
+
+
+def _has_infinity(parsed: Iterable[Any]) -> bool:
+    """Unlike `is_finite`, it does not read the strings, which are nearly all of a request."""
+    for value in parsed:
+        kind = type(value)
+        if kind is str:
+            continue
+        if kind is dict:
+            if _has_infinity(value.values()):
+                return True
+        elif kind is list:
+            if _has_infinity(value):
+                return True
+        elif kind is float and math.isinf(value):
+            return True
+    return False
+
+
 def _loads_foreign(text: bytes | str, max_depth: int, *, allow_nan: bool) -> Any:
     parse = partial(pydantic_core.from_json, allow_inf_nan=allow_nan)
     data = text.encode() if isinstance(text, str) else text
     spare_levels = _PYDANTIC_DEPTH - max_depth
     try:
+        if len(data) < _SHORT_BYTES and data.count(b"[") + data.count(b"{") <= max_depth:
+            return parse(data)
         return _parse_nested(parse, data, spare_levels)
     except ValueError:
         # Latin-1 leaves every other byte as it is, for the parser to judge.

@@ -5,21 +5,41 @@ holds, or the name, in hex, of one that was stored before.
 """
 
 import re
+import string
 from hashlib import blake2b
 from io import BytesIO
 
 HASH_BYTES = 12
+_SHORTEST_IMAGE = 1024
 # A long JSON string of base64, or the end of a data URL.
-_IMAGE = re.compile(rb'(?<=[",])([A-Za-z0-9+/=]{1024,})')
-# The same, as a pattern that rules out other text twice as fast.
-_HAS_IMAGE = re.compile(rb'[",][A-Za-z0-9+/=]{1024}')
+_IMAGE = re.compile(rb'(?<=[",])([A-Za-z0-9+/=]{%d,})' % _SHORTEST_IMAGE)
+# Translating with this, and looking for a run of ones, rules out other text ten times as fast.
+_IS_BASE64 = bytes(chr(byte) in f"{string.ascii_letters}{string.digits}+/=" for byte in range(256))
+_BASE64_RUN = bytes([True]) * _SHORTEST_IMAGE
 
 Layout = int | list[int | str]
 
 
-def write_piece(piece: bytes, stored: set[bytes], new_bytes: list[bytes], new_hashes: list[bytes]) -> Layout:
-    """Adds to the three collections what they lack of the piece."""
-    if not _HAS_IMAGE.search(piece):
+class Names:
+    """Of the prefixes and parts that an attempt has stored, end to end. A search is cheaper than making a set."""
+
+    def __init__(self, known: bytes) -> None:
+        self._known = known
+        self._added: dict[bytes, None] = {}
+
+    def __contains__(self, name: bytes) -> bool:
+        return name in self._added or self._known.rfind(name) >= 0
+
+    def add(self, names: list[bytes]) -> None:
+        self._added.update(dict.fromkeys(names))
+
+    def added(self) -> bytes:
+        return b"".join(self._added)
+
+
+def write_piece(piece: bytes, stored: Names, new_bytes: list[bytes]) -> Layout:
+    """Adds to the two collections what they lack of the piece."""
+    if len(piece) < _SHORTEST_IMAGE or _BASE64_RUN not in piece.translate(_IS_BASE64):
         new_bytes.append(piece)
         return len(piece)
     layout: list[int | str] = []
@@ -29,9 +49,8 @@ def write_piece(piece: bytes, stored: set[bytes], new_bytes: list[bytes], new_ha
             layout.append(name.hex())
         else:
             layout.append(len(part))
-            stored.add(name)
+            stored.add([name])
             new_bytes.append(part)
-            new_hashes.append(name)
     return layout
 
 

@@ -195,15 +195,18 @@ def _chat_choice(tokenizer: Tokenizer, request: ChatRequest, completion: Complet
 
 
 def _text_choice(tokenizer: Tokenizer, request: TextRequest, prompt: list[int], completion: Completion) -> Json:
+    def spell(token_id: int) -> str:
+        return f"token_id:{token_id}" if request.return_tokens_as_token_ids else tokenizer.spell(token_id)
+
     logprobs = None
     if request.logprobs is not None:
-        spellings = [tokenizer.spell(token.id) for token in completion.tokens]
+        spellings = [spell(token.id) for token in completion.tokens]
         logprobs = {
             "tokens": spellings,
             "text_offset": list(itertools.accumulate(map(len, spellings[:-1]), initial=0)),
             "token_logprobs": [token.logprob for token in completion.tokens],
             "top_logprobs": [
-                {tokenizer.spell(other): logprob for other, logprob in [(token.id, token.logprob), *token.likeliest]}
+                {spell(other): logprob for other, logprob in [(token.id, token.logprob), *token.likeliest]}
                 for token in completion.tokens
             ],
         }

@@ -148,6 +148,7 @@ class ChatRequest(_Request):
 
 
 class TextRequest(_Request):
+    return_tokens_as_token_ids: bool = False
     prompt: Annotated[list[str] | list[list[int]], BeforeValidator(_as_prompts), Field(min_length=1)]
     max_tokens: int | None = Field(16, ge=1)
     logprobs: int | None = Field(None, ge=0, le=20)

@@ -61,7 +61,8 @@ class Pipeline:
             metrics.count_call(name, seconds or 0, usage, failed=failed, trainable=trainable)
         versions = [pair for choice in sampled.choices for pair in choice.versions.items()] if sampled else []
         to_keep = b"" if ask.to.role == "auxiliary" else outcome.to_keep
-        if not await self._store.calls.record(admission, Recording(steps, outcome.problem, usage, versions, to_keep)):
+        recording = Recording(steps, outcome.problem, usage, versions, to_keep, past.bookmarks)
+        if not await self._store.calls.record(admission, recording):
             raise RollyardError("a retry has taken this call's place", ErrorCode.UNAVAILABLE)
         return outcome
 

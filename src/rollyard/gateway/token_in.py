@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 
+from rollyard.common.ids import TokenIds
 from rollyard.dialects.turns import new_id
 from rollyard.dialects.wire import MISSHAPEN, pick, without
 from rollyard.gateway import sampling
@@ -139,32 +140,34 @@ class TokenIn:
             },
         }
         if self._request.get("return_token_ids"):
-            body["prompt_token_ids"] = prompt
+            body["prompt_token_ids"] = prompt.tolist()
         return Sampled(body, [reply.choice for reply in replies], self._model_name)
 
-    async def prompt(self, context: Context) -> list[int]:
+    async def prompt(self, context: Context) -> TokenIds:
         """In a thread, since a long text takes a while to tokenize."""
         renderer, conversation = self._renderer, context.conversation
         is_prefilled = bool(self._request.get("continue_final_message"))
         if not is_prefilled and (previous := context.previous_ids()):
-            prompt, completion = previous
+            ids, prompt_length = previous
+            prompt, completion = ids[:prompt_length], ids[prompt_length:].tolist()
             added = await asyncio.to_thread(
                 renderer.extend, prompt, completion, conversation.messages, conversation.first_new, self._tools
             )
             if added is not None:
-                return prompt + completion + added
-        return await asyncio.to_thread(
+                return TokenIds.joined([ids, TokenIds.of(added)])
+        rendered = await asyncio.to_thread(
             renderer.render, conversation.messages, self._tools, continue_final_message=is_prefilled
         )
+        return TokenIds.of(rendered)
 
-    async def _sample(self, prompt: list[int], link: Link, index: int) -> _Reply:
+    async def _sample(self, prompt: TokenIds, link: Link, index: int) -> _Reply:
         """A weight update may stop the engine. The reply then goes on from its own ids, in another segment."""
         reply, aborts = _Reply(Choice(link=link)), 0
         while not reply.finish:
             async with self._flights.next() as (flight, model):
                 first_new = len(prompt) + len(reply.ids) - 1 if reply.ids else link.covered
                 generation = Generation(
-                    prompt=prompt + reply.ids,
+                    prompt=TokenIds.joined([prompt, TokenIds.of(reply.ids)]) if reply.ids else prompt,
                     sampling=self._settings(index, len(reply.ids)),
                     stop_token_ids=self._renderer.stop_token_ids,
                     experts_from=first_new if model.routed_experts else None,
@@ -217,7 +220,7 @@ class TokenIn:
             return "stop"
         return "length" if limit is not None and len(ids) >= limit else None
 
-    def _tokens(self, prompt: list[int], reply: _Reply) -> Tokens:
+    def _tokens(self, prompt: TokenIds, reply: _Reply) -> Tokens:
         segments = reply.segments
         parts = [segment.routed_experts for segment in segments if segment.routed_experts]
         routed = experts.since(experts.joined(parts), reply.choice.link.covered) if parts else None
@@ -230,7 +233,7 @@ class TokenIn:
             routed_experts=routed,
         )
 
-    def _chat_choice(self, index: int, prompt: list[int], reply: _Reply) -> JsonObject:
+    def _chat_choice(self, index: int, prompt: TokenIds, reply: _Reply) -> JsonObject:
         request, tokens = self._request, reply.choice.tokens
         tools = [] if request.get("tool_choice") == "none" else self._tools
         turn = self._renderer.parse(prompt, reply.ids, tools, self._stop)

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from cachetools import LRUCache
 
+from rollyard.common.ids import TokenIds
 from rollyard.dialects.images import image_digests
 from rollyard.dialects.turns import Turn
 from rollyard.dialects.wire import MISSHAPEN, matched_stop
@@ -45,20 +46,18 @@ class Context:
         self.image_digests = image_digests(request)
         self._text = request.get("prompt")
 
-    def previous_ids(self) -> tuple[list[int], list[int]] | None:
-        """The prompt and the reply of the call that this one only adds messages to, if there is one."""
+    def previous_ids(self) -> tuple[TokenIds, int] | None:
+        """The ids of the call that this one only adds messages to, if there is one; and how many were its prompt."""
         conversation, previous = self.conversation, self.conversation.previous
-        if not previous or not previous.has_ids or previous.setup != conversation.setup:
+        if not previous or previous.setup != conversation.setup or conversation.first_new == len(conversation.messages):
             return None
-        if conversation.first_new == len(conversation.messages):
-            return None
-        ids = self.past.ids_of(previous)
-        return ids[: previous.prompt_length].tolist(), ids[previous.prompt_length :].tolist()
+        parts = self.past.ids_of(previous)
+        return (TokenIds.joined(parts), previous.prompt_length) if parts else None
 
-    def link(self, prompt: list[int] | None) -> breaks.Link:
+    def link(self, prompt: TokenIds | None) -> breaks.Link:
         if not prompt or not self.past.calls:
             return breaks.Link()
-        link = breaks.link(array("I", prompt), self.conversation, self.past)
+        link = breaks.link(prompt, self.conversation, self.past)
         if self.image_digests and not (link.continues and link.continues is self.conversation.previous):
             # Different images have the same placeholders, so there only the messages can tell.
             return breaks.Link(break_cause="history_edited" if link.continues else link.break_cause)
@@ -77,7 +76,7 @@ class Context:
                 if stop := matched_stop(choice):
                     call.stop, call.meaning_with_stop = stop, meaning_of(with_stop(reply, stop))
         if tokens.prompt and tokens.completion and not tokens.problem:
-            ids = array("I", tokens.prompt + tokens.completion)
+            ids = tokens.prompt + array("I", tokens.completion)
             call.prompt_length, call.length = len(tokens.prompt), len(ids)
             found = checksums(ids, call.checked_lengths)
             call.checksums = [found[length] for length in call.checked_lengths]
@@ -90,7 +89,7 @@ class Context:
 def _conversation(request: JsonObject, past: Past) -> Conversation:
     if "messages" in request:
         try:
-            return restore(request, past.calls.values())
+            return restore(request, past)
         except MISSHAPEN:
             pass  # Whether such messages will do is for the engine to say.
     text = request.get("prompt")

@@ -3,13 +3,20 @@
 import base64
 import zlib
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import orjson
 
+from rollyard.common.deltas import Bookmarks
+from rollyard.common.ids import TokenIds
 from rollyard.common.prefixes import shared_length
 from rollyard.schemas.base import JsonObject
+
+if TYPE_CHECKING:
+    from rollyard.gateway.conversation.restoring import Scan
 
 # Enough of a reply to show whether a template has kept the reasoning that it began with.
 _FIRST_TOKENS = 4
@@ -43,15 +50,13 @@ class PastCall:
     base: str | None = None
     shared: int = 0
     added: str = ""
-    """If the gateway renders: its ids are the first `shared` of the call `base`, and then these, in base64."""
+    """If the gateway renders: its ids are the first `shared` of the call `base`, and then these, in base64.
+
+    `Past` takes them out as it reads the call.
+    """
 
     id: str = ""
     """Its entry and its choice, as text that sorts. Known once it is stored."""
-
-    @property
-    def has_ids(self) -> bool:
-        """A call that repeats `base` exactly adds none."""
-        return bool(self.added or self.base)
 
     @property
     def checked_lengths(self) -> list[int]:
@@ -67,6 +72,19 @@ class Past:
         self.last_entry = 0
         self.size = 0
 
+        # So that a new call need not go over all the earlier ones:
+        self.by_meaning: defaultdict[str, list[PastCall]] = defaultdict(list)
+        self.by_call_id: defaultdict[str | None, list[PastCall]] = defaultdict(list)
+        """By the id of a reply's first tool call."""
+        self.by_prompt: defaultdict[int, dict[int, list[PastCall]]] = defaultdict(dict)
+        """Those that can be trained on, by their prompt's length and then by its checksum."""
+        self.longest: PastCall | None = None
+        self.continued: set[str | None] = set()
+        self.scan: Scan | None = None
+        """Of the last request's messages."""
+        self.bookmarks: Bookmarks = {}
+        self._added_ids: dict[str, TokenIds] = {}
+
     @property
     def latest(self) -> PastCall | None:
         return next(reversed(self.calls.values()), None)
@@ -79,25 +97,51 @@ class Past:
             self.last_entry = int(entry)
             self.size += len(note)
             for choice, fields in enumerate(orjson.loads(text)):
-                call = PastCall(**fields | {"id": f"{entry.decode()}.{choice:04}"})
-                self.calls[call.id] = call
+                self._add(PastCall(**fields | {"id": f"{entry.decode()}.{choice:04}"}))
 
-    def ids_of(self, call: PastCall) -> "array[int]":
-        """Its prompt and its reply."""
-        line = [call]
-        while base := line[-1].base:
-            line.append(self.calls[base])
-        ids = array("I")
-        for each in reversed(line):
-            del ids[each.shared :]
-            ids.frombytes(base64.b64decode(each.added))
-        return ids
+    def _add(self, call: PastCall) -> None:
+        self.calls[call.id] = call
+        self.by_meaning[call.meaning].append(call)
+        if call.stop:
+            self.by_meaning[call.meaning_with_stop].append(call)
+        if ids := call_ids(call.reply):
+            self.by_call_id[ids[0]].append(call)
+        if call.length:
+            self.by_prompt[call.prompt_length].setdefault(call.checksums[0], []).append(call)
+            self.continued.add(call.continues)
+            if not self.longest or call.length > self.longest.length:
+                self.longest = call
+        # A call that repeats `base` exactly adds none.
+        if call.added or call.base:
+            self._added_ids[call.id] = TokenIds.of(base64.b64decode(call.added))
+            call.added = ""
+
+    def ids_of(self, call: PastCall) -> list[TokenIds] | None:
+        """Its prompt and its reply, in parts. None if they were not kept."""
+        if call.id not in self._added_ids:
+            return None
+        parts = []
+        end = call.length
+        while end:
+            if end > call.shared:
+                added = self._added_ids[call.id]
+                parts.append(added if end == call.length else TokenIds.of(added[: end - call.shared]))
+                end = call.shared
+            if call.base:
+                call = self.calls[call.base]
+        return parts[::-1]
 
     def keep_ids(self, call: PastCall, ids: "array[int]", like: PastCall | None) -> None:
         """Store them in `call` as what they add to those of an earlier call."""
-        if like and like.has_ids:
-            call.base, call.shared = like.id, shared_length(self.ids_of(like), ids)
+        if like and (parts := self.ids_of(like)):
+            earlier = b"".join(parts)
+            is_extension = ids.tobytes().startswith(earlier)
+            call.base, call.shared = like.id, like.length if is_extension else shared_length(array("I", earlier), ids)
         call.added = base64.b64encode(ids[call.shared :].tobytes()).decode()
+
+
+def call_ids(message: JsonObject | None) -> list[str | None]:
+    return [call.get("id") for call in (message or {}).get("tool_calls") or ()]
 
 
 def checksums(ids: "array[int]", lengths: Iterable[int]) -> dict[int, int]:

@@ -6,15 +6,14 @@ has tidied is known by the id of its first tool call.
 """
 
 import json
-from collections import defaultdict
-from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from rollyard.common import jsontext
+from rollyard.common.prefixes import Fingerprint
 from rollyard.dialects.system_messages import is_remark
 from rollyard.dialects.tidying import is_tidied
-from rollyard.gateway.conversation.past import PastCall
+from rollyard.gateway.conversation.past import Past, PastCall, call_ids
 from rollyard.schemas.base import JsonObject
 
 _DIGEST_BYTES = 8
@@ -36,29 +35,64 @@ class Conversation(NamedTuple):
     """After that it holds a turn of ours, which no longer follows what it was sampled after."""
 
 
-def restore(request: JsonObject, past: Iterable[PastCall]) -> Conversation:
-    messages = list(request["messages"])
-    by_meaning: defaultdict[str, list[PastCall]] = defaultdict(list)
-    by_call_id: defaultdict[str | None, list[PastCall]] = defaultdict(list)
-    for call in past:
-        by_meaning[call.meaning].append(call)
-        if call.stop:
-            by_meaning[call.meaning_with_stop].append(call)
-        if ids := _call_ids(call.reply):
-            by_call_id[ids[0]].append(call)
+class Scan(NamedTuple):
+    """What some messages mean. That of a longer conversation goes on from it, and reads only the new messages."""
 
+    fingerprint: Fingerprint
+    length: int
+    history: blake2b
+    opening: str
+    in_opening: bool
+    turns: list[tuple[int, str, str]]
+    """Of each of the assistant's messages: its position, the digest of those before it, and its meaning."""
+
+
+_NO_MESSAGES = Scan(Fingerprint.of(b""), 0, blake2b(digest_size=_DIGEST_BYTES), "", True, [])
+
+
+def restore(request: JsonObject, past: Past) -> Conversation:
+    messages = list(request["messages"])
+    scan = past.scan = _scan(messages, past)
     # A prefilled reply is the agent's to word.
     prefill = len(messages) - 1 if request.get("continue_final_message") else None
-    history, opening = blake2b(digest_size=_DIGEST_BYTES), ""
-    in_opening = True
-    turns: list[tuple[int, str, list[PastCall]]] = []
-    for position, message in enumerate(messages):
+    previous, first_new, has_moved_turn = None, 0, False
+    # From the end, since a turn can only be of a call that came before the one which answered it. Otherwise a worked
+    # example would change on the day that the policy happened to say the same.
+    answered_by = None
+    for position, before, meaning in reversed(scan.turns):
+        earlier, in_place = [], []
+        for call in past.by_meaning.get(meaning, ()):
+            if answered_by is None or call.id < answered_by.id:
+                earlier.append(call)
+                if call.history == before:
+                    in_place.append(call)
+        if not earlier or position == prefill:
+            continue
+        call = _likeliest(messages[position], in_place or earlier)
+        messages[position] = _as_sampled(messages[position], call)
+        if in_place:
+            answered_by = call
+        if previous is None:
+            if in_place:
+                previous, first_new = call, position + 1
+            else:
+                has_moved_turn = True
+    setup = digest([request.get(name) or None for name in ("tools", "chat_template_kwargs", "reasoning_effort")])
+    return Conversation(messages, scan.history.hexdigest(), scan.opening, setup, previous, first_new, has_moved_turn)
+
+
+def _scan(messages: list[JsonObject], past: Past) -> Scan:
+    text = jsontext.dumps(messages)
+    start = past.scan if past.scan and past.scan.fingerprint.starts_items(text) else _NO_MESSAGES
+    history, turns = start.history.copy(), start.turns.copy()
+    opening, in_opening = start.opening, start.in_opening
+    for position, message in enumerate(messages[start.length :], start.length):
         meaning = meaning_of(message)
-        if meaning not in by_meaning and (ids := _call_ids(message)):
-            originals = (call for call in reversed(by_call_id[ids[0]]) if is_tidied(message, call.reply or {}))
-            meaning = next((call.meaning for call in originals), meaning)
-        if message.get("role") == "assistant" and meaning in by_meaning and position != prefill:
-            turns.append((position, history.hexdigest(), by_meaning[meaning]))
+        if meaning not in past.by_meaning and (ids := call_ids(message)):
+            alike = reversed(past.by_call_id.get(ids[0], []))
+            meaning = next((call.meaning for call in alike if is_tidied(message, call.reply or {})), meaning)
+        if message.get("role") == "assistant":
+            turns.append((position, history.hexdigest(), meaning))
         history.update(meaning.encode())
         if in_opening and message.get("role") == "user":
             opening = history.hexdigest()
@@ -66,27 +100,7 @@ def restore(request: JsonObject, past: Iterable[PastCall]) -> Conversation:
             in_opening = is_remark(message.get("content") or "")
         elif opening:
             in_opening = False
-
-    setup = digest([request.get(name) or None for name in ("tools", "chat_template_kwargs", "reasoning_effort")])
-    conversation = Conversation(messages, history.hexdigest(), opening, setup)
-    # From the end, since a turn can only be of a call that came before the one which answered it. Otherwise a worked
-    # example would change on the day that the policy happened to say the same.
-    answered_by = None
-    for position, before, alike in reversed(turns):
-        earlier = [call for call in alike if answered_by is None or call.id < answered_by.id]
-        in_place = [call for call in earlier if call.history == before]
-        if not earlier:
-            continue
-        call = _likeliest(messages[position], in_place or earlier)
-        messages[position] = _as_sampled(messages[position], call)
-        if in_place:
-            answered_by = call
-        if conversation.previous is None:
-            if in_place:
-                conversation = conversation._replace(previous=call, first_new=position + 1)
-            else:
-                conversation = conversation._replace(has_moved_turn=True)
-    return conversation
+    return Scan(Fingerprint.of_items(text), len(messages), history, opening, in_opening, turns)
 
 
 def digest(value: Any) -> str:
@@ -129,19 +143,15 @@ def _number(text: str) -> float:
     return int(number) if number.is_integer() else number
 
 
-def _call_ids(message: JsonObject | None) -> list[str | None]:
-    return [call.get("id") for call in (message or {}).get("tool_calls") or ()]
-
-
 def _likeliest(message: JsonObject, calls: list[PastCall]) -> PastCall:
     """Of replies that mean the same, the one with these tool-call ids or this reasoning, or else the latest."""
     if len(calls) == 1:
         return calls[0]
     reasoning = message.get("reasoning") or message.get("reasoning_content")
-    ids = _call_ids(message)
+    ids = call_ids(message)
     for call in reversed(calls):
         reply = call.reply or {}
-        if (ids and _call_ids(reply) == ids) or (reasoning and reply.get("reasoning") == reasoning):
+        if (ids and call_ids(reply) == ids) or (reasoning and reply.get("reasoning") == reasoning):
             return call
     return calls[-1]
 
@@ -155,6 +165,6 @@ def _as_sampled(message: JsonObject, call: PastCall) -> JsonObject:
     if "name" in message:
         sampled["name"] = message["name"]
     if "tool_calls" in sampled:
-        pairs = zip(sampled["tool_calls"], _call_ids(message), strict=True)
+        pairs = zip(sampled["tool_calls"], call_ids(message), strict=True)
         sampled["tool_calls"] = [tool_call | {"id": id_ or tool_call["id"]} for tool_call, id_ in pairs]
     return sampled

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pydantic.alias_generators import to_camel
 
+from rollyard.common.ids import TokenIds
 from rollyard.gateway.endpoint import ModelFailure, Served
 from rollyard.gateway.engines.call import Call
 from rollyard.gateway.engines.replies import Segment, Tokens
@@ -22,7 +23,7 @@ Listing = dict[str, JsonObject]
 class Generation(NamedTuple):
     """One sample to take, from ids."""
 
-    prompt: list[int]
+    prompt: TokenIds
     sampling: JsonObject
     """By vLLM's names. With no `max_tokens`, it may run to the end of the context."""
     stop_token_ids: list[int]

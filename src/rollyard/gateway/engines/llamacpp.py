@@ -67,7 +67,7 @@ class LlamaCpp(EngineApi):
         async def collect() -> Finish:
             for event in stream.events:
                 if event.unsent:
-                    context = generation.prompt + [token.id for token in tokens]
+                    context = [*generation.prompt, *(token.id for token in tokens)]
                     tokens.extend(await _find_unsent(call, context, event))
                 tokens.append(event.token)
             return stream.finish or "interrupted"

@@ -1,11 +1,13 @@
 """What engines sampled, and the checks that it must pass to be trained on."""
 
 import math
-from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import orjson
+
+from rollyard.common.ids import TokenIds
 from rollyard.dialects.wire import MISSHAPEN, was_aborted
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.records import PolicySpan, RoutedExperts
@@ -20,7 +22,7 @@ _ID_FIELDS = ("prompt_token_ids", "token_ids", "response_token_ids")
 class Tokens(NamedTuple):
     """One choice of a call whose prompt the engine rendered."""
 
-    prompt: list[int] | None = None
+    prompt: TokenIds | None = None
     completion: list[int] | None = None
     logprobs: list[float | None] | None = None
     problem: str | None = None
@@ -59,14 +61,15 @@ def usage(response: JsonObject) -> dict[str, int]:
     return {name: count for name, count in given.items() if type(count) is int and 0 <= count < 1 << 32}
 
 
-def as_ids(value: Any) -> list[int] | None:
-    if type(value) is not list or not set(map(type, value)) <= {int}:
+def as_ids(value: Any) -> TokenIds | None:
+    if type(value) is not list:
         return None
     try:
-        array("I", value)
-    except OverflowError:
+        ids = TokenIds.of(value)
+    except (TypeError, OverflowError):
         return None
-    return value
+    # An array takes `true` and `false` for numbers. Writing the list finds them sooner than asking each item its type.
+    return None if b"e" in orjson.dumps(value) else ids
 
 
 def asking_for_logprobs(request: JsonObject, *, chat: bool, alternatives: int = 0) -> JsonObject:
@@ -100,7 +103,7 @@ def read_choices(request: JsonObject, response: JsonObject, shared_prompt: Any) 
     return [tokens._replace(problem=tokens.problem or problem) for tokens in found]
 
 
-def checked_segment(prompt: list[int], ids: Any, logprobs: list[Any], finish: Finish, counts: JsonObject) -> Segment:
+def checked_segment(prompt: TokenIds, ids: Any, logprobs: list[Any], finish: Finish, counts: JsonObject) -> Segment:
     """`counts` is the engine's usage, which an interrupt can cut off."""
     if as_ids(ids) is None:
         raise ValueError("it has no token ids")
@@ -141,7 +144,9 @@ def with_experts(sample: Sample, decode: Callable[..., RoutedExperts], text: Any
 def _tokens(choice: JsonObject, shared_prompt: Any) -> Tokens:
     prompt = as_ids(choice.get("prompt_token_ids") or shared_prompt)
     given_ids = choice.get("token_ids")
-    completion = as_ids(choice.get("response_token_ids") if given_ids is None else given_ids)
+    if given_ids is None:
+        given_ids = choice.get("response_token_ids")
+    completion = None if as_ids(given_ids) is None else given_ids
     logprobs = logprobs_of(choice)
     problem = None
     if logprobs:

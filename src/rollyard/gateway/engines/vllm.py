@@ -5,6 +5,7 @@ import re
 import uuid
 from contextlib import aclosing
 
+from rollyard.common.ids import TokenIds
 from rollyard.dialects.wire import was_aborted
 from rollyard.gateway.engines import replies
 from rollyard.gateway.engines.api import EngineApi, Generation, Post
@@ -16,6 +17,7 @@ from rollyard.schemas.records import RoutedExperts
 
 # Reading an event costs the gateway far more than reading a token. An interrupt forgoes those not yet sent.
 _TOKENS_PER_EVENT = 16
+_NAMED_ID = re.compile(r"token_id:(\d+)")
 _NPY_HEADER = re.compile(
     rb"'descr': '[<|][ui](?P<item_bytes>\d)', 'fortran_order': False, 'shape': \((?P<shape>[\d, ]+)\).*\n"
 )
@@ -56,12 +58,13 @@ class Vllm(EngineApi):
         settings["routed_experts_prompt_start"] = generation.experts_from
         return await self._generate_with_experts(call, generation.prompt, settings)
 
-    async def _stream(self, call: Call, prompt: list[int], settings: JsonObject) -> Segment:
+    async def _stream(self, call: Call, prompt: TokenIds, settings: JsonObject) -> Segment:
         """As it is usually started, vLLM has no route that aborts a request."""
         body = settings | {
             "model": self.model_field(call.served),
             "prompt": prompt,
-            "return_token_ids": True,
+            # With `return_token_ids` it would send the whole prompt back. The usage shows that it took all of it.
+            "return_tokens_as_token_ids": True,
             "return_weight_versions": True,
             "stream": True,
             "stream_interval": _TOKENS_PER_EVENT,
@@ -72,9 +75,6 @@ class Vllm(EngineApi):
         async def read() -> None:
             async with aclosing(call.events("/v1/completions", body)) as events:
                 async for event in events:
-                    # It would be held for as long as the reply takes.
-                    for choice in event["choices"]:
-                        choice.pop("prompt_token_ids", None)
                     chunks.append(event)
 
         await unless_interrupted(read(), call.interrupted)
@@ -82,7 +82,7 @@ class Vllm(EngineApi):
         last = choices[-1] if choices else {}
         if not last.get("finish_reason") and not call.interrupted.is_set():
             raise ValueError("its stream ended with no finish_reason")
-        ids = [token_id for choice in choices for token_id in choice.get("token_ids") or []]
+        ids = _ids([name for choice in choices if choice.get("logprobs") for name in choice["logprobs"]["tokens"]])
         if not ids and any(choice.get("text") for choice in choices):
             raise ValueError("it has no token ids")
         logprobs = [logprob for choice in choices for logprob in replies.logprobs_of(choice) or []]
@@ -96,7 +96,7 @@ class Vllm(EngineApi):
             return segment._replace(ids=segment.ids[:-1], logprobs=segment.logprobs[:-1])
         return segment
 
-    async def _generate_with_experts(self, call: Call, prompt: list[int], settings: JsonObject) -> Segment:
+    async def _generate_with_experts(self, call: Call, prompt: TokenIds, settings: JsonObject) -> Segment:
         """A streamed completion has no routed experts. These two routes need `--enable-scale-out`."""
         request_id = uuid.uuid4().hex
         if settings.get("top_k") == -1:
@@ -118,8 +118,16 @@ class Vllm(EngineApi):
         return replies.with_experts(segment, _experts, choice.get("routed_experts"), len(prompt) + len(segment.ids))
 
 
+def _ids(names: list[str]) -> list[int]:
+    """A server that ignores `return_tokens_as_token_ids` gives each token's text, which may be a number too."""
+    ids = [int(number) for number in _NAMED_ID.findall("".join(names))]
+    if names != [f"token_id:{token_id}" for token_id in ids]:
+        raise ValueError("it has no token ids")
+    return ids
+
+
 def _segment(
-    prompt: list[int], ids: list[int], logprobs: list[float | None], choice: JsonObject, reply: JsonObject
+    prompt: TokenIds, ids: list[int], logprobs: list[float | None], choice: JsonObject, reply: JsonObject
 ) -> Segment:
     segment = replies.checked_segment(prompt, ids, logprobs, _finish(choice), replies.usage(reply))
     return segment._replace(versions=replies.version_spans(choice.get("weight_versions"), len(ids)))

@@ -3,7 +3,7 @@
 The library goes by a model's name, which says nothing of a checkpoint's folder or of a fine-tune's edited template.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -40,7 +40,7 @@ class Family:
         self._template = template
         self._tokenizer = template.tokenizer
 
-    def read(self, prompt: list[int], reply: list[int], ending: list[int], tools: list[JsonObject]) -> Turn:
+    def read(self, prompt: Sequence[int], reply: list[int], ending: list[int], tools: list[JsonObject]) -> Turn:
         """`ending` is the stop token after the reply, if there was one."""
         parsed = self._library.parse_response(reply + ending, tools=tools or None, prompt_ids=self._last_turn(prompt))
         turn = Turn((parsed.reasoning_content or "").strip(), parsed.content.strip())
@@ -62,7 +62,7 @@ class Family:
         return turn
 
     def bridge(
-        self, prompt: list[int], completion: list[int], new: list[JsonObject], tools: list[JsonObject]
+        self, prompt: Sequence[int], completion: list[int], new: list[JsonObject], tools: list[JsonObject]
     ) -> list[int] | None:
         """The ids to append, or None if the library declines."""
         # Only these roles are compared with the template.
@@ -114,12 +114,12 @@ class Family:
         written = before_stop(ids, self.stop_ids)
         return prompt_ids, written, ids[len(written) :][:1]
 
-    def _last_turn(self, prompt: list[int]) -> list[int]:
+    def _last_turn(self, prompt: Sequence[int]) -> list[int]:
         """The library copies the prompt several times over, and needs only its end."""
         for position in reversed(range(len(prompt))):
             if prompt[position] in self.stop_ids:
-                return prompt[position:]
-        return prompt
+                return list(prompt[position:])
+        return list(prompt)
 
 
 def recognize(template: Template, stop_ids: Collection[int]) -> tuple[Family | None, bool]:

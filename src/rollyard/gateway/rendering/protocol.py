@@ -1,5 +1,6 @@
 """What the gateway needs of a tokenizer and its chat template."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from rollyard.dialects.turns import Turn
@@ -21,7 +22,7 @@ class Renderer(Protocol):
 
     def extend(
         self,
-        prompt: list[int],
+        prompt: Sequence[int],
         completion: list[int],
         messages: list[JsonObject],
         first_new: int,
@@ -33,7 +34,9 @@ class Renderer(Protocol):
         limit or a stop string cut short is closed first.
         """
 
-    def parse(self, prompt: list[int], completion: list[int], tools: list[JsonObject] | None, stop: list[str]) -> Turn:
+    def parse(
+        self, prompt: Sequence[int], completion: list[int], tools: list[JsonObject] | None, stop: list[str]
+    ) -> Turn:
         """What the model said before the first stop string. Never raises.
 
         With no tools, or if a call is malformed, the calls stay in the text.

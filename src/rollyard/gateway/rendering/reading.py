@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from rollyard.common.prefixes import shared_length
 from rollyard.dialects.call_syntax import SYNTAXES, CallFormat
@@ -27,12 +27,12 @@ class TemplateReader:
         tags = self._tokenizer.encode("".join(self._reasoning_tags or ()))
         self._hidden_ids = self._tokenizer.special_ids - {*call_sample, *tags}
 
-    def read(self, prompt: list[int], reply: list[int], tools: list[JsonObject]) -> Turn:
+    def read(self, prompt: Sequence[int], reply: list[int], tools: list[JsonObject]) -> Turn:
         text = self._tokenizer.decode([token_id for token_id in reply if token_id not in self._hidden_ids])
         turn = Turn(text=text)
         if self._reasoning_tags:
             opener, closer = self._reasoning_tags
-            prompt_end = self._tokenizer.decode(prompt[-_PROMPT_END_TOKENS:])
+            prompt_end = self._tokenizer.decode(list(prompt[-_PROMPT_END_TOKENS:]))
             if prompt_end.rstrip().endswith(opener) or text.lstrip().startswith(opener):
                 reasoning, _, answer = text.lstrip().removeprefix(opener).partition(closer)
                 turn = Turn(reasoning.strip(), answer.strip())

@@ -1,5 +1,6 @@
 """A renderer for any chat template, which leaves to the `renderers` library what the library is seen to get right."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from rollyard.dialects.turns import Turn
@@ -33,7 +34,7 @@ class TemplateRenderer:
 
     def extend(
         self,
-        prompt: list[int],
+        prompt: Sequence[int],
         completion: list[int],
         messages: list[JsonObject],
         first_new: int,
@@ -47,7 +48,9 @@ class TemplateRenderer:
                     return bridged
         return self._extender.extend(completion, messages, first_new, tools or [])
 
-    def parse(self, prompt: list[int], completion: list[int], tools: list[JsonObject] | None, stop: list[str]) -> Turn:
+    def parse(
+        self, prompt: Sequence[int], completion: list[int], tools: list[JsonObject] | None, stop: list[str]
+    ) -> Turn:
         reply = before_stop(completion, self.stop_token_ids)
         ending = completion[len(reply) :][:1]
         if stop:
@@ -63,5 +66,4 @@ class TemplateRenderer:
         return self._reader.read(prompt, reply, tools or [])
 
     def spell(self, ids: list[int]) -> list[str]:
-        texts = {token_id: self._tokenizer.decode([token_id]) for token_id in set(ids)}
-        return [texts[token_id] for token_id in ids]
+        return list(map(self._tokenizer.spell, ids))

@@ -1,6 +1,7 @@
 """A Hugging Face tokenizer, used as engines use it on a rendered chat."""
 
 from collections.abc import Collection
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -15,6 +16,8 @@ class Tokenizer:
         self.special_ids = {token_id for token_id, token in added.items() if token.special}
         """Those that engines leave out of a reply's text."""
         self.end_ids = {pretrained.eos_token_id, *configured_ends} - {None}
+        self.spell = lru_cache(maxsize=len(pretrained))(lambda token_id: self.decode([token_id]))
+        """One token's text."""
         # The first call clears any padding and truncation that were saved, which is not safe beside other threads.
         self.encode("")
 

@@ -62,6 +62,7 @@ class Recording(NamedTuple):
     """Each count of the model's loads under which it was sampled, and a version that did so."""
     to_keep: bytes
     """What the attempt's later calls are to be told of it."""
+    bookmarks: deltas.Bookmarks | None = None
 
 
 class Admission(NamedTuple):
@@ -145,7 +146,7 @@ class Calls:
             usage = {"auxiliary_calls": len(steps)}
         counters = [part for pair in usage.items() if pair[1] for part in pair]
         async with self._recording:
-            stored = deltas.encode(steps, admission.known)
+            stored = deltas.encode(steps, admission.known, recording.bookmarks)
             arguments = (admission.name, *stored, fields, totals, recording.to_keep, *counters)
             return bool(await self._run(_RECORD, admission.attempt, *arguments))
 
