@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollyard.common import deltas
+from rollyard.common.ids import TokenIds
 from tests.support.compact import entries_of
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
@@ -62,6 +63,31 @@ def test_an_image_is_stored_once_however_the_history_around_it_changes():
         entries = entries_of(steps)
         assert json.dumps(read(entries)) == json.dumps(steps)
         assert sum(map(len, entries)) < 1.05 * 30_000 * len(images)
+
+
+def test_bookmarks_save_hashing_and_never_change_an_entry(monkeypatch):
+    hashed, hashes_of = [], deltas._prefix_hashes
+    monkeypatch.setattr(deltas, "_prefix_hashes", lambda name, new: hashed.extend(new) or hashes_of(name, new))
+    chance, bookmarks, known, counts = random.Random(1), {}, b"", {"with": 0, "without": 0}
+    messages, ids = [], []
+    for _ in range(300):
+        if chance.random() < 0.05:
+            messages, ids = messages[: chance.randrange(len(messages) + 1)], ids[: chance.randrange(len(ids) + 1)]
+        if messages and chance.random() < 0.2:
+            # Each of these is equal to another in Python, or begins as another does in JSON.
+            messages[chance.choice([0, -1, -1, -1])] = chance.choice([1, 1.0, True, 12])
+        messages += [chance.randbytes(200).hex()] * chance.randrange(3) + [1] * chance.randrange(2)
+        ids += [chance.randrange(150_000) for _ in range(chance.choice([0, 1, 128, 300]))]
+        step = {"kind": "model_call", "request": {"messages": [{}, *messages], "prompt": "".join(map(str, messages))}}
+        hashed.clear()
+        expected = deltas.encode([step | {"ids": ids}], known)
+        counts["without"] += len(hashed)
+        hashed.clear()
+        assert deltas.encode([step | {"ids": TokenIds.of(ids) or []}], known, bookmarks) == expected
+        counts["with"] += len(hashed)
+        if chance.random() < 0.95:  # Or it was refused, and left only its bookmarks.
+            known += expected[1]
+    assert counts["with"] < counts["without"] / 3
 
 
 def test_routed_experts_add_no_hashes():

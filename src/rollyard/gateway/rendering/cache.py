@@ -59,6 +59,8 @@ def _load(name: str) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Texts are tokenized one at a time, so the library's own threads would only spin.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
         from rollyard.gateway.rendering.loading import load_tokenizer
     except ImportError as error:
