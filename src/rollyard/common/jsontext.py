@@ -8,6 +8,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -54,12 +55,12 @@ def loads_lenient(text: bytes | str) -> Any:
 
 def loads_reply(data: bytes) -> Any:
     """As `loads_lenient`, but faster on an engine's long lists of numbers. May round integers past 64 bits."""
-    if len(data) < _SHORT_BYTES:
-        return loads_lenient(data)
-    try:
-        return _parse_nested(orjson.loads, data, _ORJSON_DEPTH - MAX_DEPTH)
-    except ValueError:
-        return loads_lenient(data)
+    with suppress(ValueError):
+        if _is_plainly_within(data, MAX_DEPTH):
+            return orjson.loads(data)
+        if len(data) >= _SHORT_BYTES:
+            return _parse_nested(orjson.loads, data, _ORJSON_DEPTH - MAX_DEPTH)
+    return loads_lenient(data)
 
 
 def loads_stored(data: bytes) -> Any:
@@ -141,7 +142,7 @@ def _loads_foreign(text: bytes | str, max_depth: int, *, allow_nan: bool) -> Any
     data = text.encode() if isinstance(text, str) else text
     spare_levels = _PYDANTIC_DEPTH - max_depth
     try:
-        if len(data) < _SHORT_BYTES and data.count(b"[") + data.count(b"{") <= max_depth:
+        if _is_plainly_within(data, max_depth):
             return parse(data)
         return _parse_nested(parse, data, spare_levels)
     except ValueError:
@@ -156,6 +157,10 @@ def _loads_foreign(text: bytes | str, max_depth: int, *, allow_nan: bool) -> Any
         return _parse_nested(parse, data, spare_levels)
     except ValueError:
         raise TooDeepError(too_deep(max_depth)) from None
+
+
+def _is_plainly_within(data: bytes, depth: int) -> bool:
+    return len(data) < _SHORT_BYTES and data.count(b"[") + data.count(b"{") <= depth
 
 
 def _parse_nested(parse: Callable[[bytes], Any], data: bytes, levels: int) -> Any:

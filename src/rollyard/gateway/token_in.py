@@ -154,7 +154,7 @@ class TokenIn:
                 renderer.extend, prompt, completion, conversation.messages, conversation.first_new, self._tools
             )
             if added is not None:
-                return TokenIds.joined([ids, TokenIds.of(added)])
+                return context.extended(ids, added)
         rendered = await asyncio.to_thread(
             renderer.render, conversation.messages, self._tools, continue_final_message=is_prefilled
         )

@@ -27,12 +27,15 @@ class _Kept(NamedTuple):
     all: bool
 
 
-def link(prompt: "array[int]", conversation: Conversation, past: Past) -> Link:
-    """The rule for going on is that of `to_sequences`: a prompt begins with all the tokens of a sequence."""
+def link(prompt: "array[int]", conversation: Conversation, past: Past, extends: PastCall | None) -> Link:
+    """The rule for going on is that of `to_sequences`: a prompt begins with all the tokens of a sequence.
+
+    `extends` is the call whose tokens the prompt was made from, if it was.
+    """
     longest = past.longest
     if not longest:
         return Link()
-    if checksums(prompt, [longest.length]).get(longest.length) == longest.checksums[-1]:
+    if extends is longest or checksums(prompt, [longest.length]).get(longest.length) == longest.checksums[-1]:
         return Link(longest, None, longest.length - 1)
 
     # Only a call whose prompt this one begins with can have more of its tokens kept.

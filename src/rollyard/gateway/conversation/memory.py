@@ -1,9 +1,10 @@
 """From an attempt's earlier calls to this one's place among them, and from its outcome to what the next will need."""
 
+import base64
 from array import array
 from contextlib import suppress
 
-from cachetools import LRUCache
+from cachetools import TTLCache
 
 from rollyard.common.ids import TokenIds
 from rollyard.dialects.images import image_digests
@@ -16,21 +17,22 @@ from rollyard.gateway.engines import Tokens
 from rollyard.schemas.base import JsonObject
 from rollyard.store.redis.keys import AttemptId
 
-# In bytes of notes. It only saves reading them from Redis again.
-_CACHE_SIZE = 32 << 20
-_SMALLEST_SIZE = 2048
+# About the bytes that it takes, at 2.5 MB for an episode of 128,000 tokens. It only saves reading Redis's notes again.
+_CACHE_SIZE = 256 << 20
+# An attempt may end without this replica hearing of it.
+_KEPT_SECONDS = 600
 
 
 class Memory:
     def __init__(self) -> None:
-        self._cache: LRUCache[AttemptId, Past] = LRUCache(_CACHE_SIZE, lambda past: past.size + _SMALLEST_SIZE)
+        self._cache: TTLCache[AttemptId, Past] = TTLCache(_CACHE_SIZE, _KEPT_SECONDS, getsizeof=lambda past: past.size)
 
     def of(self, attempt: AttemptId) -> Past:
         return self._cache.get(attempt) or Past()
 
     def catch_up(self, attempt: AttemptId, past: Past, notes: list[bytes]) -> None:
         past.read(notes)
-        if notes and past.size + _SMALLEST_SIZE <= _CACHE_SIZE:
+        if notes and past.size <= _CACHE_SIZE:
             self._cache[attempt] = past
 
     def forget(self, attempt: AttemptId) -> None:
@@ -45,6 +47,7 @@ class Context:
         self.conversation = _conversation(request, past)
         self.image_digests = image_digests(request)
         self._text = request.get("prompt")
+        self._extends: PastCall | None = None
 
     def previous_ids(self) -> tuple[TokenIds, int] | None:
         """The ids of the call that this one only adds messages to, if there is one; and how many were its prompt."""
@@ -54,10 +57,15 @@ class Context:
         parts = self.past.ids_of(previous)
         return (TokenIds.joined(parts), previous.prompt_length) if parts else None
 
+    def extended(self, previous_ids: TokenIds, added: list[int]) -> TokenIds:
+        """This call's prompt, whose start then needs no comparing with earlier calls."""
+        self._extends = self.conversation.previous
+        return TokenIds.joined([previous_ids, TokenIds.of(added)])
+
     def link(self, prompt: TokenIds | None) -> breaks.Link:
         if not prompt or not self.past.calls:
             return breaks.Link()
-        link = breaks.link(prompt, self.conversation, self.past)
+        link = breaks.link(prompt, self.conversation, self.past, self._extends)
         if self.image_digests and not (link.continues and link.continues is self.conversation.previous):
             # Different images have the same placeholders, so there only the messages can tell.
             return breaks.Link(break_cause="history_edited" if link.continues else link.break_cause)
@@ -78,12 +86,20 @@ class Context:
         if tokens.prompt and tokens.completion and not tokens.problem:
             ids = tokens.prompt + array("I", tokens.completion)
             call.prompt_length, call.length = len(tokens.prompt), len(ids)
-            found = checksums(ids, call.checked_lengths)
+            found = checksums(ids, call.checked_lengths, after=link.continues)
             call.checksums = [found[length] for length in call.checked_lengths]
             call.continues = link.continues.id if link.continues else None
             if with_ids:
-                self.past.keep_ids(call, ids, like=link.continues or self.conversation.previous or self.past.latest)
+                self._keep_ids(call, ids, like=link.continues or self.conversation.previous or self.past.latest)
         return call
+
+    def _keep_ids(self, call: PastCall, ids: "array[int]", like: PastCall | None) -> None:
+        """As what they add to those of an earlier call."""
+        if like:
+            shared = like.length if like is self._extends else self.past.shared_with(like, ids)
+            if shared is not None:
+                call.base, call.shared = like.id, shared
+        call.added = base64.b64encode(ids[call.shared :]).decode()
 
 
 def _conversation(request: JsonObject, past: Past) -> Conversation:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # Enough of a reply to show whether a template has kept the reasoning that it began with.
 _FIRST_TOKENS = 4
+# The objects that hold one call, and its places in the indexes.
+_BYTES_EACH = 2048
 
 
 @dataclass(slots=True)
@@ -70,7 +72,8 @@ class Past:
     def __init__(self) -> None:
         self.calls: dict[str, PastCall] = {}
         self.last_entry = 0
-        self.size = 0
+        self.size = _BYTES_EACH
+        """About the memory that it takes."""
 
         # So that a new call need not go over all the earlier ones:
         self.by_meaning: defaultdict[str, list[PastCall]] = defaultdict(list)
@@ -95,7 +98,7 @@ class Past:
             if int(entry) <= self.last_entry:
                 continue  # Another call of the attempt has just brought it.
             self.last_entry = int(entry)
-            self.size += len(note)
+            self.size += 2 * len(note) + _BYTES_EACH
             for choice, fields in enumerate(orjson.loads(text)):
                 self._add(PastCall(**fields | {"id": f"{entry.decode()}.{choice:04}"}))
 
@@ -131,23 +134,20 @@ class Past:
                 call = self.calls[call.base]
         return parts[::-1]
 
-    def keep_ids(self, call: PastCall, ids: "array[int]", like: PastCall | None) -> None:
-        """Store them in `call` as what they add to those of an earlier call."""
-        if like and (parts := self.ids_of(like)):
-            earlier = b"".join(parts)
-            is_extension = ids.tobytes().startswith(earlier)
-            call.base, call.shared = like.id, like.length if is_extension else shared_length(array("I", earlier), ids)
-        call.added = base64.b64encode(ids[call.shared :].tobytes()).decode()
+    def shared_with(self, call: PastCall, ids: "array[int]") -> int | None:
+        """How many of its ids these begin with. None if they were not kept."""
+        parts = self.ids_of(call)
+        return shared_length(array("I", b"".join(parts)), ids) if parts else None
 
 
 def call_ids(message: JsonObject | None) -> list[str | None]:
     return [call.get("id") for call in (message or {}).get("tool_calls") or ()]
 
 
-def checksums(ids: "array[int]", lengths: Iterable[int]) -> dict[int, int]:
-    """Of each of those prefixes that `ids` has, in one pass."""
+def checksums(ids: "array[int]", lengths: Iterable[int], after: PastCall | None = None) -> dict[int, int]:
+    """Of each of those prefixes that `ids` has, in one pass. They all begin with the tokens of `after`."""
     found, view = {}, memoryview(ids)
-    position = checksum = 0
+    position, checksum = (after.length, after.checksums[-1]) if after else (0, 0)
     for length in sorted(set(lengths)):
         if length > len(ids):
             break
