@@ -57,11 +57,11 @@ class Outcome:
     """The prompt left no room in the model's context, and `response` is the dialect's error for that."""
 
 
-def refuses_effort(ask: Ask, outcome: Outcome) -> bool:
-    """Each chat template knows its own few levels of reasoning effort, and an agent cannot tell which."""
-    if outcome.status == 200 or (outcome.problem and outcome.problem.policys_mistake):
+def refuses_effort(outcome: Outcome) -> bool:
+    # A 502 may quote what the model wrote.
+    if outcome.status in (200, 502) or (outcome.problem and outcome.problem.policys_mistake):
         return False
-    return EFFORT in ask.translated and "effort" in _error_text(outcome.response).lower()
+    return "effort" in _error_text(outcome.response).lower()
 
 
 def answered(ask: Ask, model: Model, context: Context | None, sampled: Sampled) -> Outcome:

@@ -1,8 +1,10 @@
 """An admitted call: complete its request, generate, and record it before anyone sees the reply."""
 
 import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import TypeVar
 
-from rollyard.dialects.wire import without
 from rollyard.gateway import engine_renders, engines, estimate, metrics, outcomes, sampling, token_in
 from rollyard.gateway.context_limits import Overflow
 from rollyard.gateway.conversation.memory import Context, Memory
@@ -21,6 +23,8 @@ from rollyard.store.redis.keys import AttemptId
 from rollyard.store.steps.model_calls import Admission, Caller, Recording
 from rollyard.store.store import Store
 
+T = TypeVar("T")
+
 
 class Pipeline:
     def __init__(self, store: Store, upstream: Upstream, renderers: Renderers, memory: Memory) -> None:
@@ -38,16 +42,17 @@ class Pipeline:
 
     async def run(self, ask: Ask, admission: Admission, past: Past) -> Outcome:
         flights = Flights(self._store, ask.to.use.name, admission.attempt, admission.placement)
-        try:
-            if ask.refusal:
-                outcome = outcomes.refused(ask, ask.refusal)
-            else:
-                outcome = await self._answer(ask, admission, past, flights)
-            if outcomes.refuses_effort(ask, outcome):
-                ask = ask.without_effort()
-                outcome = await self._answer(ask, admission, past, flights)
-        except ModelFailure as failure:
-            outcome = outcomes.unavailable(ask, failure)
+
+        async def answer(ask: Ask) -> Outcome:
+            try:
+                return await self._answer(ask, admission, past, flights)
+            except ModelFailure as failure:
+                return outcomes.unavailable(ask, failure)
+
+        if ask.refusal:
+            outcome = outcomes.refused(ask, ask.refusal)
+        else:
+            ask, outcome = await _dropping_refused_effort(ask, answer, outcomes.refuses_effort)
 
         seconds = round(time.monotonic() - flights.started_at, 4) if flights.started_at else None
         steps = steps_of(ask, outcome, flights, seconds)
@@ -68,26 +73,31 @@ class Pipeline:
 
     async def count_tokens(self, attempt: AttemptId, ask: Ask) -> Outcome:
         """Of the prompt that the same request would get. It takes no flight, so no weight update holds it up."""
-        assert ask.dialect.token_count
         past = self._memory.of(attempt)
         tasks_sampling, notes = await self._store.calls.read_past(attempt, past.last_entry, ask.to.role)
         self._memory.catch_up(attempt, past, notes)
         flights = Flights(self._store, ask.to.use.name, attempt)
+        overrides = sampling.overridden(ask.to.use.sampling, tasks_sampling)
+        if ask.to.role == "auxiliary":
+            past = Past()
+        _, outcome = await _dropping_refused_effort(
+            ask, lambda ask: self._count(ask, overrides, past, flights), outcomes.refuses_effort
+        )
+        return outcome
+
+    async def _count(self, ask: Ask, overrides: JsonObject, past: Past, flights: Flights) -> Outcome:
+        assert ask.dialect.token_count
         try:
             model = await flights.registered_model()
-            overrides = sampling.overridden(ask.to.use.sampling, tasks_sampling)
-            request, context = _prepared(ask, model, overrides, Past() if ask.to.role == "auxiliary" else past)
+            request, context = _prepared(ask, model, overrides, past)
             if context and (call := await self._token_in(ask, model, flights, request)):
                 count = len(await call.prompt(context))
             else:
-                count = await self._engines_count(model, request)
+                count = await self._engines_count(ask, model, request)
         except ModelFailure as failure:
             return outcomes.unavailable(ask, failure)
         except RollyardError as error:
-            refused = outcomes.refused(ask, error)
-            if not outcomes.refuses_effort(ask, refused):
-                return refused
-            return await self.count_tokens(attempt, ask.without_effort())
+            return outcomes.refused(ask, error)
         return Outcome(200, ask.dialect.token_count(count))
 
     async def _answer(self, ask: Ask, admission: Admission, past: Past, flights: Flights) -> Outcome:
@@ -106,7 +116,7 @@ class Pipeline:
                 )
             outcome = outcomes.answered(ask, model, context, sampled)
         except Overflow as overflow:
-            count = overflow.prompt_tokens or await self._engines_count(model, request)
+            count = overflow.prompt_tokens or await self._engines_count(ask, model, request)
             outcome = outcomes.overflowed(ask, count, overflow.context_length)
         except Refused as refusal:
             outcome = outcomes.engines_error(ask, model, refusal.answer)
@@ -126,11 +136,24 @@ class Pipeline:
         renderer = await self._renderers.get(model.tokenizer, token_in.template_options(request))
         return token_in.TokenIn(self._upstream, flights, renderer, request)
 
-    async def _engines_count(self, model: Model, request: JsonObject) -> int:
-        count = await self._upstream.count_tokens(model, request)
-        if not count and outcomes.EFFORT in request:
-            count = await self._upstream.count_tokens(model, without(request, outcomes.EFFORT))
+    async def _engines_count(self, ask: Ask, model: Model, request: JsonObject) -> int:
+        _, count = await _dropping_refused_effort(
+            replace(ask, translated=request),
+            lambda ask: self._upstream.count_tokens(model, ask.translated),
+            is_refusal=lambda count: not count,
+        )
         return count or estimate.prompt_tokens(request)
+
+
+async def _dropping_refused_effort(
+    ask: Ask, answer: Callable[[Ask], Awaitable[T]], is_refusal: Callable[[T], bool]
+) -> tuple[Ask, T]:
+    """Each chat template knows its own few levels of reasoning effort, and an agent cannot tell which."""
+    result = await answer(ask)
+    if outcomes.EFFORT in ask.translated and is_refusal(result):
+        ask = ask.without_effort()
+        result = await answer(ask)
+    return ask, result
 
 
 def _prepared(ask: Ask, model: Model, overrides: JsonObject, past: Past) -> tuple[JsonObject, Context | None]:
