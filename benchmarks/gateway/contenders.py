@@ -193,11 +193,11 @@ class _Programs(ExitStack):
 
 
 @asynccontextmanager
-async def bare(model_url: str) -> AsyncIterator[Proxy]:
+async def bare(model_url: str, module: str = "benchmarks.gateway.bare") -> AsyncIterator[Proxy]:
     with _Programs() as programs:
         redis_pid, redis_url = programs.start_redis()
         port = free_port()
-        command = [sys.executable, "-m", "benchmarks.gateway.bare", str(port), redis_url, model_url]
+        command = [sys.executable, "-m", module, str(port), redis_url, model_url]
         pid = programs.start("the bare proxy", command, lambda: accepts(LOOPBACK, port), cwd=ROOT)
         with redis.Redis.from_url(redis_url) as database:
             yield _Bare(f"http://{LOOPBACK}:{port}", database, [pid, redis_pid])

@@ -20,20 +20,21 @@ from aiohttp import web
 
 from benchmarks import peer
 from benchmarks.gateway import contenders, load
+from benchmarks.gateway.episode_floor import TOKENIZER
 from benchmarks.gateway.workload import MODEL, SHAPES, Tokens
 from benchmarks.harness import accepts, free_port, hardware, markdown_table, run, run_benchmark, say, settle, wait_until
 from rollyard.gateway.rendering.loading import load_tokenizer
 from rollyard.local.network import LOOPBACK
 
-_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHAPE = SHAPES["episode"]
 _WARM_UP_TURNS = 20
 _WORDS_IN_USE = 20_000
 _CONTEXT_LENGTH = 1 << 18
 _TARGET = 0.1
 _CONTENDERS = {
-    "token-in": ("Rollyard, token in", partial(contenders.rollyard, tokenizer=_TOKENIZER)),
+    "token-in": ("Rollyard, token in", partial(contenders.rollyard, tokenizer=TOKENIZER)),
     "engine-renders": ("Rollyard, the engine renders", contenders.rollyard),
+    "floor": ("A bare proxy, token in", partial(contenders.bare, module="benchmarks.gateway.episode_floor")),
     "peer": (peer.NAME, contenders.lightning),
 }
 
@@ -59,7 +60,7 @@ class _Episode:
 
 @cache
 def _tokenizer() -> Any:
-    return load_tokenizer(_TOKENIZER)
+    return load_tokenizer(TOKENIZER)
 
 
 @cache
@@ -185,7 +186,7 @@ def _cpu_seconds(pids: Sequence[int]) -> float:
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
 
-async def _cpu_of_each_call(proxy: contenders.Proxy, episode: str) -> list[float]:
+async def _cpu_of_each_call(proxy: contenders.Proxy, episode: str, *, read_back: bool) -> list[float]:
     [attempt] = await proxy.begin(1)
     calls = [_Call(episode, turn) for turn in range(len(_episode(episode).reply_ends))]
     caller = load.Caller(attempt, [], replies=[])
@@ -199,8 +200,9 @@ async def _cpu_of_each_call(proxy: contenders.Proxy, episode: str) -> list[float
             spent.append(now - before)
             before = now
     await proxy.finish()
-    caller.calls = calls
-    await load.check(proxy, [caller])
+    if read_back:
+        caller.calls = calls
+        await load.check(proxy, [caller])
     return spent
 
 
@@ -211,8 +213,8 @@ async def _compare(names: list[str], model_url: str) -> str:
         settle(3)
         say(f"{name} ...")
         async with start(model_url) as proxy:
-            await _cpu_of_each_call(proxy, "warm")
-            spent[who] = await _cpu_of_each_call(proxy, "long")
+            await _cpu_of_each_call(proxy, "warm", read_back=False)
+            spent[who] = await _cpu_of_each_call(proxy, "long", read_back=who != "floor")
     rows = []
     for who, seconds in spent.items():
         figures = [f"{each * 1000:.2f}" for each in (seconds[0], seconds[-1], statistics.mean(seconds))]

@@ -1,6 +1,7 @@
 import pytest
 from aiohttp import web
 
+from rollyard.common.ids import TokenIds
 from rollyard.gateway import engines
 from tests.support.upstream import HELLO, start, vllm_reply
 
@@ -90,7 +91,7 @@ async def test_text_completions_of_several_prompts():
     ]
     reply = {"choices": choices, "usage": {"prompt_tokens": 3, "completion_tokens": 2}}
     found = await engines.ENGINES["vllm"].extract({"prompt": ["a", "b"]}, reply, None)
-    assert found == [engines.Tokens([1], [9], [-1.5]), engines.Tokens([2, 3], [9], [-1.5])]
+    assert found == [engines.Tokens(TokenIds.of(prompt), [9], [-1.5]) for prompt in ([1], [2, 3])]
     assert reply["choices"] == [{"logprobs": None}] * 2
 
 

@@ -16,7 +16,7 @@ from rollyard.schemas.base import JsonObject
 from rollyard.schemas.records import RoutedExperts
 
 # Reading an event costs the gateway far more than reading a token. An interrupt forgoes those not yet sent.
-_TOKENS_PER_EVENT = 16
+TOKENS_PER_EVENT = 16
 _NAMED_ID = re.compile(r"token_id:(\d+)")
 _NPY_HEADER = re.compile(
     rb"'descr': '[<|][ui](?P<item_bytes>\d)', 'fortran_order': False, 'shape': \((?P<shape>[\d, ]+)\).*\n"
@@ -67,7 +67,7 @@ class Vllm(EngineApi):
             "return_tokens_as_token_ids": True,
             "return_weight_versions": True,
             "stream": True,
-            "stream_interval": _TOKENS_PER_EVENT,
+            "stream_interval": TOKENS_PER_EVENT,
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         }
         chunks: list[JsonObject] = []
