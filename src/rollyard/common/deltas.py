@@ -331,8 +331,8 @@ def _outline(holder: JsonObject, path: Path, lifted: list[tuple[Path, Any]]) -> 
     return outline
 
 
-def _serialized(value: str | list[Any] | TokenIds) -> tuple[str, bytes]:
-    """Its form and its bytes. The pieces of `items` are its items, and those of the other forms are blocks."""
+def _serialized(value: Any) -> tuple[str, bytes]:
+    """The form and bytes of a string or a list. The pieces of `items` are its items, and those of the others blocks."""
     if isinstance(value, str):
         return "text", value.encode()
     if isinstance(value, TokenIds) and sys.byteorder == "little":
