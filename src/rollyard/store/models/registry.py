@@ -7,6 +7,7 @@ from rollyard.schemas.registry import Model
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link
 from rollyard.store.redis.scripts import Script
+from rollyard.store.redis.shared_reads import SharedReads
 
 _SEED = Script("models/seed_models")
 _MODELS = keys.key(keys.REGISTRY_TAG, "models")
@@ -17,6 +18,7 @@ class Registry:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._cache: dict[str, tuple[float, Model]] = {}
+        self._reads = SharedReads(self._read)
         self._names: set[bytes] = set()
         self._names_read_at = -math.inf
 
@@ -35,14 +37,8 @@ class Registry:
     async def get(self, name: str, *, read_since: float = 0) -> Model | None:
         """`read_since` is by `time.monotonic`."""
         read_at, model = self._cache.get(name, (-math.inf, None))
-        now = time.monotonic()
-        if read_at > max(now - _CACHE_SECONDS, read_since):
-            return model
-        if (entry := await self._link.call("HGET", _MODELS, name)) is None:
-            return None
-        model = Model.model_validate_json(entry)
-        self._cache[name] = (now, model)
-        return model
+        since = max(time.monotonic() - _CACHE_SECONDS, read_since)
+        return model if read_at > since else await self._reads.get(name, since=since)
 
     async def was_registered(self, name: str) -> bool:
         """A moment ago. Unlike `get`, it costs no trip to Redis for each name that is not."""
@@ -61,6 +57,15 @@ class Registry:
         entries = await self._link.call("HVALS", _MODELS)
         return sorted(map(Model.model_validate_json, entries), key=lambda model: model.name)
 
+    async def _read(self, name: str) -> Model | None:
+        now = time.monotonic()
+        if (entry := await self._link.call("HGET", _MODELS, name)) is None:
+            return None
+        model = Model.model_validate_json(entry)
+        self._cache[name] = (now, model)
+        return model
+
     def _forget(self, name: str) -> None:
+        self._reads.forget(name)
         self._cache.pop(name, None)
         self._names_read_at = -math.inf

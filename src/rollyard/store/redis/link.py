@@ -23,6 +23,8 @@ T = TypeVar("T")
 Argument = str | bytes | int | float
 _Command = tuple[Argument, ...]
 _Call = tuple[_Command, asyncio.Future[Any]]
+_Queue = tuple[str, bool]
+"""A node, and whether the calls are urgent."""
 
 _PIPELINE_LENGTH = 512
 _REPLY_SECONDS = 30
@@ -57,28 +59,28 @@ class Link:
             "socket_connect_timeout": 5,
         }
         self._redis: Redis | RedisCluster | None = None
-        self._pipelines: _Pipelines | None = None
+        self._pipelines: dict[_Queue, _Pipelines] = {}
         self._connecting = asyncio.Lock()
         # Each node has its own queue and pipelines, so that one which is away holds up and fails only its own calls.
-        self._waiting: dict[str, list[_Call]] = {}
-        self._senders: dict[str, asyncio.Task[None]] = {}
+        self._waiting: dict[_Queue, list[_Call]] = {}
+        self._senders: dict[_Queue, asyncio.Task[None]] = {}
 
     async def close(self) -> None:
         for sender in self._senders.values():
             sender.cancel()
         if self._redis:
             await self._redis.aclose()
-        if self._pipelines:
-            await self._pipelines.close()
+        for pipelines in list(self._pipelines.values()):
+            await pipelines.close()
 
-    async def call(self, *command: Argument) -> Any:
+    async def call(self, *command: Argument, is_urgent: bool = False) -> Any:
         redis = self._redis or await self._connect()
-        node = "" if isinstance(redis, Redis) else _node_for(redis, command)
+        queue = ("" if isinstance(redis, Redis) else _node_for(redis, command), is_urgent)
         reply = asyncio.get_running_loop().create_future()
-        if node not in self._senders:
-            self._waiting[node] = []
-            self._senders[node] = asyncio.create_task(self._send_waiting(redis, node))
-        self._waiting[node].append((command, reply))
+        if queue not in self._senders:
+            self._waiting[queue] = []
+            self._senders[queue] = asyncio.create_task(self._send_waiting(redis, queue))
+        self._waiting[queue].append((command, reply))
         return await reply
 
     async def subscription(self) -> PubSub:
@@ -90,10 +92,12 @@ class Link:
 
     async def run(self, script: Script, tag: str, *arguments: Argument) -> Any:
         names = _key_names(script, tag)
+        # A replica whose sign of life waited behind a burst of calls would be taken for dead, and would hold them all.
+        is_urgent = tag == keys.REGISTRY_TAG
         try:
-            return await self.call("EVALSHA", script.sha, len(names), *names, *arguments)
+            return await self.call("EVALSHA", script.sha, len(names), *names, *arguments, is_urgent=is_urgent)
         except exceptions.NoScriptError:
-            return await self.call("EVAL", script.source, len(names), *names, *arguments)
+            return await self.call("EVAL", script.source, len(names), *names, *arguments, is_urgent=is_urgent)
 
     async def fields(self, tag: str, name: str, wanted: list[str]) -> dict[str, bytes]:
         """Those of the wanted fields that a hash has."""
@@ -124,16 +128,17 @@ class Link:
                 raise _translated(error) from None
             return self._redis
 
-    async def _send_waiting(self, redis: Redis | RedisCluster, node: str) -> None:
-        waiting = self._waiting[node]
+    async def _send_waiting(self, redis: Redis | RedisCluster, queue: _Queue) -> None:
+        waiting = self._waiting[queue]
         try:
             while batch := waiting[:_PIPELINE_LENGTH]:
                 del waiting[:_PIPELINE_LENGTH]
                 commands = [command for command, _ in batch]
                 try:
                     if isinstance(redis, Redis):
-                        self._pipelines = self._pipelines or _Pipelines(self._url, self._options)
-                        results = await self._pipelines.send(commands)
+                        if queue not in self._pipelines:
+                            self._pipelines[queue] = _Pipelines(self._url, self._options)
+                        results = await self._pipelines[queue].send(commands)
                     else:
                         results = await _send_to_cluster(redis, commands)
                 except Exception as error:
@@ -146,7 +151,7 @@ class Link:
                     else:
                         reply.set_result(result)
         finally:
-            del self._senders[node], self._waiting[node]
+            del self._senders[queue], self._waiting[queue]
 
 
 class _Pipelines:
