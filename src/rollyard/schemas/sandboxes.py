@@ -94,6 +94,8 @@ class WantedSandboxes(Reply):
     to_start: list[WantedSandbox]
     """Those that have yet to be reported as running."""
     running: list[str]
+    ended: list[str] | None = None
+    """Unless this is null, the reply has only those that have changed, and these are the ones to remove."""
 
 
 class SandboxReport(Request):

@@ -115,9 +115,12 @@ async def list_wanted_sandboxes(
     shared: Shared,
     version: Annotated[str | None, Query(description="Wait while this is still the version.")] = None,
     wait_seconds: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0,
+    changes: Annotated[
+        bool, Query(description="Give only what has changed since `version`, if that is known.")
+    ] = False,
 ) -> WantedSandboxes:
     _check_provider(shared)
-    return await shared.store.sandboxes.wanted(version, wait_seconds)
+    return await shared.store.sandboxes.wanted(version, wait_seconds, changes=changes)
 
 
 @provider.post("/sandbox-pods", status_code=204)

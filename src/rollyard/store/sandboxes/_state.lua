@@ -3,7 +3,15 @@
 --   index    sorted set, by prefix: the entries that `entries` lists
 --   leases   sorted set: clients' sandboxes, by the end of their lease
 --   faults   hash: owner -> the first thing that went wrong with one of its sandboxes, for the judge
---   meta     hash: the version of what providers are to run, the queue's counter, and the upkeep's ticks
+--   meta     hash: the version of what providers are to run and its latest changes, the queue's counter, and the
+--            upkeep's ticks
+
+local CHANGES_KEPT = 1024
+
+-- The field of `meta` that holds a change's version and sandbox id, until a later change takes it over.
+local function change_field(number)
+  return 'change:' .. number % CHANGES_KEPT
+end
 
 local function load(id)
   local text = id and redis.call('HGET', K.records, id)
@@ -65,8 +73,10 @@ local function save(id, new)
     redis.call('ZREM', K.leases, id)
   end
   if (old and old.state) == (new and new.state) then return end
+  local number = redis.call('HINCRBY', K.meta, 'changes', 1)
   -- With the time, so that a Redis which has lost its data repeats no version.
-  redis.call('HSET', K.meta, 'version', string.format('%d-%d', now_ms(), redis.call('HINCRBY', K.meta, 'changes', 1)))
+  local version = string.format('%d-%d', now_ms(), number)
+  redis.call('HSET', K.meta, 'version', version, change_field(number), version .. ' ' .. id)
   wake('wanted')
   if old then
     wake_owner(old)

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import orjson
 import structlog
@@ -20,6 +21,7 @@ _CLOSE = Script("sandboxes/close")
 _REPORT = Script("sandboxes/report")
 _READ_OWNER = Script("sandboxes/read_owner")
 _READ_WANTED = Script("sandboxes/read_wanted")
+_READ_CHANGES = Script("sandboxes/read_changes")
 _END_OWNERS = Script("sandboxes/end_owners")
 _EXPIRE = Script("sandboxes/expire")
 _FILL_POOL = Script("sandboxes/fill_pool")
@@ -57,6 +59,14 @@ def check_usable(sandbox: StoredSandbox | None) -> StoredSandbox:
     if sandbox["state"] == "refused":
         raise RollyardError(sandbox["message"])
     return sandbox
+
+
+class Wanted(NamedTuple):
+    version: str
+    starting: list[StoredSandbox]
+    running: list[str]
+    ended: list[str] | None
+    """None if the others are complete, and not only those that have changed."""
 
 
 class Records:
@@ -102,10 +112,15 @@ class Records:
         version: bytes = await self._link.call("HGET", keys.key(TAG, "meta"), "version") or b"0"
         return version.decode()
 
-    async def wanted(self) -> tuple[str, list[StoredSandbox], list[str]]:
-        """The version, those that are to start, and the ids of those that run."""
-        version, starting, running = await self._link.run(_READ_WANTED, TAG)
-        return version.decode(), list(map(orjson.loads, starting)), [each.decode() for each in running]
+    async def wanted(self, since: str | None = None) -> Wanted:
+        """Only what has changed `since` that version, if it is recent enough."""
+        if since and (changes := await self._link.run(_READ_CHANGES, TAG, since)):
+            version, starting, running, ended = changes
+            ended = [each.decode() for each in ended]
+        else:
+            version, starting, running = await self._link.run(_READ_WANTED, TAG)
+            ended = None
+        return Wanted(version.decode(), list(map(orjson.loads, starting)), [each.decode() for each in running], ended)
 
     async def owners(self) -> set[Owner]:
         """All that have a sandbox or a fault."""

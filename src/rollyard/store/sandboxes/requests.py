@@ -115,14 +115,16 @@ class SandboxRequests:
             with suppress(RollyardError):
                 await self.records.end_owners(map(Owner.attempt, ended))
 
-    async def wanted(self, version: str | None, wait_seconds: float) -> WantedSandboxes:
+    async def wanted(self, version: str | None, wait_seconds: float, *, changes: bool = False) -> WantedSandboxes:
         """What should exist, once that is other than `version` or the time is up."""
         async for _ in self._wakes.on_change(TAG, "wanted", wait_seconds):
             if await self.records.version() != version:
                 break
-        version, starting, running = await self.records.wanted()
-        to_start = await asyncio.gather(*map(self._to_start, starting))
-        return WantedSandboxes(version=version, to_start=[each for each in to_start if each], running=running)
+        version, starting, running, ended = await self.records.wanted(version if changes else None)
+        found = await asyncio.gather(*map(self._to_start, starting))
+        if ended is not None:
+            ended += [sandbox["id"] for sandbox, wanted in zip(starting, found, strict=True) if wanted is None]
+        return WantedSandboxes(version=version, to_start=[each for each in found if each], running=running, ended=ended)
 
     async def _to_start(self, sandbox: StoredSandbox) -> WantedSandbox | None:
         owner = Owner.parse(sandbox["owner"])
