@@ -1,4 +1,4 @@
-"""kopf's part: watch RolloutJobs and our pods, and wake each job's controller and the sandboxes' reconciler."""
+"""Starts the pods' watch and the sandboxes' reconciler, and has kopf give each RolloutJob a controller."""
 
 import asyncio
 import sys
@@ -14,7 +14,7 @@ from rollyard.kube.api import GROUP, PLURAL, VERSION, Cluster, in_cluster
 from rollyard.schemas.errors import explain
 from rollyard_operator import metrics
 from rollyard_operator.controller import JobController
-from rollyard_operator.pod_parts import JOB_ID_LABEL
+from rollyard_operator.pod_cache import PodCache
 from rollyard_operator.sandboxes.reconciler import SandboxReconciler
 from rollyard_operator.settings import Settings
 
@@ -26,8 +26,10 @@ _METRICS_PORT = 8081
 def _handlers(settings: Settings, cluster: Cluster, store: AsyncRolloutStore) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
     controllers: dict[str, tuple[JobController, asyncio.Task[None]]] = {}
-    sandboxes = SandboxReconciler(settings, cluster, store._transport)
-    reconciling = asyncio.create_task(sandboxes.run())
+    # Not through kopf, which lists every pod in one request.
+    cache = PodCache(cluster, settings.namespaces)
+    sandboxes = SandboxReconciler(settings, cluster, cache, store._transport)
+    loops = [asyncio.create_task(cache.run()), asyncio.create_task(sandboxes.run())]
     metrics.serve(_METRICS_PORT, lambda: [(job.phase, job.pods.all()) for job, _ in list(controllers.values())])
 
     @kopf.on.login(registry=registry)
@@ -39,22 +41,15 @@ def _handlers(settings: Settings, cluster: Cluster, store: AsyncRolloutStore) ->
         resource: Any = event["object"]
         uid = resource["metadata"]["uid"]
         if uid not in controllers:
-            controller = JobController(resource, settings, cluster, store)
+            controller = JobController(resource, settings, cluster, cache, store)
             task = asyncio.create_task(controller.run())
             task.add_done_callback(lambda _: controllers.pop(uid))
             controllers[uid] = controller, task
         controllers[uid][0].observe(resource, gone=event["type"] == "DELETED")
 
-    @kopf.on.event("v1", "pods", registry=registry)
-    async def pod_changed(event: kopf.RawEvent, **_: Any) -> None:
-        pod: Any = event["object"]
-        if owner := controllers.get(pod["metadata"].get("labels", {}).get(JOB_ID_LABEL)):
-            owner[0].pods.observe(pod, gone=event["type"] == "DELETED")
-        sandboxes.pods.observe(pod, gone=event["type"] == "DELETED")
-
     @kopf.on.cleanup(registry=registry)
     async def stop(**_: Any) -> None:
-        tasks = [reconciling, *(task for _, task in controllers.values())]
+        tasks = [*loops, *(task for _, task in controllers.values())]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -64,7 +59,6 @@ def _handlers(settings: Settings, cluster: Cluster, store: AsyncRolloutStore) ->
 
 def _kopf_settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
-    settings.watching.label_selectors["v1", "pods"] = "app.kubernetes.io/managed-by=rollyard"
     settings.watching.server_timeout = 600
     settings.networking.request_timeout = 30
     settings.posting.enabled = False

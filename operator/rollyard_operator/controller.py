@@ -14,9 +14,10 @@ from rollyard.schemas.jobs import Job, Phase
 from rollyard.schemas.spec import JobSpec
 from rollyard.schemas.status import JobStatus
 from rollyard_operator import metrics
-from rollyard_operator.pod_parts import STAGE_LABEL, TASKS_STAGE
+from rollyard_operator.pod_cache import PodCache
+from rollyard_operator.pod_parts import TASKS_STAGE
 from rollyard_operator.pod_runner import PodRunner
-from rollyard_operator.pods import JobPods
+from rollyard_operator.pods import JobPods, stage_of
 from rollyard_operator.pool import Pool
 from rollyard_operator.problems import CannotRun, Problem
 from rollyard_operator.resource import Resource
@@ -39,10 +40,12 @@ _READABLE_FILE = (
 class JobController:
     """Each pass starts from what the cluster and the server say now, so a restart at any point loses nothing."""
 
-    def __init__(self, body: JsonObject, settings: Settings, cluster: Cluster, store: AsyncRolloutStore) -> None:
+    def __init__(
+        self, body: JsonObject, settings: Settings, cluster: Cluster, cache: PodCache, store: AsyncRolloutStore
+    ) -> None:
         self._resource = Resource(cluster, body)
         self._owner = self._resource.owner
-        self.pods = JobPods(cluster, self._owner)
+        self.pods = JobPods(cluster, cache, self._owner)
         self._settings = settings
         self._store = store
         self._client = RunnerClient(store, self._owner.uid)
@@ -57,7 +60,7 @@ class JobController:
         self._wakeup = Wakeup()
         self._resync = Every(_RESYNC_SECONDS)
         if not self._resource.status.job_id:
-            # A job that was never created has no pods to find.
+            # The watch has only just shown it.
             self._resync.due()
         self.pods.watchers.append(self._pod_changed)
 
@@ -66,7 +69,10 @@ class JobController:
         return self._resource.status.phase or "Pending"
 
     def _pod_changed(self, pod: JsonObject) -> None:
-        if not self._loaded and pod["metadata"]["labels"].get(STAGE_LABEL) == TASKS_STAGE:
+        is_loading = not self._loaded and stage_of(pod) == TASKS_STAGE
+        # Its creation was under way as the job ended.
+        is_left_over = self._resource.status.completion_time and not self.pods.is_leaving(pod["metadata"]["name"])
+        if is_loading or is_left_over:
             self._wakeup.set()
 
     def observe(self, body: JsonObject, *, gone: bool) -> None:
@@ -96,6 +102,7 @@ class JobController:
                     self._owner.log.warning("pass_failed", error=str(error), exc_info=not expected)
                 await self._wakeup.sleep(pause)
         finally:
+            self.pods.close()
             await self._stop_runners()
 
     async def _send_namespace(self) -> None:
@@ -108,7 +115,7 @@ class JobController:
         try:
             if self._resync.due():
                 await self._resource.refresh()
-                await self.pods.resync()
+            await self.pods.ensure_listed()
             status = await self._follow(self._spec())
         except CannotRun as error:
             status = self._without_job("Failed", error.problem)
@@ -193,6 +200,8 @@ class JobController:
 
     async def _stop_runners(self) -> None:
         tasks = list(self._runners.values())
+        for runner in self._runners:
+            runner.close()
         self._runners = {}
         for task in tasks:
             task.cancel()
@@ -236,7 +245,8 @@ class JobController:
 
     async def _let_go(self) -> None:
         await self._stop_runners()
-        await self.pods.delete_all()
+        # A job that has been let go costs no list, however many are kept.
+        await self.pods.delete_all(list_first=self._resource.held)
         await self._resource.hold(False)
 
 

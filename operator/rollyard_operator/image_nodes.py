@@ -9,7 +9,7 @@ from rollyard.schemas.base import JsonObject
 from rollyard_operator import verdicts
 from rollyard_operator.pod_parts import AGENT, append
 
-_IMAGE_ANNOTATION = f"{GROUP}/image"
+IMAGE_ANNOTATION = f"{GROUP}/image"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 MAX_IMAGES = 20_000
 _NODES_PER_IMAGE = 8
@@ -27,7 +27,7 @@ class _Image:
 
 def image_of(pod: JsonObject) -> str:
     """As we asked for it, since an admission webhook may have rewritten it to name a mirror."""
-    asked: str | None = pod["metadata"].get("annotations", {}).get(_IMAGE_ANNOTATION)
+    asked: str | None = pod["metadata"].get("annotations", {}).get(IMAGE_ANNOTATION)
     containers = pod.get("spec", {}).get("containers", [])
     return asked or next((container.get("image", "") for container in containers if container["name"] == AGENT), "")
 
@@ -53,7 +53,7 @@ class ImageNodes:
     def prefer(self, pod: JsonObject) -> None:
         """Give a manifest a soft affinity for the nodes that hold its `agent` container's image."""
         name, pod_spec = image_of(pod), pod["spec"]
-        pod["metadata"].setdefault("annotations", {})[_IMAGE_ANNOTATION] = name
+        pod["metadata"].setdefault("annotations", {})[IMAGE_ANNOTATION] = name
         image = self._images.get(name)
         if not image or len(image.guided_pods) >= _PODS_PER_NODE * len(image.nodes):
             return

@@ -1,6 +1,7 @@
 """Process and Session isolation: one stage's warm pods. They lease for themselves; this only keeps them alive."""
 
 import asyncio
+import heapq
 import math
 import time
 import uuid
@@ -47,53 +48,72 @@ class Pool(Runner):
         self._yield_again = Every(_YIELD_EVERY_SECONDS)
         self._refusal: Problem | None = None
         self._silent_since = time.monotonic()
+        self._changed: set[str] = set()
+        # By name, as of the start of the last step.
+        self._ended: dict[str, Ending] = {}
+        self._live: dict[str, JsonObject] = {}
+        self._started: set[str] = set()
+        """Those of the live ones that have started."""
+        self._watch([stage])
+
+    def _pod_changed(self, pod: JsonObject) -> None:
+        self._changed.add(pod["metadata"]["name"])
 
     async def _step(self) -> None:
         self._health.observe(self._job)
-        ended = self._ended()
-        await self._read_endings(ended)
+        # Only here: a pod that ends during this step is not replaced before the next has read its ending.
+        self._sort_changed_pods()
+        await self._read_endings()
         if self._job.finished:
             self._context.on_finished()
             return
-        # As of the endings just read: a pod that has ended since is for the next step to read.
-        live = {name: pod for name, pod in self._own().items() if name not in ended and not self._pods.is_leaving(name)}
-        obstacle = await self._give_up_on_stuck_pods(live)
-        started = len([pod for pod in live.values() if verdicts.has_started(pod)])
-        size = self._size(started)
-        surplus = sorted(live, key=lambda name: _progress(live[name]), reverse=True)[size:]
-        await self._pods.delete(ended)
-        await self._pods.delete(surplus, drain=True)
-        await self._grow(size - len(live))
+        obstacle = await self._give_up_on_stuck_pods()
+        started = len(self._started)
+        missing = self._size(started) - len(self._live)
+        await self._pods.delete(self._ended)
+        if missing < 0:
+            surplus = heapq.nsmallest(-missing, self._live, key=lambda name: _progress(self._live[name]))
+            await self._pods.delete(surplus, drain=True)
+        await self._grow(missing)
         crash = self._crash if time.monotonic() < self._show_crash_until else None
         self.problem = self._refusal or obstacle or crash or await self._container_obstacle() or self._silence(started)
 
+    def _sort_changed_pods(self) -> None:
+        for name in self._changed:
+            self._ended.pop(name, None)
+            self._live.pop(name, None)
+            self._started.discard(name)
+            if (pod := self._pods.get(name)) is None:
+                continue
+            if ending := _ending(pod):
+                self._ended[name] = ending
+            elif not self._pods.is_leaving(name):
+                self._live[name] = pod
+                if verdicts.has_started(pod):
+                    self._started.add(name)
+        self._changed.clear()
+
     async def _container_obstacle(self) -> Problem | None:
         """What keeps the runners' containers from starting. It is only shown here, and acted on elsewhere."""
-        if not self._is_runners:
-            return None
-        pods = self._pods.of_stages(SANDBOX_STAGE)
-        # One task's bad image does not hold up the job.
-        obstacles = await self._pods.obstacles(name for name, pod in pods.items() if not verdicts.failed_pull(pod))
-        return next((problem for problem, _ in obstacles.values()), None)
 
-    def _own(self) -> dict[str, JsonObject]:
-        return self._pods.of_stages(self._stage)
+        def holds_up_the_job(name: str) -> bool:
+            """One task's bad image does not."""
+            pod = self._pods.get(name)
+            return pod is not None and not verdicts.failed_pull(pod)
 
-    def _ended(self) -> dict[str, Ending]:
-        endings = {name: _ending(pod) for name, pod in self._own().items()}
-        return {name: ending for name, ending in endings.items() if ending}
+        return (await self._pods.obstacles(SANDBOX_STAGE, holds_up_the_job)).problem if self._is_runners else None
 
-    async def _read_endings(self, ended: dict[str, Ending]) -> None:
-        new = {name: end for name, end in ended.items() if not self._pods.is_leaving(name)}
-        if not new:
+    async def _read_endings(self) -> None:
+        pods = {name: pod for name in self._ended if (pod := self._pods.get(name)) and not self._pods.is_leaving(name)}
+        if not pods:
             return
-        pods = self._own()
         self._job = await self._context.store.get_job(self._context.owner.uid)
         self._health.observe(self._job)
-        for name, end in new.items():
+        for name, pod in pods.items():
+            end = self._ended[name]
             if self._job.finished or name in self._counted or self._health.retired(self._job, end.exit_code):
                 continue
-            if verdicts.disruption(pods[name]) or (end.ending == "lost" and end.exit_code is None):
+            if verdicts.disruption(pod) or (end.ending == "lost" and end.exit_code is None):
                 # Not the pool's fault, but a node that turns pods away must not be sent them in a tight loop.
                 self._paused_until = max(self._paused_until, time.monotonic() + TICK_SECONDS)
             else:
@@ -104,7 +124,7 @@ class Pool(Runner):
         message = f"warm {self._stage} pod {name} stopped: {self._cause(end)}\n{log[-2000:]}".strip()
         if self._health.crashed(self._job, end.run_seconds or 0):
             raise CannotRun("CrashLoop", f"the {self._stage} pods keep crashing; {message}")
-        self._counted = set(self._own())
+        self._counted = set(self._pods.of_stages(self._stage))
         self._crash = Problem("WorkerCrashed", message)
         self._paused_until = time.monotonic() + self._health.pause_seconds
         self._show_crash_until = self._paused_until + _SHOW_CRASH_SECONDS
@@ -116,14 +136,12 @@ class Pool(Runner):
             return "it exited with code 0 before the job had finished. Under Session it must call rollyard.run_agent"
         return end.message or f"it exited with code {end.exit_code}"
 
-    async def _give_up_on_stuck_pods(self, live: dict[str, JsonObject]) -> Problem | None:
-        obstacles = await self._pods.obstacles(live)
-        for name, (problem, hopeless) in obstacles.items():
-            if hopeless:
-                if not self._health.has_leased and not any(map(verdicts.has_started, live.values())):
-                    raise CannotRun(*problem)
-                await self._pods.delete([name])
-        return next((problem for problem, _ in obstacles.values()), None)
+    async def _give_up_on_stuck_pods(self) -> Problem | None:
+        problem, hopeless = await self._pods.obstacles(self._stage, lambda name: name in self._live)
+        if hopeless and not self._health.has_leased and not self._started:
+            raise CannotRun(*next(iter(hopeless.values())))
+        await self._pods.delete(hopeless)
+        return problem
 
     def _size(self, started: int) -> int:
         now = time.monotonic()

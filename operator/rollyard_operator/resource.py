@@ -33,6 +33,10 @@ class Resource:
     def deleted(self) -> bool:
         return self.gone or "deletionTimestamp" in self.body["metadata"]
 
+    @property
+    def held(self) -> bool:
+        return self._held
+
     async def refresh(self) -> None:
         """A watch that broke can miss a deletion."""
         try:

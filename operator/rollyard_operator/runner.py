@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rollyard.client.asynchronous import AsyncRolloutStore
@@ -11,9 +11,8 @@ from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Job
 from rollyard.schemas.spec import JobSpec
-from rollyard_operator import verdicts
 from rollyard_operator.pod_parts import Owner
-from rollyard_operator.pods import JobPods
+from rollyard_operator.pods import JobPods, stage_of
 from rollyard_operator.problems import Problem
 from rollyard_operator.settings import Settings
 from rollyard_operator.wakeup import Wakeup
@@ -46,6 +45,17 @@ class Runner(ABC):
         self._client = RunnerClient(context.store, context.owner.uid)
         self._other_is_starved = False
         self._wakeup = Wakeup()
+        self._watched_stages: Sequence[str] = ()
+
+    def _watch(self, stages: Sequence[str]) -> None:
+        """Have `_pod_changed` called for each pod of these stages now, and then at each change until `close`."""
+        self._watched_stages = stages
+        self._pods.watchers.append(self._observe)
+        for pod in self._pods.of_stages(*stages).values():
+            self._pod_changed(pod)
+
+    def close(self) -> None:
+        self._pods.watchers.remove(self._observe)
 
     def follow(self, job: Job, *, other_is_starved: bool) -> None:
         self._job, self._other_is_starved = job, other_is_starved
@@ -59,26 +69,28 @@ class Runner(ABC):
             self.problem is not None
             and self.problem.reason in _NO_ROOM
             and any(load.queued or load.running for load in loads)
-            and not any(map(verdicts.has_started, self._pods.of_stages(*self._stages).values()))
+            and not self._pods.any_has_started(*self._stages)
         )
 
     async def run(self) -> None:
         """Until it is cancelled, or raises CannotRun."""
-        self._pods.watchers.append(self._pod_changed)
-        try:
-            while True:
-                try:
-                    await self._step()
-                except RollyardError as error:
-                    self.problem = Problem("Retrying", str(error))
-                    await asyncio.sleep(TICK_SECONDS)
-                else:
-                    await self._wakeup.sleep(TICK_SECONDS)
-        finally:
-            self._pods.watchers.remove(self._pod_changed)
+        while True:
+            try:
+                await self._step()
+            except RollyardError as error:
+                self.problem = Problem("Retrying", str(error))
+                await asyncio.sleep(TICK_SECONDS)
+            else:
+                await self._wakeup.sleep(TICK_SECONDS)
 
+    def _observe(self, pod: JsonObject) -> None:
+        if stage_of(pod) in self._watched_stages:
+            self._pod_changed(pod)
+            self._wakeup.set()
+
+    @abstractmethod
     def _pod_changed(self, pod: JsonObject) -> None:
-        self._wakeup.set()
+        """Note what the next step must look at, so that it need not look at every pod."""
 
     @abstractmethod
     async def _step(self) -> None:

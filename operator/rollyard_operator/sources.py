@@ -113,11 +113,9 @@ class TaskLoader:
         else:
             end = verdicts.ending_of(pod, allowed_seconds=math.inf, now=time.time())
         if end is None:
-            obstacles = await self._pods.obstacles([name])
-            if name in obstacles:
-                self.problem, permanent = obstacles[name]
-                if permanent:
-                    raise CannotRun(*self.problem)
+            self.problem, hopeless = await self._pods.obstacles(TASKS_STAGE, lambda other: other == name)
+            if hopeless:
+                raise CannotRun(*hopeless[name])
             return False
         log = await self._log_less_warnings(name, end.container)
         if end.exit_code == 0:

@@ -15,7 +15,8 @@ from rollyard.schemas.spec import JobSpec
 from rollyard_operator import verdicts
 from rollyard_operator.image_history import LONGEST_BACKOFF_SECONDS, ImageHistory
 from rollyard_operator.image_nodes import image_nodes, image_of
-from rollyard_operator.pod_parts import ROLLOUT_ANNOTATION, STAGE_LABEL
+from rollyard_operator.pod_parts import ROLLOUT_ANNOTATION
+from rollyard_operator.pods import stage_of
 from rollyard_operator.problems import CannotRun, Problem
 from rollyard_operator.pull_pod import PULL_STAGE, pull_pod
 from rollyard_operator.runner import Context, Runner
@@ -50,12 +51,27 @@ class TaskImages(Runner):
         self._reported: set[str] = set()
         self._paused_until = 0.0
         self._read_again = Every(_READ_SECONDS)
+        # The pods of attempts, by name.
+        self._with_image: set[str] = set()
+        self._waiting: dict[str, JsonObject] = {}
+        """Those of live attempts that do not have their image yet."""
+        self._watch([*self._pod_stages, PULL_STAGE])
 
     def _pod_changed(self, pod: JsonObject) -> None:
-        super()._pod_changed(pod)
-        # It may have gone by the next step.
-        if pod["metadata"]["labels"].get(STAGE_LABEL) in (*self._pod_stages, PULL_STAGE):
-            self._record(pod)
+        name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
+        self._record(pod)
+        self._with_image.discard(name)
+        self._waiting.pop(name, None)
+        if self._pods.get(name) is None:
+            for known in (self._recorded_pulls, self._recorded_failures, self._reported):
+                known.discard(uid)
+        elif stage_of(pod) != PULL_STAGE:
+            if verdicts.has_image(pod):
+                self._with_image.add(name)
+            elif ROLLOUT_ANNOTATION in pod["metadata"]["annotations"] and not (
+                uid in self._reported or self._pods.is_leaving(name) or verdicts.is_over(pod)
+            ):
+                self._waiting[name] = pod
 
     def _record(self, pod: JsonObject) -> None:
         uid = pod["metadata"]["uid"]
@@ -65,18 +81,12 @@ class TaskImages(Runner):
                 self._history.record_pull(image_of(pod))
         elif (problem := verdicts.failed_pull(pod)) and uid not in self._recorded_failures:
             self._recorded_failures.add(uid)
-            needed = pod["metadata"]["labels"][STAGE_LABEL] != PULL_STAGE
+            needed = stage_of(pod) != PULL_STAGE
             self._history.record_failure(image_of(pod), problem, time.monotonic(), needed=needed)
 
     async def _step(self) -> None:
         if self._job.counts.succeeded:
             self._history.job_has_run = True
-        pods = self._pods.of_stages(*self._pod_stages, PULL_STAGE).values()
-        for pod in pods:
-            self._record(pod)
-        uids = {pod["metadata"]["uid"] for pod in pods}
-        for known in (self._recorded_pulls, self._recorded_failures, self._reported):
-            known &= uids
         if self._read_again.due():
             self._history.forget_old_failures(time.monotonic())
             # Enough tasks to fill every place twice.
@@ -89,16 +99,6 @@ class TaskImages(Runner):
         # A busy job's pods change all the time.
         await asyncio.sleep(_STEP_SECONDS)
 
-    def _waiting_pods(self) -> list[JsonObject]:
-        """The pods of live attempts that do not have their image yet."""
-        return [
-            pod
-            for name, pod in self._pods.of_stages(*self._pod_stages).items()
-            if ROLLOUT_ANNOTATION in pod["metadata"].get("annotations", {})
-            and pod["metadata"]["uid"] not in self._reported
-            and not (self._pods.is_leaving(name) or verdicts.is_over(pod) or verdicts.has_image(pod))
-        ]
-
     async def _report_faults(self) -> None:
         now = time.monotonic()
         faults: dict[str, ImageFault] = {}
@@ -106,9 +106,9 @@ class TaskImages(Runner):
             if (fault := self._history.fault(image, now)) and fault.retry_seconds is None:
                 faults[image] = fault
         slow = self._slow_pulls()
-        ended = set()
-        for pod in self._waiting_pods():
-            image, uid = image_of(pod), pod["metadata"]["uid"]
+        ended = []
+        for name, pod in self._waiting.items():
+            image = image_of(pod)
             has_failed = verdicts.failed_pull(pod) is not None
             # An image that some node holds may be on this pod's node.
             if self._history.is_pulled(image) and not has_failed:
@@ -120,9 +120,11 @@ class TaskImages(Runner):
             if fault and len(fault.rollout_ids) < MAX_BATCH:
                 faults[image] = fault
                 fault.rollout_ids.append(pod["metadata"]["annotations"][ROLLOUT_ANNOTATION])
-                ended.add(uid)
+                ended.append(name)
         await self._client.report_image_faults(list(faults.values()))
-        self._reported |= ended
+        for name in ended:
+            if reported := self._waiting.pop(name, None):
+                self._reported.add(reported["metadata"]["uid"])
         self._next_images = [image for image in self._next_images if image not in faults]
 
     def _slow_pulls(self) -> dict[str, ImageFault]:
@@ -152,7 +154,7 @@ class TaskImages(Runner):
         now = time.monotonic()
         if self._job.spec.suspend or now < self._paused_until:
             return
-        waiting = self._waiting_pods()
+        waiting = self._waiting.values()
         pull_pods = self._pods.of_stages(PULL_STAGE).values()
         in_use = set(map(image_of, waiting))
         nodes: dict[str, str | None] = {image_of(pod): pod["spec"]["nodeName"] for pod in waiting if _is_slow(pod)}
@@ -188,8 +190,7 @@ class TaskImages(Runner):
 
     def _stall(self) -> Problem | None:
         message = self._history.waiting_for()
-        pods = self._pods.of_stages(*self._pod_stages).values()
-        if message and self._job.counts.finished < self._job.counts.total and not any(map(verdicts.has_image, pods)):
+        if message and self._job.counts.finished < self._job.counts.total and not self._with_image:
             return Problem("ImageUnavailable", message)
         return None
 

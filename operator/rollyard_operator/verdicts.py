@@ -148,6 +148,12 @@ def _setup_failure(pod: JsonObject, end: Ending) -> Ending | None:
     return Ending("lost", f"{what} {how}", exit_code=end.exit_code)
 
 
+def timeout_time(pod: JsonObject, allowed_seconds: float) -> float | None:
+    """When the `agent` container will have run for too long, if it is running."""
+    running = _states(pod).get(AGENT, {}).get("running")
+    return timestamp(running["startedAt"]) + allowed_seconds + _ROUNDING_SECONDS if running else None
+
+
 def own_ending(pod: JsonObject, allowed_seconds: float, now: float) -> Ending | None:
     """How the `agent` container ended, whoever made it."""
     states = _states(pod)

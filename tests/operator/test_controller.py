@@ -6,7 +6,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from rollyard.kube.api import Listing
 from rollyard_operator.controller import JobController
+from rollyard_operator.pod_cache import PodCache
 from rollyard_operator.settings import Settings
 
 SETTINGS = Settings(url="http://server", admin_key="key", platform_image="platform")
@@ -20,8 +22,8 @@ class Cluster:
     async def get(self, path):
         return self._body
 
-    async def items(self, path, **_):
-        return []
+    async def listing(self, path, trim, **_):
+        return Listing([], "1")
 
     async def patch(self, path, body):
         return self._body
@@ -34,7 +36,8 @@ class Cluster:
 async def controlled(admin, job_id, status):
     metadata = {"name": "eval", "namespace": "team-a", "uid": job_id, "generation": 1, "resourceVersion": "1"}
     body = {"metadata": metadata, "spec": SPEC, "status": status}
-    running = asyncio.create_task(JobController(body, SETTINGS, Cluster(body), admin).run())
+    cluster = Cluster(body)
+    running = asyncio.create_task(JobController(body, SETTINGS, cluster, PodCache(cluster, []), admin).run())
     try:
         async with asyncio.timeout(20):
             yield

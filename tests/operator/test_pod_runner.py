@@ -10,6 +10,7 @@ import pytest
 from rollyard.kube.api import KubeError
 from rollyard.schemas.errors import ErrorCode
 from rollyard_operator import pod_runner
+from rollyard_operator.pod_cache import PodCache
 from rollyard_operator.pod_parts import Owner
 from rollyard_operator.pod_runner import PodRunner
 from rollyard_operator.pods import JobPods
@@ -72,7 +73,8 @@ async def test_old_news_of_a_pod_is_no_timeout(admin, monkeypatch, states, kind)
     job = await admin.create_job(f"late-{uuid.uuid4().hex}", spec)
     (group,) = await admin.add_tasks(job.job_id, [{}])
     owner = Owner(job.name, "default", job.job_id)
-    context = Context(owner, job.spec, SETTINGS, admin, JobPods(Cluster(states), owner), lambda: None)
+    cluster = Cluster(states)
+    context = Context(owner, job.spec, SETTINGS, admin, JobPods(cluster, PodCache(cluster, []), owner), lambda: None)
     running = asyncio.create_task(PodRunner(context, job, ["agent"]).run())
     try:
         (rollout,) = await admin.wait_for_rollouts(group.rollout_ids, timeout=60)

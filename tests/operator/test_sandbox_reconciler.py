@@ -9,9 +9,10 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 from aiohttp import web
 
-from rollyard.kube.api import KubeError
+from rollyard.kube.api import KubeError, Listing
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.sandboxes import WantedSandbox, WantedSandboxes
+from rollyard_operator.pod_cache import PodCache
 from rollyard_operator.sandboxes import reconciler, verdicts
 from rollyard_operator.sandboxes.reconciler import SandboxReconciler
 from rollyard_operator.settings import Settings
@@ -35,6 +36,7 @@ class Server:
     def __init__(self):
         self.to_start, self.running, self.reports = {}, set(), {}
         self.version, self.asked, self.away = 0, 0, False
+        self.told = {}
 
     def want(self, **fields):
         given = {"container": {"image": "env"}, "secret": "hush", "namespace": None, "job_id": None, "pod_template": {}}
@@ -54,9 +56,17 @@ class Server:
 
     async def fetch(self, kind, method, route, query):
         self._check()
-        while query["version"] == str(self.version):
+        while query.get("version") == str(self.version):
             await asyncio.sleep(0.005)
-        return WantedSandboxes(version=str(self.version), to_start=[*self.to_start.values()], running=[*self.running])
+        now = self.told[str(self.version)] = dict.fromkeys(self.running) | self.to_start
+        before = self.told.get(query.get("version")) if query.get("changes") else None
+        changed = {key: value for key, value in now.items() if not before or (key, value) not in before.items()}
+        return WantedSandboxes(
+            version=str(self.version),
+            to_start=[sandbox for sandbox in changed.values() if sandbox],
+            running=[key for key, sandbox in changed.items() if not sandbox],
+            ended=[*before.keys() - now.keys()] if before else None,
+        )
 
     async def request(self, method, route, body):
         self._check()
@@ -78,10 +88,10 @@ class Cluster:
         self.pods, self.calls, self.refusal, self.watch = {}, Counter(), None, None
 
     async def items(self, path, **query):
-        self.calls["list"] += 1
-        if path.endswith("rolloutjobs"):
-            return [{"metadata": {"name": "job", "uid": "job-uid"}}]
-        return copy.deepcopy([*self.pods.values()]) if path.endswith("pods") else []
+        return [{"metadata": {"name": "job", "uid": "job-uid"}}] if path.endswith("rolloutjobs") else []
+
+    async def listing(self, path, trim, **query):
+        return Listing([trim(copy.deepcopy(pod)) for pod in self.pods.values()], "1")
 
     async def get(self, path):
         return {"kind": "Role", "metadata": {"uid": "role-uid"}}
@@ -134,8 +144,9 @@ async def operator(server, cluster, monkeypatch):
 
     @asynccontextmanager
     async def running(settings=SETTINGS):
-        made = SandboxReconciler(settings, cluster, server)
-        cluster.watch = made.pods.observe
+        cache = PodCache(cluster, settings.namespaces)
+        made = SandboxReconciler(settings, cluster, cache, server)
+        cluster.watch = cache.observe
         task = asyncio.create_task(made.run())
         yield made
         task.cancel()
@@ -205,7 +216,7 @@ async def test_it_leaves_alone_another_releases_pods_and_attempts_that_copy_its_
     async with operator(SETTINGS.model_copy(update={"role": "another"})):
         ours = await started(server, cluster)
         copier = cluster.pods["attempt"] = copy.deepcopy(cluster.pods[ours])
-        copier["metadata"]["uid"] = "attempt"
+        copier["metadata"] |= {"uid": "attempt", "name": "attempt"}
         copier["metadata"]["labels"] |= {"rollyard.dev/stage": "agent", "rollyard.dev/sandbox": "b" * 32}
         cluster.watch(copier)
         server.drop(ours)

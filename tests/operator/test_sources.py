@@ -11,6 +11,7 @@ import pytest
 from rollyard import JobSpec, RollyardError
 from rollyard.tasks.harbor.reader import read_harbor_tasks
 from rollyard_operator.in_pod import upload_tasks
+from rollyard_operator.pod_cache import PodCache
 from rollyard_operator.pod_parts import FOLDER, Owner
 from rollyard_operator.pods import JobPods
 from rollyard_operator.problems import CannotRun
@@ -64,7 +65,7 @@ def load(admin, shared_server, tmp_path, monkeypatch):
         async def post(event):
             events.append(event)
 
-        pods = JobPods(cluster, owner)
+        pods = JobPods(cluster, PodCache(cluster, []), owner)
         loader = TaskLoader(owner, settings=settings, cluster=cluster, store=admin, pods=pods, post=post)
         # The first pass over a file only creates the pod.
         await loader.advance(spec)

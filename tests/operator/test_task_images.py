@@ -10,6 +10,7 @@ from rollyard.kube.api import KubeError
 from rollyard.schemas.errors import ErrorCode
 from rollyard_operator import task_images
 from rollyard_operator.manifests import attempt_pod
+from rollyard_operator.pod_cache import PodCache
 from rollyard_operator.pod_parts import Owner
 from rollyard_operator.pod_runner import PodRunner
 from rollyard_operator.pods import JobPods
@@ -35,7 +36,8 @@ class Scene:
         self.job = await Driver.start(admin, rows, tasks={"imageField": "image"}, **spec)
         status = await self.job.status()
         owner = Owner(status.name, "default", status.job_id)
-        self.pods = JobPods(self, owner)
+        self.cache, self.created = PodCache(self, []), {}
+        self.pods = JobPods(self, self.cache, owner)
         self.context = Context(owner, status.spec, SETTINGS, admin, self.pods, lambda: None)
         self.runner = TaskImages(self.context, status)
         self.refusals = []
@@ -45,10 +47,11 @@ class Scene:
         if self.refusals:
             raise self.refusals.pop()
         body["metadata"] |= {"uid": uuid.uuid4().hex, "creationTimestamp": datetime.now(UTC).isoformat()}
+        self.created[body["metadata"]["name"]] = body
         return body | {"status": {}}
 
     async def delete(self, path, *_):
-        self.pods.observe(self.pods.get(path.rpartition("/")[2]), gone=True)
+        self.cache.observe(self.pods.get(path.rpartition("/")[2]), gone=True)
 
     async def start_attempt(self):
         lease = await self.job.next()
@@ -57,13 +60,16 @@ class Scene:
         return lease, pod
 
     def pull_pods(self):
-        return {pod["spec"]["containers"][0]["image"]: pod for pod in self.pods.of_stages("pull").values()}
+        return {
+            pod["spec"]["containers"][0]["image"]: self.created[name]
+            for name, pod in self.pods.of_stages("pull").items()
+        }
 
     def show(self, pod, state, *, age=0):
         pod = copy.deepcopy(pod)
         pod["spec"].setdefault("nodeName", "node")
         started = (datetime.now(UTC) - timedelta(seconds=age)).isoformat()
-        self.pods.observe(
+        self.cache.observe(
             pod | {"status": {"startTime": started, "containerStatuses": [{"name": "agent", "state": state}]}}
         )
 

@@ -18,23 +18,26 @@ from rollyard.schemas.runner import MAX_BATCH
 from rollyard.schemas.sandboxes import SandboxReport, SandboxReports, WantedSandbox, WantedSandboxes
 from rollyard_operator import metrics, verdicts
 from rollyard_operator.image_nodes import image_nodes
+from rollyard_operator.pod_cache import RESYNC_SECONDS, PodCache
 from rollyard_operator.pod_parts import Owner
+from rollyard_operator.pods import stage_of
 from rollyard_operator.problems import CannotRun, displayable
-from rollyard_operator.sandboxes.manifests import sandbox_pod
+from rollyard_operator.sandboxes.manifests import RELEASE_LABEL, SANDBOX_LABEL, SANDBOX_STAGE, release_id, sandbox_pod
 from rollyard_operator.sandboxes.owners import Owners
-from rollyard_operator.sandboxes.pods import SandboxPods
 from rollyard_operator.sandboxes.verdicts import daemon_address, end_of
 from rollyard_operator.settings import Settings
 from rollyard_operator.wakeup import Every, Wakeup
 
 _ROUTE = path("sandbox-pods")
 _WAIT_SECONDS = 30
-_RESYNC_SECONDS = 60
+_REMIND_SECONDS = 60
 _RETRY_SECONDS = 1
-# Each answer lists every sandbox, so a burst of changes is left to gather into one.
+# A burst of changes is left to gather into one.
 _GATHER_SECONDS = 0.05
 _SLOW_START_SECONDS = 10
-_WRITES_AT_ONCE = 16
+_CREATES_AT_ONCE = 16
+# Nothing in a sandbox that is over has work to finish. With 0, the pod would vanish while its processes ran on.
+_GRACE_SECONDS = 1
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=2)
 
 log = structlog.get_logger()
@@ -56,36 +59,50 @@ class _Progress:
 class SandboxReconciler:
     """A sandbox has a task only from a change, to its pod or on the server, until nothing is left to do about it."""
 
-    def __init__(self, settings: Settings, cluster: Cluster, server: Transport) -> None:
-        self.pods = SandboxPods(cluster, settings, self._changed)
+    def __init__(self, settings: Settings, cluster: Cluster, cache: PodCache, server: Transport) -> None:
+        self._cache = cache
+        self._pods: dict[str, JsonObject] = {}
+        """By sandbox id."""
         self._settings = settings
         self._server = server
         self._owners = Owners(cluster, settings)
         self._version: str | None = None
         self._to_start: dict[str, WantedSandbox] = {}
         self._wanted: dict[str, _Progress] = {}
-        self._listed = asyncio.Event()
+        self._resync = Every(RESYNC_SECONDS)
         self._informed = asyncio.Event()
         self._tasks: dict[str, tuple[asyncio.Task[None], Wakeup]] = {}
         self._unsent: dict[str, SandboxReport] = {}
         self._has_unsent = Wakeup()
-        self._writing = asyncio.Semaphore(_WRITES_AT_ONCE)
+        self._creating = asyncio.Semaphore(_CREATES_AT_ONCE)
         self._daemons = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
 
     async def run(self) -> None:
+        release = release_id(self._settings)
+        self._cache.follow(RELEASE_LABEL, release, self._pod_changed)
         try:
-            await asyncio.gather(*map(_repeat, (self._resync, self._follow_server, self._send_reports)))
+            await asyncio.gather(*map(_repeat, (self._remind_server, self._follow_server, self._send_reports)))
         finally:
+            self._cache.unfollow(RELEASE_LABEL, release)
             tasks = [task for task, _ in self._tasks.values()]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             await self._daemons.close()
 
-    async def _resync(self) -> None:
-        await self.pods.resync()
-        self._listed.set()
-        await asyncio.sleep(_RESYNC_SECONDS)
+    def _pod_changed(self, pod: JsonObject, *, gone: bool) -> None:
+        sandbox_id = pod["metadata"]["labels"].get(SANDBOX_LABEL)
+        # A job's template can give its attempts' pods our other labels, but not our stage.
+        if sandbox_id is None or stage_of(pod) != SANDBOX_STAGE:
+            return
+        if gone:
+            self._pods.pop(sandbox_id, None)
+        else:
+            self._pods[sandbox_id] = pod
+        self._changed(sandbox_id)
+
+    async def _remind_server(self) -> None:
+        await asyncio.sleep(_REMIND_SECONDS)
         self._owners.forget()
         # In case the server has lost what it was told.
         for sandbox_id, progress in self._wanted.items():
@@ -94,23 +111,34 @@ class SandboxReconciler:
 
     async def _follow_server(self) -> None:
         # A running sandbox would seem lost while the pods are unknown.
-        await self._listed.wait()
-        query = {"version": self._version, "wait_seconds": _WAIT_SECONDS if self._version else 0}
-        wanted = await self._server.fetch(WantedSandboxes, "GET", _ROUTE, query=query)
-        if wanted.version == self._version:
+        await self._cache.ensure_listed()
+        if self._resync.due():
+            self._version = None
+        query = {"version": self._version, "wait_seconds": _WAIT_SECONDS, "changes": "true"} if self._version else {}
+        reply = await self._server.fetch(WantedSandboxes, "GET", _ROUTE, query=query)
+        if reply.version == self._version:
             return
-        to_start = {sandbox.id: sandbox for sandbox in wanted.to_start}
-        ids = {*to_start, *wanted.running}
-        changed = (ids ^ self._wanted.keys()) | (to_start.keys() ^ self._to_start.keys())
-        self._version, self._to_start = wanted.version, to_start
-        for sandbox_id in changed:
-            if sandbox_id not in ids:
-                del self._wanted[sandbox_id]
-            elif sandbox_id not in self._wanted:
-                self._wanted[sandbox_id] = _Progress()
-            self._changed(sandbox_id)
+        self._version = reply.version
+        wanted = dict.fromkeys(reply.running) | {sandbox.id: sandbox for sandbox in reply.to_start}
+        for sandbox_id in self._wanted.keys() - wanted.keys() if reply.ended is None else reply.ended:
+            self._to_start.pop(sandbox_id, None)
+            if self._wanted.pop(sandbox_id, None):
+                self._changed(sandbox_id)
+        for sandbox_id, to_start in wanted.items():
+            self._want(sandbox_id, to_start)
         self._informed.set()
         await asyncio.sleep(_GATHER_SECONDS)
+
+    def _want(self, sandbox_id: str, to_start: WantedSandbox | None) -> None:
+        """With nothing `to_start`, the server has it as running."""
+        is_news = sandbox_id not in self._wanted or (sandbox_id in self._to_start) != (to_start is not None)
+        self._wanted.setdefault(sandbox_id, _Progress())
+        if to_start:
+            self._to_start[sandbox_id] = to_start
+        else:
+            self._to_start.pop(sandbox_id, None)
+        if is_news:
+            self._changed(sandbox_id)
 
     async def _send_reports(self) -> None:
         await self._has_unsent.sleep(0 if self._unsent else None)
@@ -121,7 +149,7 @@ class SandboxReconciler:
                     del self._unsent[report.id]
 
     def _changed(self, sandbox_id: str) -> None:
-        if (progress := self._wanted.get(sandbox_id)) and self.pods.get(sandbox_id):
+        if (progress := self._wanted.get(sandbox_id)) and sandbox_id in self._pods:
             progress.had_pod = True
         if sandbox_id in self._tasks:
             self._tasks[sandbox_id][1].set()
@@ -148,11 +176,10 @@ class SandboxReconciler:
 
     async def _step(self, sandbox_id: str) -> float | None:
         """Returns how soon to look again, if that is needed before the next change."""
-        pod, progress = self.pods.get(sandbox_id), self._wanted.get(sandbox_id)
+        pod, progress = self._pods.get(sandbox_id), self._wanted.get(sandbox_id)
         if progress is None:
             if pod and "deletionTimestamp" not in pod["metadata"]:
-                async with self._writing:
-                    await self.pods.delete(pod)
+                await self._cache.delete(pod, _GRACE_SECONDS)
             return None
         if progress.report and progress.report.state in ("refused", "lost"):
             return None
@@ -176,10 +203,12 @@ class SandboxReconciler:
             return None
         try:
             manifest = self._manifest(sandbox, await self._owners.find(namespace, sandbox.job_id))
-            async with self._writing:
+            async with self._creating:
                 if sandbox.id in self._wanted:
                     image_nodes.prefer(manifest)
-                    await self.pods.create(manifest)
+                    await self._cache.create(manifest)
+                    progress.had_pod = True
+                    self._changed(sandbox.id)
         except CannotRun as error:
             self._report(sandbox.id, "refused", str(error))
         except KubeError as error:
@@ -219,9 +248,9 @@ class SandboxReconciler:
                 cause = f"pod {name} runs, but the operator cannot reach it at {address}: check the NetworkPolicies"
                 self._report(sandbox.id, "refused" if silent > verdicts.START_PATIENCE_SECONDS else "waiting", cause)
         elif now - progress.began > _SLOW_START_SECONDS and progress.warnings_check.due():
-            warning = await self.pods.last_warning(pod)
-            cause = f"cannot start: {warning}" if warning else "is starting, which includes pulling its images"
-            self._report(sandbox.id, "waiting", f"pod {name} {cause}")
+            warning = await self._cache.last_warning(pod)
+            cause = warning.message if warning else f"pod {name} is starting, which includes pulling its images"
+            self._report(sandbox.id, "waiting", cause)
         return _pause_after(progress.began, least=0.02, share=0.02) if address else _SLOW_START_SECONDS
 
     async def _answers(self, address: str, secret: str) -> bool:

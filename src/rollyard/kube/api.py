@@ -1,8 +1,9 @@
 """The API server in plain dictionaries: the client's typed models would drop fields of a user's pod template."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
+from http import HTTPStatus
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 import aiohttp
@@ -18,6 +19,10 @@ GROUP = "rollyard.dev"
 VERSION = "v1alpha1"
 PLURAL = "rolloutjobs"
 _TIMEOUT_SECONDS = 20
+_PAGE_SIZE = 250
+_LIST_TRIES = 3
+# Short, since a connection that has died without a word is noticed only once its watch should have ended.
+_WATCH_SECONDS = 60
 _CODES = {status: code for code, status in HTTP_STATUS.items()} | {400: ErrorCode.INVALID, 422: ErrorCode.INVALID}
 
 
@@ -27,6 +32,16 @@ class KubeError(RollyardError):
     def __init__(self, message: str, code: ErrorCode, reason: str = "") -> None:
         super().__init__(message, code)
         self.reason = reason
+
+
+class VersionExpired(KubeError):
+    """The API server no longer has the version that a page or a watch was to go on from. List again."""
+
+
+class Listing(NamedTuple):
+    items: list[JsonObject]
+    version: str
+    """A watch from here shows every later change."""
 
 
 def route(plural: str, namespace: str | None, *rest: str) -> str:
@@ -50,7 +65,46 @@ class Cluster:
         return _parsed(await self.request("GET", path, query=query))
 
     async def items(self, path: str, **query: Any) -> list[JsonObject]:
-        return list((await self.get(path, **query))["items"])
+        return (await self.listing(path, lambda item: item, **query)).items
+
+    async def listing(self, path: str, trim: Callable[[JsonObject], JsonObject], **query: Any) -> Listing:
+        """Read a page at a time, keeping only what `trim` returns of each item."""
+        for _ in range(_LIST_TRIES - 1):
+            with suppress(VersionExpired):
+                return await self._read_pages(path, trim, query)
+        return await self._read_pages(path, trim, query)
+
+    async def _read_pages(self, path: str, trim: Callable[[JsonObject], JsonObject], query: JsonObject) -> Listing:
+        items: list[JsonObject] = []
+        while True:
+            page = await self.get(path, limit=_PAGE_SIZE, **query)
+            items += map(trim, page["items"])
+            if not (token := page["metadata"].get("continue")):
+                return Listing(items, page["metadata"]["resourceVersion"])
+            query = query | {"continue": token}
+
+    async def watch(self, path: str, version: str, **query: Any) -> AsyncIterator[JsonObject]:
+        """The events after `version`, bookmarks included, for about a minute."""
+        query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": _WATCH_SECONDS}
+        url, headers = await self._address(path, query | {"resourceVersion": version})
+        timeout = aiohttp.ClientTimeout(total=_WATCH_SECONDS + _TIMEOUT_SECONDS, connect=_TIMEOUT_SECONDS)
+        with self._reaching():
+            # A session of its own, so that many watches cannot take all of the client's connections.
+            async with (
+                aiohttp.ClientSession(trust_env=True, timeout=timeout) as session,
+                session.get(url, headers=headers, **self._connection()) as response,
+            ):
+                if response.status >= 300:
+                    raise _refusal(response.status, await response.read(), f"a watch of {path}")
+                # A line can be longer than aiohttp's own reader of lines allows.
+                unfinished = b""
+                async for chunk in response.content.iter_any():
+                    *lines, unfinished = (unfinished + chunk).split(b"\n")
+                    for event in map(_parsed, lines):
+                        if event["type"] == "ERROR":
+                            status = event["object"]
+                            raise _refusal(status.get("code", 500), orjson.dumps(status), f"a watch of {path}")
+                        yield event
 
     async def create(self, path: str, body: JsonObject) -> JsonObject:
         return _parsed(await self.request("POST", path, body, {"fieldValidation": "Strict"}))
@@ -72,37 +126,34 @@ class Cluster:
     ) -> bytes:
         url, headers = await self._address(path, query or {})
         headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        try:
+        with self._reaching():
             response = await self._client.call_api(method, url, headers, body, _request_timeout=_TIMEOUT_SECONDS)
             content: bytes = await response.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            message = f"cannot reach Kubernetes at {self._client.configuration.host}: {str(error) or 'timed out'}"
-            raise KubeError(message, ErrorCode.UNAVAILABLE) from None
-        if response.status < 300:
-            return content
-        try:
-            status = _parsed(content)
-        except ValueError:
-            status = {}
-        message = status.get("message") or f"Kubernetes answered {response.status} to {method} {path}"
-        raise KubeError(message, _CODES.get(response.status, ErrorCode.UNAVAILABLE), status.get("reason", ""))
+        if response.status >= 300:
+            raise _refusal(response.status, content, f"{method} {path}")
+        return content
 
     @asynccontextmanager
     async def websocket(self, path: str, **query: Any) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
         url, headers = await self._address(path, query)
-        rest = self._client.rest_client
         async with (
             aiohttp.ClientSession(trust_env=True) as session,
-            session.ws_connect(
-                url,
-                headers=headers,
-                protocols=["v4.channel.k8s.io"],
-                ssl=rest.ssl_context,
-                server_hostname=self._client.configuration.tls_server_name,
-                proxy=rest.proxy,
-            ) as socket,
+            session.ws_connect(url, headers=headers, protocols=["v4.channel.k8s.io"], **self._connection()) as socket,
         ):
             yield socket
+
+    def _connection(self) -> dict[str, Any]:
+        rest = self._client.rest_client
+        name = self._client.configuration.tls_server_name
+        return {"ssl": rest.ssl_context, "server_hostname": name, "proxy": rest.proxy}
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (aiohttp.ClientError, TimeoutError) as error:
+            message = f"cannot reach Kubernetes at {self._client.configuration.host}: {str(error) or 'timed out'}"
+            raise KubeError(message, ErrorCode.UNAVAILABLE) from None
 
     async def _address(self, path: str, query: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
         _, url, headers, *_ = await self._client.param_serialize("GET", path, auth_settings=["BearerToken"])
@@ -113,6 +164,17 @@ class Cluster:
 
 def _parsed(content: bytes) -> JsonObject:
     return dict(orjson.loads(content))
+
+
+def _refusal(http_status: int, content: bytes, request: str) -> KubeError:
+    try:
+        status = _parsed(content)
+    except ValueError:
+        status = {}
+    message = status.get("message") or f"Kubernetes answered {http_status} to {request}"
+    if http_status == HTTPStatus.GONE:
+        return VersionExpired(message, ErrorCode.UNAVAILABLE, status.get("reason", ""))
+    return KubeError(message, _CODES.get(http_status, ErrorCode.UNAVAILABLE), status.get("reason", ""))
 
 
 def in_cluster() -> Cluster:
