@@ -15,6 +15,8 @@ from rollyard_operator.settings import Settings
 
 JOB_ID_LABEL = f"{GROUP}/job-id"
 STAGE_LABEL = f"{GROUP}/stage"
+SANDBOX_LABEL = f"{GROUP}/sandbox"
+RELEASE_LABEL = f"{GROUP}/release"
 ROLLOUT_ANNOTATION = f"{GROUP}/rollout-id"
 TASKS_STAGE = "tasks"
 AGENT = "agent"

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from rollyard.schemas.base import JsonObject
 from rollyard_operator.image_nodes import IMAGE_ANNOTATION
 from rollyard_operator.manifests import SETUP_ANNOTATION, SETUP_STEPS_ANNOTATION, WARM_LABEL
-from rollyard_operator.pod_parts import JOB_ID_LABEL, ROLLOUT_ANNOTATION, STAGE_LABEL
-from rollyard_operator.sandboxes.manifests import RELEASE_LABEL, SANDBOX_LABEL
+from rollyard_operator.pod_parts import JOB_ID_LABEL, RELEASE_LABEL, ROLLOUT_ANNOTATION, SANDBOX_LABEL, STAGE_LABEL
 
 _METADATA = ("name", "namespace", "uid", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds")
 _LABELS = (JOB_ID_LABEL, STAGE_LABEL, WARM_LABEL, RELEASE_LABEL, SANDBOX_LABEL)

@@ -8,7 +8,9 @@ from rollyard.schemas.base import JsonObject
 from rollyard.schemas.sandboxes import Container, WantedSandbox
 from rollyard_operator.pod_parts import (
     JOB_ID_LABEL,
+    RELEASE_LABEL,
     ROLLOUT_ANNOTATION,
+    SANDBOX_LABEL,
     Owner,
     add_volume,
     append,
@@ -19,8 +21,6 @@ from rollyard_operator.pod_parts import (
 )
 from rollyard_operator.settings import Settings
 
-SANDBOX_LABEL = f"{GROUP}/sandbox"
-RELEASE_LABEL = f"{GROUP}/release"
 SANDBOX_STAGE = "sandbox"
 """A job's runners look only at the pods of their own stages, so they leave these alone."""
 ENTRYPOINT = "entrypoint"

@@ -19,10 +19,10 @@ from rollyard.schemas.sandboxes import SandboxReport, SandboxReports, WantedSand
 from rollyard_operator import metrics, verdicts
 from rollyard_operator.image_nodes import image_nodes
 from rollyard_operator.pod_cache import RESYNC_SECONDS, PodCache
-from rollyard_operator.pod_parts import Owner
+from rollyard_operator.pod_parts import RELEASE_LABEL, SANDBOX_LABEL, Owner
 from rollyard_operator.pods import stage_of
 from rollyard_operator.problems import CannotRun, displayable
-from rollyard_operator.sandboxes.manifests import RELEASE_LABEL, SANDBOX_LABEL, SANDBOX_STAGE, release_id, sandbox_pod
+from rollyard_operator.sandboxes.manifests import SANDBOX_STAGE, release_id, sandbox_pod
 from rollyard_operator.sandboxes.owners import Owners
 from rollyard_operator.sandboxes.verdicts import daemon_address, end_of
 from rollyard_operator.settings import Settings
