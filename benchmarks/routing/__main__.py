@@ -54,8 +54,8 @@ async def _measure(servers: list[str], parts: list[str], seed: int) -> None:
 
         rows = []
         for name in parts:
-            say(f"Running {name}")
             rows.append(await _batch_row(rig, name, seed))
+            say("  ".join(rows[-1]))
         header = ["Case", "Hits: Rollyard", "Per rollout", "Per call", "Seconds: Rollyard", "Per rollout", "Per call"]
         print(markdown_table([*header, "Time / per rollout", "Time / per call"], rows))
 

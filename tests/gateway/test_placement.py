@@ -13,6 +13,7 @@ from rollyard.gateway.routing.choice import choose
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link
 from tests.support.jobs import VERIFIER, Driver, http
+from tests.support.tokenizers import stub_folder
 from tests.support.upstream import HELLO, ScriptedModel, registered, until
 
 
@@ -46,8 +47,9 @@ class Fleet:
         self.admin, self.engines, self.name = admin, engines, engines[0].name
         self.jobs = []
 
-    async def use(self, *indexes):
-        await self.admin.add_model(Model(name=self.name, endpoints=[self.engines[index].url for index in indexes]))
+    async def use(self, *indexes, **fields):
+        urls = [self.engines[index].url for index in indexes]
+        await self.admin.add_model(Model(name=self.name, endpoints=urls, **fields))
 
     async def start(self, groups, samples, **spec):
         spec = {"model": {"name": self.name}, "samplesPerTask": samples, "parallelism": 256} | spec
@@ -228,6 +230,21 @@ async def test_rollouts_wait_out_a_missed_probe_but_leave_a_frozen_endpoint(flee
     engine.hold()
     await freeze()
     assert await fleet.call(leases) == [1] * 4
+
+
+@pytest.mark.heavy
+async def test_an_interrupted_reply_goes_on_where_it_began(fleet, tmp_path):
+    await fleet.use(0, 1, 2, 3, tokenizer=str(stub_folder(tmp_path)))
+    for engine in fleet.engines:
+        engine.speak([*b"abcdefghij", 257], seconds_each=0.1)
+    [lease] = await (await fleet.start(groups=1, samples=1)).lease()
+    body = {"model": fleet.name, "messages": HELLO, "max_tokens": 99}
+    call = asyncio.create_task(http("POST", f"{fleet.url}/v1/chat/completions", lease.model_key, body))
+    await until(lambda: any(engine.streamed for engine in fleet.engines))
+    async with fleet.admin.updating_weights(fleet.name, version=1, interrupt=True):
+        pass
+    assert (await call)[0] == 200
+    assert sorted(len(engine.requests) for engine in fleet.engines) == [0, 0, 0, 2]
 
 
 async def test_an_endpoint_is_forgotten_once_it_is_no_longer_used(monkeypatch):
