@@ -28,6 +28,8 @@ def read_result(text: str | bytes | None) -> ReadResult:
         result = parse_result(text)
     except RollyardError as error:
         return ReadResult(problem=str(error))
+    if not result.metrics:
+        return ReadResult(result)
     left_out = [name for name, value in result.metrics.items() if not math.isfinite(value)]
     for name in left_out:
         del result.metrics[name]
@@ -45,9 +47,11 @@ def parse_result(text: str | bytes) -> Result:
         raise RollyardError(f"the result is cut off or is not JSON that can be kept: {error}") from None
     if isinstance(given, dict):
         for field in ("reward", "output"):
-            if not jsontext.is_finite(given.get(field)):
+            if field in given and not jsontext.is_finite(given[field]):
                 problem = "holds NaN or Infinity, or a number too large for a float"
                 raise RollyardError(f"the result cannot be kept: its {field} {problem}")
+        # Pydantic would make a deep copy of the default, which takes longer than all of its checks.
+        given.setdefault("metrics", {})
     try:
         return Result.model_validate(given)
     except ValidationError as error:

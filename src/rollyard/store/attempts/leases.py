@@ -120,11 +120,11 @@ class Attempts:
                 report=report,
                 started=state["started"],
                 reported=roll.taken,
-                posted=rollout.data.get(rollout.posted_result_field()),
+                posted=rollout.data.get(rollout.posted_result_field()) if "posted" in state else None,
                 held=state.get("held", 0),
                 capped=state.get("capped", False),
                 calls=calls.get(attempt, []),
-                has_unrecorded_call=str(attempt) in roll.unrecorded,
+                has_unrecorded_call=bool(roll.unrecorded) and str(attempt) in roll.unrecorded,
                 servers=roll.lifespans,
                 sandbox_fault=faults.get(attempt),
             )

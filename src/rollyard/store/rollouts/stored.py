@@ -75,7 +75,8 @@ class StoredRollout:
         return [index for index, attempt in enumerate(self.tries, 1) if attempt["stage"] == stage]
 
     def is_live(self, attempt: AttemptId) -> bool:
-        return bool(self.tries) and self.tries[-1].get("fence") == attempt.fence
+        tries = self.tries
+        return bool(tries) and tries[-1].get("fence") == attempt.fence
 
     def ending(self, index: int) -> dict[str, Any]:
         """How a try ended; empty if it has not, or was cut short with its job."""
