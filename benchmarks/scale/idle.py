@@ -1,6 +1,7 @@
 """Many warm runners with nothing to do, on one server process. Each is a connection that polls as a worker does."""
 
 import asyncio
+import gc
 import resource
 import statistics
 import time
@@ -18,6 +19,7 @@ from rollyard.client.runner import RunnerClient
 from rollyard.worker.loop import POLL_SECONDS
 
 _CONNECTIONS_A_SECOND = 1000
+_CONNECTED_AT_ONCE = 100
 _TRICKLE_SECONDS = 10
 _TASKS_A_SECOND = 20
 _HEADER = ["Phase", "Seconds", "Server, cores", "Redis, cores", "Redis scripts a second"]
@@ -52,6 +54,8 @@ class _Runners:
 async def measure(rig: Rig, count: int) -> str:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # With so many tasks, this process's own collections would count as delay.
+    gc.set_threshold(200_000)
     rows = []
 
     @contextmanager
@@ -93,7 +97,8 @@ async def _connect(runners: _Runners, running: asyncio.TaskGroup, count: int) ->
     """Their first polls end at even intervals, and so do all that follow."""
     started = time.monotonic()
     for position in range(count):
-        await asyncio.sleep(started + position / _CONNECTIONS_A_SECOND - time.monotonic())
+        if position % _CONNECTED_AT_ONCE == 0:
+            await asyncio.sleep(started + position / _CONNECTIONS_A_SECOND - time.monotonic())
         ends_at = started + POLL_SECONDS * position / count
         running.create_task(runners.run((ends_at - time.monotonic()) % POLL_SECONDS))
     await asyncio.sleep(1)

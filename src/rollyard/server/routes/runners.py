@@ -1,7 +1,10 @@
 """What the operator and workers call: lease, heartbeat, finish."""
 
+import asyncio
+
 from fastapi import Request, Response
 
+from rollyard.gateway.http import wait_until_caller_leaves
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import Job
@@ -43,15 +46,20 @@ async def take_leases(
     if not stages or (caller and not asked.expires):
         raise RollyardError("this key cannot take such leases", ErrorCode.FORBIDDEN)
     store = shared.store
+    leaving = asyncio.create_task(wait_until_caller_leaves(request.receive))
 
     async def try_once() -> Leased | None:
         # A lease given to a runner that has gone would be lost.
-        if await request.is_disconnected():
+        if leaving.done():
             return None
         lacks_model = await store.registry.first_missing(found.spec.model_names)
         return await store.attempts.lease(found, [] if lacks_model else stages, asked)
 
-    leased = await store.polls.wait_for_leases(found.id, stages, asked, try_once)
+    try:
+        await asyncio.sleep(0)  # It may have gone already.
+        leased = await store.polls.wait_for_leases(found.id, stages, asked, try_once)
+    finally:
+        leaving.cancel()
     return _leases(shared, found, leased.rollouts, leased.job_is_over)
 
 
