@@ -13,6 +13,7 @@ from rollyard.schemas.spec import MUTABLE_FIELDS, JobSpec
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link, RedisFullError
 from rollyard.store.redis.scripts import Script
+from rollyard.store.redis.shared_reads import SharedReads
 from rollyard.store.rollouts import metrics
 
 _CREATE = Script("jobs/create_job", when_full=False)
@@ -67,6 +68,7 @@ class Jobs:
         self._link = link
         self._default_namespace = default_namespace
         self._cache: dict[str, tuple[float, StoredJob]] = {}
+        self._reads = SharedReads(self._read)
 
     async def create(self, new: NewJob, namespace: str | None) -> None:
         spec = new.spec.model_copy(deep=True)
@@ -100,6 +102,7 @@ class Jobs:
     async def set_namespace(self, job_id: str, namespace: str) -> None:
         stored = await self._link.run(_SET_NAMESPACE, job_id, namespace)
         self._cache.pop(job_id, None)
+        self._reads.forget(job_id)
         if stored and stored.decode() != namespace:
             raise RollyardError(f"job {job_id} is in namespace {stored.decode()}, and cannot move", ErrorCode.CONFLICT)
 
@@ -107,6 +110,9 @@ class Jobs:
         expires, job = self._cache.get(job_id, (0.0, None))
         if time.monotonic() < expires:
             return job
+        return await self._reads.get(job_id, since=0)
+
+    async def _read(self, job_id: str) -> StoredJob | None:
         found = await self._link.fields(job_id, "job", ["name", "namespace", "spec", "secret"])
         if not found:
             return None
@@ -204,6 +210,7 @@ class Jobs:
     async def delete(self, job: StoredJob) -> None:
         await self._link.call("UNLINK", *(keys.key(job.id, name) for name in keys.JOB_KEYS))
         self._cache.pop(job.id, None)
+        self._reads.forget(job.id)
         await self._link.call("SREM", keys.ACTIVE_JOBS, job.id)
         for entry in await self._named(job.name):
             await self.indexed(entry)
