@@ -24,10 +24,10 @@ _RATE_TARGETS = [
     ("Rollyard Process", PROCESSES, 0.75),
     (PRELOAD, PEER, 100),
     (OPENAI_PRELOAD, OPENAI, 15),
-    ("Rollyard Session", PEER, 300),
+    ("Rollyard Session", PEER, 3000),
 ]
 _MAX_DELAY_MS = 20
-_MAX_COST_GROWTH = 1.3
+_MAX_COST_GROWTH = 1.1
 
 
 @dataclass
