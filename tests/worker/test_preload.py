@@ -12,7 +12,7 @@ from rollyard.schemas.spec import JobSpec
 from rollyard.worker.forking.command import NotForkableError, parse
 from tests.support.processes import eventually, is_alive
 
-both_pythons = pytest.mark.parametrize("python", ["ours", "3.9"], indirect=True)
+both_pythons = pytest.mark.parametrize("python", ["ours", pytest.param("3.9", marks=pytest.mark.heavy)], indirect=True)
 
 DESCRIBE = """
 import json, os, signal, sys
@@ -110,6 +110,7 @@ def test_attempts_share_one_import_and_no_state(run, write, tmp_path):
     assert (tmp_path / "log").read_text() == "import run run run "
 
 
+@pytest.mark.heavy
 def test_numpy_is_safe_to_fork_and_its_random_state_differs(run):
     agent = "import numpy; print(numpy.random.random(), (numpy.ones((300, 300)) @ numpy.ones((300, 300))).sum())"
     logs = {run("-c", agent, preload=["numpy.random"]).log for _ in range(2)}
@@ -143,8 +144,9 @@ first.check_hostname = False
         ("import os; KEY = os.getenv('OPENAI_API_KEY')", "tools reads OPENAI_API_KEY, which each attempt has its own"),
         ("import socket; pair = socket.socketpair()", "open, which every attempt would share"),
         ("rows = open(__file__)", "open, which every attempt would share"),
+        ("import sys, tools; sys.modules['torch.cuda'] = tools; is_initialized = lambda: True", "initialises a GPU"),
     ],
-    ids=["missing", "exit", "thread", "variable", "socket", "file"],
+    ids=["missing", "exit", "thread", "variable", "socket", "file", "gpu"],
 )
 def test_a_module_that_cannot_be_preloaded_loses_the_attempt(run, write, source, problem):
     write("tools.py", source)
@@ -223,6 +225,18 @@ def test_a_dead_server_loses_its_attempts_and_is_replaced(scripted, start_family
     assert (report.ending, report.exit_code) == ("lost", None)
     eventually(lambda: not any(map(is_alive, pids)))
     assert run("-S", "tools.py").exit_code == 0
+
+
+@pytest.mark.heavy
+def test_tasks_in_many_folders_get_their_own_modules_and_leave_few_servers(run, write):
+    servers = []
+    for number in range(6):
+        write(f"{number}/tools.py", f"import os; number, server = {number}, os.getpid()")
+        write(f"{number}/agent.py", "import tools; print(tools.number, tools.server)")
+        found, server = map(int, run("-S", f"{number}/agent.py").log.split())
+        assert found == number
+        servers.append(server)
+    eventually(lambda: [is_alive(pid) for pid in servers] == [False] * 2 + [True] * 4)
 
 
 def test_nothing_outlives_a_killed_worker(worker, start_family):
