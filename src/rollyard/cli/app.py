@@ -130,6 +130,9 @@ def serve(
     host: Host = "127.0.0.1",
     data_dir: Annotated[Path, Option(help="Where the embedded Redis keeps its data.")] = DEFAULT_DATA_DIR,
     redis_url: Annotated[str | None, Option(help="Use this Redis in place of an embedded one.")] = None,
+    workers: Annotated[
+        int, Option(min=1, max=64, envvar="ROLLYARD_WORKERS", help="How many processes share the port.")
+    ] = 1,
     as_json: Json = False,
 ) -> None:
     """Serve the API and the gateway until stopped.
@@ -141,6 +144,7 @@ def serve(
     def ready(url: str) -> None:
         report(as_json, {"url": url}, f"Serving at {url}, with its routes in {url}/openapi.json. Ctrl-C stops it.")
 
+    os.environ["ROLLYARD_WORKERS"] = str(workers)
     embedded.serve(data_dir, host, port, redis_url, os.environ.get("ROLLYARD_ADMIN_KEY") or None, ready)
 
 

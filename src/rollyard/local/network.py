@@ -18,10 +18,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
+def listen(host: str = LOOPBACK, port: int = 0, *, shared: bool = False) -> socket.socket:
+    """A `shared` port is one that this user has another socket on."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048, reuse_port=shared)
     except (OSError, OverflowError, TypeError) as error:
         raise RollyardError(f"cannot listen on {host} port {port}: {error}. Choose another address or port") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

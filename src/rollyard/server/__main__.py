@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import resource
+import signal
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 
 import structlog
 import uvloop
@@ -17,18 +19,14 @@ from rollyard.common.arrow import use_system_allocator
 from rollyard.common.logs import log_as_json
 from rollyard.local.network import listen
 from rollyard.schemas.errors import ErrorCode, RollyardError, explain
+from rollyard.server import worker_metrics
 from rollyard.server.app import create_app
 from rollyard.server.http_server import HttpServer
 from rollyard.server.services import Services
 from rollyard.server.settings import Settings
+from rollyard.server.workers import BAD_SETTINGS_EXIT_CODE, Supervisor, Worker
 
 log = structlog.get_logger()
-
-
-def _stop(services: Services) -> None:
-    services.store.wakes.stop()
-    services.daemons.stop()
-    services.store.replicas.stop_serving()
 
 
 async def _prepare(services: Services) -> None:
@@ -46,14 +44,33 @@ async def _prepare(services: Services) -> None:
     await services.maintain()
 
 
-async def _serve(settings: Settings) -> None:
-    log_as_json(settings.log_level)
-    listener = listen(settings.host, settings.port) if settings.fd is None else socket.socket(fileno=settings.fd)
-    services = Services(settings)
-    services.store.replicas.arrivals.listener = listener
-    server = HttpServer(create_app(services), on_stop=lambda: _stop(services))
-    background = asyncio.create_task(_prepare(services))
-    background.add_done_callback(lambda _: setattr(server, "should_exit", True))
+async def _wait_for_end_of(pipe: int) -> None:
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(pipe, ended.set)
+    try:
+        await ended.wait()
+    finally:
+        loop.remove_reader(pipe)
+
+
+async def _serve(settings: Settings, worker: Worker) -> None:
+    services = Services(settings, worker)
+    services.store.replicas.arrivals.listener = worker.listener
+    server = HttpServer(create_app(services), services.stop, settings.drain_seconds)
+
+    def stop(*_: object) -> None:
+        server.should_exit = True
+
+    # The HTTP server raises its signal again once it has drained. By default that would end us while still listed
+    # as alive, and every other replica's reports would wait out our term.
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
+    background = [asyncio.create_task(_prepare(services))]
+    if worker.lifeline is not None:
+        background.append(asyncio.create_task(_wait_for_end_of(worker.lifeline)))
+        background.append(asyncio.create_task(worker_metrics.offer(worker)))
+    for task in background:
+        task.add_done_callback(stop)
     # What the imports made lives for ever, so the collector need not walk it again.
     gc.freeze()
     # Calls in flight hold many objects and leave few cycles: at the default, collecting took a fifth of the CPU.
@@ -61,12 +78,32 @@ async def _serve(settings: Settings) -> None:
     # While a thread expands or archives steps, the event loop waits this long for its turn, a dozen times a model call.
     sys.setswitchinterval(0.0005)
     try:
-        await server.serve([listener])
-        if background.done():
-            background.result()
+        await server.serve([worker.listener])
     finally:
-        background.cancel()
+        ended = [task for task in background if not task.cancel()]
         await services.close()
+    for task in ended:
+        task.result()
+
+
+def _run_worker(settings: Settings, worker: Worker) -> int:
+    try:
+        with suppress(KeyboardInterrupt):
+            uvloop.run(_serve(settings, worker))
+    except RollyardError as error:
+        print(error, file=sys.stderr)
+        return BAD_SETTINGS_EXIT_CODE
+    return 0
+
+
+def _run(settings: Settings) -> int:
+    log_as_json(settings.log_level)
+    listener = listen(settings.host, settings.port) if settings.fd is None else socket.socket(fileno=settings.fd)
+    if settings.workers == 1:
+        return _run_worker(settings, Worker(listener))
+    # Or each worker's collector would write to, and so copy, all the memory that it shares with the others.
+    gc.freeze()
+    return Supervisor(listener, settings.workers, partial(_run_worker, settings)).run()
 
 
 def main() -> None:
@@ -78,11 +115,11 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     try:
         with suppress(KeyboardInterrupt):
-            uvloop.run(_serve(Settings()))
+            sys.exit(_run(Settings()))
     except (ValidationError, SettingsError, RollyardError) as error:
         message = f"bad server settings: {explain(error.errors())}" if isinstance(error, ValidationError) else error
         print(message, file=sys.stderr)
-        sys.exit(2)
+        sys.exit(BAD_SETTINGS_EXIT_CODE)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The FastAPI application."""
 
+from collections.abc import Collection
 from importlib.metadata import version
 from typing import Any
 
@@ -30,9 +31,11 @@ from rollyard.server.routes import (
 )
 from rollyard.server.services import Services
 from rollyard.server.shortcuts import Shortcuts
+from rollyard.store.servers.roles import Role
 
 log = structlog.get_logger()
 
+_EVERY_ROLES_PATHS = ("/healthz", "/readyz", "/metrics")
 _ROUTERS = (
     runners.runner,
     containers.runner,
@@ -57,10 +60,15 @@ _ROUTERS = (
 
 class _Application(FastAPI):
     gateway: Gateway
+    roles: Collection[Role]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Model calls skip routing and middleware, which would cost more than recording them.
-        if self.gateway.serves(scope["path"]):
+        role: Role = "gateway" if self.gateway.serves(scope["path"]) else "api"
+        if role not in self.roles and scope["path"] not in _EVERY_ROLES_PATHS:
+            message = f"this server's ROLLYARD_ROLES leaves out `{role}`: send the request to one that has that role"
+            await error_reply(ErrorCode.NOT_FOUND, message)(scope, receive, send)
+        elif role == "gateway":
             await self.gateway(scope, receive, send)
         else:
             await super().__call__(scope, receive, send)
@@ -76,6 +84,7 @@ def create_app(services: Services) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts, so only /openapi.json is served.
     app = _Application(title="Rollyard", version=version("rollyard"), docs_url=None, redoc_url=None)
     app.gateway = Gateway(services.store, services.upstream, services.renderers, services.memory)
+    app.roles = services.settings.roles
     app.state.services = services
     app.add_middleware(Shortcuts)
     for router in _ROUTERS:

@@ -7,7 +7,6 @@ import uvicorn
 from starlette.types import ASGIApp
 
 _BACKLOG = 4096
-_DRAIN_SECONDS = 20
 _FRAME_BYTES = 1 << 20
 # Longer than clients keep an idle connection, so that it is never we who close one under a request.
 _KEEP_ALIVE_SECONDS = 620
@@ -16,7 +15,7 @@ _KEEP_ALIVE_SECONDS = 620
 class HttpServer(uvicorn.Server):
     """`serve([listener])` runs until SIGINT, SIGTERM or `should_exit`. It then calls `on_stop`, and drains."""
 
-    def __init__(self, app: ASGIApp, on_stop: Callable[[], None]) -> None:
+    def __init__(self, app: ASGIApp, on_stop: Callable[[], None], drain_seconds: int) -> None:
         config = uvicorn.Config(
             app,
             backlog=_BACKLOG,
@@ -32,7 +31,7 @@ class HttpServer(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
+            timeout_graceful_shutdown=drain_seconds,
         )
         super().__init__(config)
         self._on_stop = on_stop

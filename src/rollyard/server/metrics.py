@@ -1,4 +1,4 @@
-"""What a scrape returns: this process's counters, and gauges read from Redis."""
+"""What a scrape returns: the counters of this server's processes, and gauges read from Redis."""
 
 import asyncio
 import math
@@ -8,11 +8,13 @@ from contextlib import suppress
 from typing import get_args
 
 from prometheus_client import generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import RollyardError
+from rollyard.server import worker_metrics
+from rollyard.server.workers import Worker
 from rollyard.store.store import Store
 
 # A scrape needs no key, so a flood of them must not reach Redis.
@@ -21,9 +23,18 @@ _FRESH_SECONDS = 1
 _TIMEOUT_SECONDS = 2
 
 
-class Metrics(Collector):
-    def __init__(self, store: Store) -> None:
+class _Scrape(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._families)
+
+
+class Metrics:
+    def __init__(self, store: Store, worker: Worker) -> None:
         self._store = store
+        self._worker = worker
         self._gauges: list[GaugeMetricFamily] = []
         self._read_at = -math.inf
         self._reading = asyncio.Lock()
@@ -33,10 +44,7 @@ class Metrics(Collector):
             if time.monotonic() > self._read_at + _FRESH_SECONDS:
                 self._gauges = await self._read()
                 self._read_at = time.monotonic()
-        return generate_latest() + generate_latest(self)
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        return iter(self._gauges)
+        return generate_latest(_Scrape([*await worker_metrics.gather(self._worker), *self._gauges]))
 
     async def _read(self) -> list[GaugeMetricFamily]:
         gauges: list[GaugeMetricFamily] = []

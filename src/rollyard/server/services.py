@@ -10,14 +10,18 @@ from rollyard.server.metrics import Metrics
 from rollyard.server.sandboxes.daemons import Daemons
 from rollyard.server.sandboxes.local import LocalProvider
 from rollyard.server.settings import Settings
+from rollyard.server.workers import Worker
 from rollyard.store.sandboxes.requests import Offer
+from rollyard.store.servers.roles import Identity
 from rollyard.store.store import Store
 from rollyard.store.upkeep.archiver import Keeping
 
 
 class Services:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, worker: Worker) -> None:
         self.settings = settings
+        self._worker = worker
+        separate_gateway = settings.separate_gateway or "gateway" not in settings.roles
         keeping = Keeping(settings.archive_url, settings.archive_after_seconds, settings.retention_seconds)
         is_local = settings.sandbox_provider == "local"
         offer = Offer(settings.sandboxes or Sandboxes(images=["*"] if is_local else []), isolated=not is_local)
@@ -28,11 +32,12 @@ class Services:
             keeping,
             settings.default_namespace,
             offer,
+            Identity(worker.replica_id, settings.roles, separate_gateway, worker.replaces),
         )
         self.upstream = Upstream(self.store.placements)
         self.renderers = Renderers()
         self.memory = Memory()
-        self.metrics = Metrics(self.store)
+        self.metrics = Metrics(self.store, worker)
         self.daemons = Daemons(self.store.sandboxes.records)
         self._local_provider = LocalProvider(self.store.sandboxes, self.daemons)
         self.ready = False
@@ -40,14 +45,20 @@ class Services:
     async def maintain(self) -> None:
         """The work that is done in the background."""
         work = [self.store.maintain()]
-        if self.settings.sandbox_provider == "local":
+        # Two providers would each start every sandbox.
+        if self.settings.sandbox_provider == "local" and self._worker.number == 0:
             work.append(self._local_provider.run_forever())
         await asyncio.gather(*work)
+
+    def stop(self) -> None:
+        """The server takes no more connections, and is about to drain."""
+        self.store.stop()
+        self.daemons.stop()
 
     async def close(self) -> None:
         await self._local_provider.close()
         await self.daemons.close()
         await self.upstream.close()
         if self.ready:
-            await self.store.replicas.leave()
+            await self.store.leave()
         await self.store.link.close()

@@ -1,14 +1,15 @@
 """The server's settings, each read from ROLLYARD_<NAME>."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from rollyard.common.logs import Level
 from rollyard.local.network import is_loopback
 from rollyard.schemas.registry import Model
 from rollyard.schemas.spec import Sandboxes
+from rollyard.store.servers.roles import Role
 
 
 class Settings(BaseSettings):
@@ -18,6 +19,13 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535)
     fd: int | None = None
     """An inherited listening socket, in place of host and port."""
+    workers: int = Field(1, ge=1, le=64)
+    """How many processes share the port."""
+    roles: Annotated[frozenset[Role], NoDecode] = Field(frozenset(get_args(Role)), min_length=1)
+    separate_gateway: bool = False
+    """Agents are sent to servers that have the role `gateway` and not `api`. Implied if this one has no gateway."""
+    drain_seconds: int = Field(20, ge=0)
+    """How long the calls in flight get to end, once the server has been told to stop."""
     admin_key: str | None = Field(None, repr=False)
     read_key: str | None = Field(None, repr=False)
     redis_url: str = Field(repr=False, pattern=r"^(redis|rediss|unix)://")
@@ -34,6 +42,11 @@ class Settings(BaseSettings):
     sandboxes: Sandboxes | None = None
     """Those that the admin key may start. By default none, or with the local provider any."""
     log_level: Level = "info"
+
+    @field_validator("roles", mode="before")
+    @classmethod
+    def _split_at_commas(cls, roles: object) -> object:
+        return [role.strip() for role in roles.split(",")] if isinstance(roles, str) else roles
 
     @model_validator(mode="after")
     def _local_sandboxes_are_private(self) -> Self:

@@ -25,12 +25,14 @@ from rollyard.store.sandboxes.records import Records
 from rollyard.store.sandboxes.requests import Offer, SandboxRequests
 from rollyard.store.sandboxes.upkeep import SandboxUpkeep
 from rollyard.store.servers.replicas import Replicas
+from rollyard.store.servers.roles import Identity
 from rollyard.store.steps.model_calls import Calls
 from rollyard.store.steps.posts import Recorder
 from rollyard.store.summaries.cache import Summaries
 from rollyard.store.summaries.job_status import Statuses
 from rollyard.store.upkeep.archiver import Archiver, Keeping
 from rollyard.store.upkeep.reaper import Reaper
+from rollyard.store.upkeep.shares import Duty, Shares
 
 
 class Store:
@@ -42,23 +44,28 @@ class Store:
         keeping: Keeping,
         default_namespace: str | None,
         offer: Offer,
+        identity: Identity,
     ) -> None:
         self.link = Link(url, password)
         self.wakes = Wakes(self.link)
+        self._roles = identity.roles
+        duties = _duties(identity, keeping)
+        pause_seconds = min(1, lease_seconds / 12)
+        self._shares = Shares(self.link, self.wakes, identity.replica_id, duties, pause_seconds, identity.replaces)
         self.registry = Registry(self.link)
         self.jobs = Jobs(self.link, default_namespace)
         self.statuses = Statuses(self.link, self.jobs, self.registry)
         archive = Archive(self.link, keeping.archive_url)
         self.reader = Reader(self.link, archive)
-        self.archiver = Archiver(self.link, self.jobs, self.reader, archive, keeping, lease_seconds)
-        self.replicas = Replicas(self.link, self.wakes)
+        self.archiver = Archiver(self.link, self.jobs, self.reader, archive, self._shares, keeping, lease_seconds)
+        self.replicas = Replicas(self.link, self.wakes, identity)
         self.updates = Updates(self.link, self.wakes, lease_seconds)
         self.calls = Calls(self.link, self.reader, self.replicas)
         self.placements = Placements(self.link)
         records = Records(self.link, lease_seconds)
         self.sandboxes = SandboxRequests(records, self.jobs, self.reader, self.calls, self.wakes, offer)
         self._sandbox_upkeep = SandboxUpkeep(
-            self.link, records, self.jobs, self.reader, self.wakes, offer.for_admin, default_namespace
+            self.link, records, self.jobs, self.reader, self.wakes, self._shares, offer.for_admin, default_namespace
         )
         self.attempts = Attempts(
             self.link,
@@ -74,10 +81,10 @@ class Store:
         self.consumers = Consumers(self.link, self.jobs, self.reader, self.updates, self.replicas, lease_seconds)
         self.summaries = Summaries(self.reader)
         self.recorder = Recorder(self.link)
-        self.copier = Copier(self.link, self.jobs, self.reader)
+        self.copier = Copier(self.link, self.jobs, self.reader, self._shares)
         self.trainer_rollouts = TrainerRollouts(self.link)
         self.trainer_models = TrainerModels(self.link, self.wakes, self.registry, self.updates)
-        self._reaper = Reaper(self.link, self.jobs, self.attempts, self.copier.consider)
+        self._reaper = Reaper(self.link, self.jobs, self.attempts, self._shares, self.copier.consider)
 
     async def prepare(self, models: list[Model]) -> None:
         """Check that this Redis and its data are ones that we can use, and apply the configured models."""
@@ -93,14 +100,39 @@ class Store:
                 await self.link.call("SET", keys.FORMAT_KEY, keys.FORMAT)
         await self.registry.seed(models)
         await self.replicas.sync()
+        await self._shares.check_in()
 
     async def maintain(self) -> None:
-        await asyncio.gather(
+        work = [
             self.wakes.listen(),
             self.replicas.sync_forever(),
             self.replicas.arrivals.watch_for_stalls(),
-            self._reaper.run_forever(),
-            self.archiver.run_forever(),
-            self.copier.run_forever(),
-            self._sandbox_upkeep.run_forever(),
-        )
+            self._shares.run_forever(),
+        ]
+        if "upkeep" in self._roles:
+            work += [each.run_forever() for each in (self._reaper, self.archiver, self.copier, self._sandbox_upkeep)]
+        await asyncio.gather(*work)
+
+    def stop(self) -> None:
+        """End the long polls, and hand the upkeep over. Model calls that have begun go on."""
+        self.wakes.stop()
+        self.replicas.stop_serving()
+        self._shares.give_up()
+
+    async def leave(self) -> None:
+        """So that nobody waits out this process's terms."""
+        self.stop()
+        with suppress(RollyardError, TimeoutError):
+            async with asyncio.timeout(1):
+                await asyncio.gather(self.replicas.leave(), self._shares.check_in())
+
+
+def _duties(identity: Identity, keeping: Keeping) -> list[Duty]:
+    duties: list[Duty] = []
+    if "api" in identity.roles:
+        duties.append("api")
+    if "upkeep" in identity.roles:
+        duties.append("upkeep")
+        if keeping.needs_archiver:
+            duties.append("archive")
+    return duties

@@ -23,6 +23,7 @@ from rollyard.store.redis.scripts import Script
 from rollyard.store.redis.wakes import wait_and_clear
 from rollyard.store.rescoring.episodes import Episode, episode_of
 from rollyard.store.rollouts.stored import StoredRollout
+from rollyard.store.upkeep.shares import Shares
 
 _PLAN = Script("rescoring/plan_copy")
 _PUT = Script("rescoring/put_fields", when_full=False)
@@ -40,10 +41,11 @@ log = structlog.get_logger()
 
 
 class Copier:
-    def __init__(self, link: Link, jobs: Jobs, reader: Reader) -> None:
+    def __init__(self, link: Link, jobs: Jobs, reader: Reader, shares: Shares) -> None:
         self._link = link
         self._jobs = jobs
         self._reader = reader
+        self._shares = shares
         self._candidates: set[str] = set()
         self._woken = asyncio.Event()
 
@@ -102,6 +104,8 @@ class Copier:
             job = None
         if job is None:
             self._candidates.remove(job_id)
+            return False
+        if not self._shares.has("upkeep", job_id):
             return False
         try:
             return await self._copy_next(job)

@@ -1,6 +1,7 @@
-"""Ending sandboxes whose owners have ended, and keeping warm pools full. Every replica does both."""
+"""Ending sandboxes whose owners have ended, and keeping warm pools full. One process at a time does both."""
 
 import asyncio
+import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 
@@ -16,9 +17,13 @@ from rollyard.store.redis.wakes import Wakes, wait_and_clear
 from rollyard.store.rollouts.stored import StoredRollout
 from rollyard.store.sandboxes.records import Records
 from rollyard.store.sandboxes.state import TAG, Owner
+from rollyard.store.upkeep.shares import Shares
 
 _OWNERS_SECONDS = 0.5
 _POOLS_SECONDS = 1
+# Reading every owner is only for those that ended with no report, so it gets a tenth of the time at most.
+_REST_PER_SECOND_OF_READING = 9
+_LONGEST_REST_SECONDS = 5
 
 log = structlog.get_logger()
 
@@ -31,6 +36,7 @@ class SandboxUpkeep:
         jobs: Jobs,
         reader: Reader,
         wakes: Wakes,
+        shares: Shares,
         servers_own: Sandboxes,
         default_namespace: str | None,
     ) -> None:
@@ -39,6 +45,7 @@ class SandboxUpkeep:
         self._jobs = jobs
         self._reader = reader
         self._wakes = wakes
+        self._shares = shares
         self._servers_own = servers_own
         self._default_namespace = default_namespace
         self._without_pools: set[str] = set()
@@ -46,17 +53,35 @@ class SandboxUpkeep:
     async def run_forever(self) -> None:
         # Apart, since a slow round of one must not look like an outage to the leases.
         await asyncio.gather(
-            _repeat(self._records.expire, self._records.tick_seconds, asyncio.Event()),
-            _repeat(self._end_owners, _OWNERS_SECONDS, asyncio.Event()),
-            _repeat(self._fill_pools, _POOLS_SECONDS, self._wakes.subscribe(TAG, "taken")),
+            self._repeat(self._expire, self._records.tick_seconds, asyncio.Event()),
+            self._repeat(self._end_owners, _OWNERS_SECONDS, asyncio.Event()),
+            self._repeat(self._fill_pools, _POOLS_SECONDS, self._wakes.subscribe(TAG, "taken")),
         )
 
+    async def _repeat(self, work: Callable[[], Awaitable[None]], seconds: float, sooner: asyncio.Event) -> None:
+        while True:
+            try:
+                if self._shares.has("upkeep", TAG):
+                    await work()
+            except Exception as error:
+                # The reaper logs an outage of Redis.
+                if not isinstance(error, RollyardError) or error.code != ErrorCode.UNAVAILABLE:
+                    log.exception("sandbox_upkeep_failed")
+            await wait_and_clear(sooner, seconds)
+
+    async def _expire(self) -> None:
+        if self._shares.api_is_up:
+            await self._records.expire()
+
     async def _end_owners(self) -> None:
+        started = time.monotonic()
         by_job: defaultdict[str, list[Owner]] = defaultdict(list)
         for owner in await self._records.owners():
             if owner.kind != "client":
                 by_job[owner.job_id].append(owner)
         await asyncio.gather(*(self._end_owners_of(job_id, owners) for job_id, owners in by_job.items()))
+        rest = min(_LONGEST_REST_SECONDS, _REST_PER_SECOND_OF_READING * (time.monotonic() - started))
+        await asyncio.sleep(max(0, rest - _OWNERS_SECONDS))
 
     async def _end_owners_of(self, job_id: str, owners: list[Owner]) -> None:
         """A job whose Redis is away raises, so none of its sandboxes is ended."""
@@ -102,14 +127,3 @@ def _is_live(owner: Owner, rollout: StoredRollout | None) -> bool:
         return rollout.is_live(owner.attempt_id())
     is_under_way = rollout.state["state"] == "running" or rollout.state["stage"] == "verifier"
     return owner.kind == "container" and is_under_way and owner.name == str(rollout.last_agent_try)
-
-
-async def _repeat(work: Callable[[], Awaitable[None]], seconds: float, sooner: asyncio.Event) -> None:
-    while True:
-        try:
-            await work()
-        except Exception as error:
-            # The reaper logs an outage of Redis.
-            if not isinstance(error, RollyardError) or error.code != ErrorCode.UNAVAILABLE:
-                log.exception("sandbox_upkeep_failed")
-        await wait_and_clear(sooner, seconds)

@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple
 TERM_SECONDS = 5
 """A replica that has been silent for this long is taken for dead."""
 
+Address = Literal["api", "gateway"]
+"""Where a replica takes model calls: beside the API, or at a separate gateway. Neither stands in for the other."""
+
 
 class Lifespan(NamedTuple):
     """The time in which a replica took connections."""
@@ -15,6 +18,7 @@ class Lifespan(NamedTuple):
     joined: int
     last_heard: int
     fate: Literal["serving", "stopped", "died"]
+    address: Address = "api"
 
 
 class Outage(NamedTuple):
@@ -24,7 +28,28 @@ class Outage(NamedTuple):
     """No replica was serving. Otherwise one had died, and calls may still have been routed to it."""
 
 
+def parse_lifespan(text: str, last_heard: int, alive: set[str]) -> Lifespan:
+    """From what `sync_replica.lua` stores."""
+    replica, joined, *rest, fate = text.split()
+    address: Address = "gateway" if rest == ["gateway"] else "api"
+    if fate == "stopped":
+        return Lifespan(replica, int(joined), last_heard, "stopped", address)
+    return Lifespan(replica, int(joined), last_heard, "serving" if replica in alive else "died", address)
+
+
+def with_gateway_expected(lifespans: list[Lifespan], now: int) -> list[Lifespan]:
+    """Adds the two ends between which a separate gateway should have served, so that any time without it is a gap."""
+    return [*lifespans, Lifespan("", 0, 0, "stopped", "gateway"), Lifespan("", now, now, "stopped", "gateway")]
+
+
 def outages(lifespans: Sequence[Lifespan]) -> list[Outage]:
+    """Which address an attempt calls is not known, so those of both count."""
+    beside_api = [lifespan for lifespan in lifespans if lifespan.address == "api"]
+    separate = [lifespan for lifespan in lifespans if lifespan.address == "gateway"]
+    return _outages_at_one_address(beside_api) + _outages_at_one_address(separate)
+
+
+def _outages_at_one_address(lifespans: Sequence[Lifespan]) -> list[Outage]:
     """A replica that joins, or one that stops while another serves, makes none."""
     found = []
     served_until = None

@@ -1,14 +1,19 @@
 -- Says that a server replica is alive for another `term`, and which weight updates it has no calls in flight for.
--- Notes its lifespan, and its answer to the last roll call that it saw. Forgets replicas that have gone quiet.
--- Returns the time, the state of every model's weights, and the number of the latest roll call.
--- keys: replicas drained weights lifespans roll_call roll_answers
+-- Notes its lifespan, and its answer to the last roll call that it saw. Forgets replicas that have gone quiet,
+-- and the `dead` one at once. Returns the time, and the state of every model's weights.
+-- keys: replicas drained weights lifespans roll_answers
 local LIFESPANS_KEPT = 256
 local replica, term, updates = ARGV[1], tonumber(ARGV[2]), ARGV[3]
-local joined, fate, answer = ARGV[4], ARGV[5], ARGV[6]
+local joined, address, fate = ARGV[4], ARGV[5], ARGV[6]
+local answer, dead = ARGV[7], ARGV[8]
 local now = now_ms()
 redis.call('ZADD', K.replicas, now + term, replica)
 redis.call('HSET', K.drained, replica, updates)
-redis.call('HSET', K.roll_answers, replica, answer)
+if redis.call('HGET', K.roll_answers, replica) ~= answer then
+  redis.call('HSET', K.roll_answers, replica, answer)
+  wake('roll_answer')
+end
+if dead ~= '' then redis.call('ZADD', K.replicas, 'XX', 0, dead) end
 for _, quiet in ipairs(redis.call('ZRANGEBYSCORE', K.replicas, 0, now)) do
   redis.call('ZREM', K.replicas, quiet)
   redis.call('HDEL', K.drained, quiet)
@@ -16,7 +21,7 @@ for _, quiet in ipairs(redis.call('ZRANGEBYSCORE', K.replicas, 0, now)) do
 end
 
 -- A lifespan is scored by when it was last known to go on.
-local lifespan = replica .. ' ' .. (joined == '0' and string.format('%d', now) or joined)
+local lifespan = replica .. ' ' .. (joined == '0' and string.format('%d', now) or joined) .. ' ' .. address
 if fate == 'serving' then
   redis.call('ZADD', K.lifespans, now, lifespan .. ' serving')
 elseif redis.call('ZREM', K.lifespans, lifespan .. ' serving') == 1 then
@@ -25,4 +30,4 @@ end
 redis.call('ZREMRANGEBYRANK', K.lifespans, 0, -LIFESPANS_KEPT - 1)
 
 if updates ~= '' then wake('drained') end
-return {now, redis.call('HGETALL', K.weights), tonumber(redis.call('GET', K.roll_call)) or 0}
+return {now, redis.call('HGETALL', K.weights)}

@@ -24,6 +24,7 @@ from rollyard.store.redis import keys
 from rollyard.store.redis.link import Argument, Link
 from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts.stored import StoredRollout
+from rollyard.store.upkeep.shares import Shares
 
 if TYPE_CHECKING:
     from rollyard.store.archive.files import Draft
@@ -53,15 +54,20 @@ class Keeping(NamedTuple):
     archive_after_seconds: float
     retention_seconds: float | None
 
+    @property
+    def needs_archiver(self) -> bool:
+        return bool(self.archive_url) or self.retention_seconds is not None
+
 
 class Archiver:
     def __init__(
-        self, link: Link, jobs: Jobs, reader: Reader, archive: Archive, keeping: Keeping, lease_seconds: float
+        self, link: Link, jobs: Jobs, reader: Reader, archive: Archive, shares: Shares, keeping: Keeping, lease_seconds: float
     ) -> None:
         self._link = link
         self._jobs = jobs
         self._reader = reader
         self._archive = archive
+        self._shares = shares
         self._keeping = keeping
         self._term_ms = int(lease_seconds * 1000)
         self._own_id = secrets.token_hex(6)
@@ -69,13 +75,14 @@ class Archiver:
         """When to look next at each entry of the index of jobs."""
 
     async def run_forever(self) -> None:
-        while self._keeping.archive_url or self._keeping.retention_seconds is not None:
+        while self._keeping.needs_archiver:
             busy = False
             with suppress(RollyardError):
                 entries = await self._link.call("ZRANGE", keys.JOB_INDEX, 0, -1)
                 self._due = {entry: self._due.get(entry, 0) for entry in entries}
                 for entry in entries:
-                    if self._due[entry] <= time.monotonic() and await self._tend(entry):
+                    is_ours = self._shares.has("archive", entry.decode())
+                    if is_ours and self._due[entry] <= time.monotonic() and await self._tend(entry):
                         busy = True
             if not busy:
                 await asyncio.sleep(min(_PAUSE_SECONDS, 0.1 + self._keeping.archive_after_seconds / 2))
@@ -107,7 +114,6 @@ class Archiver:
             expected = isinstance(error, RollyardError)
             names = {"job": job.name, "job_id": job.id} if job else {}
             log.warning("archive_failed", **names, error=str(error), exc_info=not expected)
-            # Another replica may do better meanwhile.
             self._due[entry] = time.monotonic() + 2 * _PAUSE_SECONDS
             if job:
                 with suppress(RollyardError):

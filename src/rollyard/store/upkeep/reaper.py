@@ -10,16 +10,18 @@ from rollyard.store.attempts.leases import Attempts
 from rollyard.store.jobs.lifecycle import Jobs
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link
+from rollyard.store.upkeep.shares import Shares
 
 log = structlog.get_logger()
 
 
 class Reaper:
-    def __init__(self, link: Link, jobs: Jobs, attempts: Attempts, on_new_jobs: Callable[[set[str]], None]) -> None:
-        """`on_new_jobs` is told of each active job once, so that it need not look for them too."""
+    def __init__(self, link: Link, jobs: Jobs, attempts: Attempts, shares: Shares, on_new_jobs: Callable[[set[str]], None]) -> None:
+        """`on_new_jobs` is told of each active job as it becomes this process's, so that it need not look for them too."""
         self._link = link
         self._jobs = jobs
         self._attempts = attempts
+        self._shares = shares
         self._on_new_jobs = on_new_jobs
         self._sweeps: dict[str, asyncio.Task[None]] = {}
 
@@ -27,11 +29,14 @@ class Reaper:
         known: set[str] = set()
         while True:
             try:
-                active = {job_id.decode() for job_id in await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)}
-                if new := active - known:
+                active = map(bytes.decode, await self._link.call("SMEMBERS", keys.ACTIVE_JOBS))
+                ours = {job_id for job_id in active if self._shares.has("upkeep", job_id)}
+                if new := ours - known:
                     self._on_new_jobs(new)
-                known = active
-                await asyncio.gather(*map(self._tick, active))
+                known = ours
+                # A gap in the ticks is what gives attempts back the time for which the API was away.
+                if self._shares.api_is_up:
+                    await asyncio.gather(*map(self._tick, ours))
             except Exception as error:
                 passing = isinstance(error, RollyardError) and error.code == ErrorCode.UNAVAILABLE
                 log.warning("reaper_tick_failed", error=str(error), exc_info=not passing)
