@@ -9,7 +9,7 @@ from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.runner import Lease
 from rollyard.schemas.spec import JobSpec
 from rollyard.worker.bundle import build_zipapp
-from rollyard.worker.contract import attempt_environment, container_variables
+from rollyard.worker.contract import attempt_environment, container_variables, gateway_of
 from rollyard_operator import preparation
 from rollyard_operator.pod_parts import (
     AGENT,
@@ -223,6 +223,8 @@ def _worker_settings(owner: Owner, spec: JobSpec, stage: Stage, key: str, settin
         "ROLLYARD_WORKER_KEY": key,
         "ROLLYARD_WORKER_SLOTS": str(spec.attempts_per_pod(stage)),
     }
+    if (gateway := gateway_of(settings.url)) != settings.url:
+        values["ROLLYARD_GATEWAY_URL"] = gateway
     if limit := spec.pool_of(stage).replace_after_attempts:
         values["ROLLYARD_WORKER_MAX_ATTEMPTS"] = str(limit)
     return values

@@ -18,7 +18,7 @@ from rollyard.agent.stalls import TICK_SECONDS, Stalls
 from rollyard.agent.steps import StepBuffer
 from rollyard.agent.threads import Lane, shared_loop, threads
 from rollyard.worker.api import AttemptApi
-from rollyard.worker.contract import MAKING_WAY_EXIT_CODE
+from rollyard.worker.contract import MAKING_WAY_EXIT_CODE, gateway_of
 from rollyard.worker.family import Groups
 from rollyard.worker.loop import Lease, Report
 from rollyard.worker.main import Worker
@@ -51,7 +51,7 @@ class _Run:
         self.lane = Lane(pooled=True)
         self.api = AttemptApi(site.url, lease["token"])
         self.steps = StepBuffer(functools.partial(self.api.request, "POST", "/steps"))
-        model = (lease["model"], f"{site.url.rstrip('/')}/v1", lease["model_key"])
+        model = (lease["model"], f"{gateway_of(site.url)}/v1", lease["model_key"])
         self.attempt = Attempt(
             input=json.loads(lease["input"]),
             rollout_id=lease["rollout_id"],

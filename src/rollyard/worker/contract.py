@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -27,6 +28,11 @@ def as_bytes(variables: Mapping[str, str]) -> dict[bytes, bytes]:
     return {name.encode(): value.encode(errors="surrogateescape") for name, value in variables.items()}
 
 
+def gateway_of(url: str) -> str:
+    """Where this process's attempts send model calls: to the server at `url`, unless the gateway is separate."""
+    return (os.environ.get("ROLLYARD_GATEWAY_URL") or url).rstrip("/")
+
+
 def attempt_environment(
     lease: Mapping[str, Any],
     *,
@@ -42,9 +48,10 @@ def attempt_environment(
     `url` is the server's, as the attempt reaches it. `inherited` names the variables that it gets from elsewhere.
     """
     url = url.rstrip("/")
+    gateway = gateway_of(url)
     env = {
         **lease["env"],
-        **{name: url + path for name, path in lease.get("env_urls", {}).items()},
+        **{name: (gateway if "/proxy/" in path else url) + path for name, path in lease.get("env_urls", {}).items()},
         "ROLLYARD_URL": url,
         "ROLLYARD_TOKEN": lease["token"],
         "ROLLYARD_INPUT_FILE": input_file,
@@ -61,8 +68,8 @@ def attempt_environment(
     if len(lease["input"].encode()) < INLINE_INPUT_BYTES:
         env["ROLLYARD_INPUT"] = lease["input"]
     if lease["model"] and lease["model_key"]:
-        env.update(OPENAI_BASE_URL=f"{url}/v1", OPENAI_API_KEY=lease["model_key"], ROLLYARD_MODEL=lease["model"])
-        env.update(ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY=lease["model_key"])
+        env.update(OPENAI_BASE_URL=f"{gateway}/v1", OPENAI_API_KEY=lease["model_key"], ROLLYARD_MODEL=lease["model"])
+        env.update(ANTHROPIC_BASE_URL=gateway, ANTHROPIC_API_KEY=lease["model_key"])
         if not any(name in env or name in inherited for name in GEMINI_VARIABLES):
-            env.update(GOOGLE_GEMINI_BASE_URL=url, GEMINI_API_KEY=lease["model_key"])
+            env.update(GOOGLE_GEMINI_BASE_URL=gateway, GEMINI_API_KEY=lease["model_key"])
     return env

@@ -1,6 +1,7 @@
 """The worker as a program. Its settings are environment variables, since anyone can read a command line.
 
 ROLLYARD_URL, ROLLYARD_JOB_ID, ROLLYARD_WORKER_KEY   the server, the job and a key scoped to it
+ROLLYARD_GATEWAY_URL            optional: where model calls go, if not to the server
 ROLLYARD_WORKER_SLOTS           optional: attempts at once
 ROLLYARD_WORKER_MAX_ATTEMPTS    optional: exit with 0 after this many
 ROLLYARD_WORKER_DRAIN_SECONDS   optional: after SIGTERM, let attempts run for this long, and exit with 0
