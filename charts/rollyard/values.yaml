@@ -68,12 +68,51 @@ serviceMonitor:
 
 server:
   replicas: 1
+  # Processes in each pod. Each can use one core, and needs memory of its own.
+  workers: 1
+  # How long the calls in flight get to end when a pod is stopped.
+  drainSeconds: 20
   # How long a silent worker keeps its attempt.
   leaseSeconds: 30
   # The Secret entry that holds a Hugging Face token, for a gated tokenizer: {name: huggingface, key: token}
   hfTokenSecret: null
   # A volume of tokenizer folders, mounted read-only at /tokenizers: {persistentVolumeClaim: {claimName: models}}
   tokenizerVolume: null
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# Pods of their own for the model calls of jobs' pods. They share `server`'s lease, token and tokenizers.
+gateway:
+  enabled: false
+  # Ignored with autoscaling.
+  replicas: 2
+  workers: 1
+  # A pod that is stopped stays until its calls have ended, for this long at most. Set it above your longest call.
+  drainSeconds: 900
+  # A HorizontalPodAutoscaler, which needs the cluster's metrics server.
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 10
+    # Of the CPU request, which should be one core for each worker.
+    cpuPercent: 60
+  resources:
+    requests: {cpu: 1, memory: 512Mi}
+    limits: {memory: 2Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# Pods of their own for the archiver, the reaper and the rest of the background work, which the server's then leave alone.
+upkeep:
+  enabled: false
+  replicas: 1
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}

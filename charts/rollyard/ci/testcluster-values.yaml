@@ -7,6 +7,12 @@ archive:
 server:
   resources:
     requests: {cpu: 10m, memory: 64Mi}
+gateway:
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+upkeep:
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
 operator:
   resources:
     requests: {cpu: 10m, memory: 64Mi}

@@ -162,13 +162,20 @@ securityContext:
 {{ $volume.existingClaim | default (empty $volume.enabled | ternary "" (printf "%s-archive" (include "rollyard.name" .))) }}
 {{- end }}
 
-{{/* The server's affinity, as JSON. A ReadWriteOnce volume attaches to one node, so replicas, and the new pod of a
-rolling update, must join the pods that have it. The scheduler lets the first pod of such a group go anywhere. */}}
-{{- define "rollyard.serverAffinity" -}}
-{{- $affinity := .Values.server.affinity | default dict | deepCopy }}
-{{- if and (include "rollyard.archiveClaim" .) (eq .Values.archive.volume.accessMode "ReadWriteOnce") }}
-  {{- $labels := include "rollyard.selector" (list . "server") | fromYaml }}
-  {{- $together := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" $labels) }}
+{{/* The affinity of pods that use the archive, as JSON. Takes (list $ values). A ReadWriteOnce volume attaches to one
+node, so replicas, and the new pod of a rolling update, must join the pods that have it. The scheduler lets the first
+pod of such a group go anywhere. */}}
+{{- define "rollyard.archiveAffinity" -}}
+{{- $root := first . }}
+{{- $affinity := (last .).affinity | default dict | deepCopy }}
+{{- if and (include "rollyard.archiveClaim" $root) (eq $root.Values.archive.volume.accessMode "ReadWriteOnce") }}
+  {{- $labels := include "rollyard.selector" (list $root "server") | fromYaml }}
+  {{- $selector := dict "matchLabels" $labels }}
+  {{- if ($root.Values.upkeep).enabled }}
+    {{- $either := dict "key" "app.kubernetes.io/component" "operator" "In" "values" (list "server" "upkeep") }}
+    {{- $selector = dict "matchLabels" (omit $labels $either.key) "matchExpressions" (list $either) }}
+  {{- end }}
+  {{- $together := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $selector }}
   {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
   {{- $toPods := $affinity.podAffinity | default dict }}
   {{- $toPods = set $toPods $required (append (get $toPods $required | default list) $together) }}

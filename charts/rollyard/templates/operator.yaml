@@ -21,6 +21,10 @@ spec:
           command: [python, -m, rollyard_operator]
           env:
             {{- include "rollyard.clientEnv" . | nindent 12 }}
+            {{- if (.Values.gateway).enabled }}
+            - name: ROLLYARD_GATEWAY_URL
+              value: http://{{ include "rollyard.host" (list . "gateway") }}:8000
+            {{- end }}
             - {name: ROLLYARD_LOG_LEVEL, value: {{ .Values.logLevel }}}
             - name: ROLLYARD_PLATFORM_IMAGE
               value: {{ include "rollyard.image" .Values.image | quote }}

@@ -26,9 +26,11 @@ spec:
   ingress:
     - from:
         # The operator sets the component of every job's pod, so no podTemplate can match this.
+        {{- range $component := include "rollyard.serverComponents" . | fromJsonArray }}
         - podSelector:
             matchLabels:
-              {{- include "rollyard.selector" (list . "server") | nindent 14 }}
+              {{- include "rollyard.selector" (list $ $component) | nindent 14 }}
+        {{- end }}
       ports:
         - {protocol: TCP, port: 6379}
 {{- end }}

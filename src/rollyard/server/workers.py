@@ -112,7 +112,7 @@ class Supervisor:
 
 
 def _listeners_like(first: socket.socket, count: int) -> list[socket.socket]:
-    """Linux spreads connections evenly over the sockets of one port. From one socket, a burst would go to one worker."""
+    """Linux spreads connections evenly over the sockets of one port. With one socket, a burst goes to one worker."""
     if sys.platform != "linux":
         return [first] * count
     # Only now that it is bound, so that a second server still finds the port taken.

@@ -51,6 +51,7 @@ def attempt_environment(
     gateway = gateway_of(url)
     env = {
         **lease["env"],
+        # Agent Lightning's model calls are under /proxy/.
         **{name: (gateway if "/proxy/" in path else url) + path for name, path in lease.get("env_urls", {}).items()},
         "ROLLYARD_URL": url,
         "ROLLYARD_TOKEN": lease["token"],

@@ -22,7 +22,8 @@ from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts import metrics
 from rollyard.store.rollouts.stored import StoredRollout
 from rollyard.store.sandboxes.requests import SandboxRequests
-from rollyard.store.servers.replicas import Replicas, Roll
+from rollyard.store.servers.replicas import Replicas
+from rollyard.store.servers.roll_calls import Roll
 from rollyard.store.steps.call import Call
 from rollyard.store.steps.model_calls import Calls
 

@@ -61,7 +61,14 @@ class Keeping(NamedTuple):
 
 class Archiver:
     def __init__(
-        self, link: Link, jobs: Jobs, reader: Reader, archive: Archive, shares: Shares, keeping: Keeping, lease_seconds: float
+        self,
+        link: Link,
+        jobs: Jobs,
+        reader: Reader,
+        archive: Archive,
+        shares: Shares,
+        keeping: Keeping,
+        lease_seconds: float,
     ) -> None:
         self._link = link
         self._jobs = jobs

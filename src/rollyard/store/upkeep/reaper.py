@@ -16,8 +16,10 @@ log = structlog.get_logger()
 
 
 class Reaper:
-    def __init__(self, link: Link, jobs: Jobs, attempts: Attempts, shares: Shares, on_new_jobs: Callable[[set[str]], None]) -> None:
-        """`on_new_jobs` is told of each active job as it becomes this process's, so that it need not look for them too."""
+    def __init__(
+        self, link: Link, jobs: Jobs, attempts: Attempts, shares: Shares, on_new_jobs: Callable[[set[str]], None]
+    ) -> None:
+        """`on_new_jobs` is told of each job that becomes this process's, so that it need not look for them too."""
         self._link = link
         self._jobs = jobs
         self._attempts = attempts

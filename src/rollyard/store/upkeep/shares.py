@@ -23,7 +23,13 @@ _CHECK_INS_PER_TERM = 3
 
 class Shares:
     def __init__(
-        self, link: Link, wakes: Wakes, own_id: str, duties: Collection[Duty], pause_seconds: float, replaces: str | None
+        self,
+        link: Link,
+        wakes: Wakes,
+        own_id: str,
+        duties: Collection[Duty],
+        pause_seconds: float,
+        replaces: str | None,
     ) -> None:
         self._link = link
         self._own_id = own_id

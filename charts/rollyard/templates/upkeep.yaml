@@ -1,0 +1,3 @@
+{{- if (.Values.upkeep).enabled }}
+{{ include "rollyard.serverDeployment" (list . "upkeep" "upkeep") }}
+{{- end }}
