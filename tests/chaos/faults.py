@@ -1,10 +1,12 @@
 """Each fault breaks one part of a `Rig`, and returns once that part is back."""
 
 import asyncio
+import os
 import random
 import signal
 
 from tests.chaos.rig import LEASE_SECONDS
+from tests.support.upstream import until
 
 _PAST_A_LEASE = 1.4 * LEASE_SECONDS
 
@@ -15,6 +17,14 @@ async def kill_a_server(rig, dice):
     await asyncio.to_thread(server.start)
 
 
+async def kill_one_of_a_servers_processes(rig, dice):
+    server = rig.servers[-1]
+    before = server.workers()
+    victim = dice.choice(before)
+    os.kill(victim, signal.SIGKILL)
+    await until(lambda: len(set(server.workers()) - {victim}) == len(before))
+
+
 async def kill_every_server_past_a_lease(rig, _):
     for server in rig.servers:
         server.kill()
@@ -23,12 +33,12 @@ async def kill_every_server_past_a_lease(rig, _):
 
 
 async def stall_a_server_past_a_lease(rig, dice):
-    process = dice.choice(rig.servers).process
-    process.send_signal(signal.SIGSTOP)
+    server = dice.choice(rig.servers)
+    server.send(signal.SIGSTOP)
     try:
         await asyncio.sleep(_PAST_A_LEASE)
     finally:
-        process.send_signal(signal.SIGCONT)
+        server.send(signal.SIGCONT)
 
 
 async def stall_redis(rig, dice):
@@ -92,6 +102,7 @@ async def _drop(proxy, dice):
 
 PART_BROKEN_BY = {
     kill_a_server: "servers",
+    kill_one_of_a_servers_processes: "servers",
     kill_every_server_past_a_lease: "servers",
     stall_a_server_past_a_lease: "servers",
     stall_redis: "redis",

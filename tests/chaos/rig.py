@@ -93,7 +93,10 @@ class Rig:
             settings = {"lease_seconds": LEASE_SECONDS, "archive_url": rig.archive, "archive_after_seconds": 1}
             settings["sandboxes"] = json.dumps({"images": ["tools"]})
             url = f"redis://127.0.0.1:{rig.back.port}"
-            rig.servers = [ServerProcess(url, folder / f"server-{name}.log", **settings) for name in "ab"]
+            rig.servers = [
+                ServerProcess(url, folder / "server-a.log", **settings),
+                ServerProcess(url, folder / "server-b.log", workers=2, **settings),
+            ]
             for server in rig.servers:
                 stack.callback(server.kill)
             await asyncio.gather(*(asyncio.to_thread(server.start) for server in rig.servers))

@@ -156,10 +156,7 @@ def test_three_keys_are_made_and_only_the_read_key_may_be_missing():
 
 
 def storage_settings(items, monkeypatch):
-    with monkeypatch.context() as patch:
-        for name, value in env(items, "server").items():
-            patch.setenv(name, value if isinstance(value, str) else value["key"])
-        settings = Settings()
+    settings = server_settings(items, "server", monkeypatch)
     return settings.archive_url, settings.archive_after_seconds, settings.retention_seconds
 
 
@@ -315,6 +312,8 @@ def test_any_release_name_gives_valid_and_distinct_names():
     ("values", "complaint"),
     [
         ({"server": {"replica": 2}}, "replica"),
+        ({"gateway": {"autoscaling": {"enabled": True}}}, "without gateway.enabled"),
+        ({"gateway": {"enabled": True, "autoscaling": {"enabled": True, "minReplicas": 11}}}, "above maxReplicas"),
         ({"archive": {"url": "/data"}}, "url"),
         ({"archive": {"url": "s3://id:secret@bucket"}}, "url"),
         ({"archive": {"url": "s3://bucket", "volume": {"enabled": True}}}, "both set"),
@@ -355,3 +354,42 @@ def test_each_service_monitor_reaches_a_port_of_its_own_pods():
         assert service["spec"]["selector"] == wanted
         assert any(target in port.values() for port in pods(items)[component(monitor)]["containers"][0]["ports"])
         assert (monitor["metadata"]["labels"]["release"], endpoint["interval"]) == ("true", "1m30s")
+
+
+def server_settings(items, name, monkeypatch):
+    with monkeypatch.context() as patch:
+        for variable, value in env(items, name).items():
+            patch.setenv(variable, value if isinstance(value, str) else value["key"])
+        return Settings()
+
+
+def test_by_default_and_with_released_values_one_deployment_has_every_role(monkeypatch):
+    for items in (render(), render(gateway=None, upkeep=None, server={"workers": None, "drainSeconds": None})):
+        settings = server_settings(items, "server", monkeypatch)
+        assert (settings.roles, settings.workers, settings.drain_seconds) == ({"api", "gateway", "upkeep"}, 1, 20)
+        assert not settings.separate_gateway
+        assert "ROLLYARD_GATEWAY_URL" not in env(items, "operator")
+
+
+def test_the_gateway_and_the_upkeep_can_have_pods_of_their_own(monkeypatch):
+    gateway = {"enabled": True, "workers": 4, "autoscaling": {"enabled": True, "maxReplicas": 7}}
+    values = {"archive": {"volume": {"enabled": True}}, "serviceMonitor": {"enabled": True}}
+    items = render(gateway=gateway, upkeep={"enabled": True}, **values)
+    found = {name: server_settings(items, name, monkeypatch) for name in ("server", "gateway", "upkeep")}
+    assert [each.roles for each in found.values()] == [{"api", "gateway"}, {"gateway"}, {"upkeep"}]
+    assert [each.archive_url for each in found.values()] == ["/archive", None, "/archive"]
+    assert (found["server"].separate_gateway, found["gateway"].workers) == (True, 4)
+    assert pods(items)["gateway"]["terminationGracePeriodSeconds"] > found["gateway"].drain_seconds == 900
+    assert "affinity" not in pods(items)["gateway"]
+    assert env(items, "operator")["ROLLYARD_GATEWAY_URL"] == "http://rollyard-gateway.rl.svc:8000"
+
+    labels = pod_labels(items)
+    (rule,) = policies(items, "redis")[0]["ingress"]
+    assert [selected(peer["podSelector"], labels) for peer in rule["from"]] == [{name} for name in found]
+    assert {*map(component, of_kind(items, "ServiceMonitor"))} == {"operator", *found}
+    for service in of_kind(items, "Service"):
+        assert selected({"matchLabels": service["spec"]["selector"]}, labels) == {component(service)}
+    (scaler,) = of_kind(items, "HorizontalPodAutoscaler")
+    target = scaler["spec"]["scaleTargetRef"]["name"]
+    (scaled,) = [item for item in of_kind(items, "Deployment") if item["metadata"]["name"] == target]
+    assert (component(scaled), "replicas" in scaled["spec"], scaler["spec"]["maxReplicas"]) == ("gateway", False, 7)

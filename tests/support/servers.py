@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from itertools import combinations
 import redis
 
 from rollyard.local.redis import _find_binary
-from tests.support.processes import eventually
+from tests.support.processes import eventually, is_alive
 
 ADMIN_KEY = "test-admin-key"
 
@@ -123,6 +124,33 @@ class ServerProcess(Restartable):
         with self.log.open("a") as log:
             self.process = subprocess.Popen([sys.executable, "-m", "rollyard.server"], env=self.env, stderr=log)
         eventually(self._ready, seconds=90)
+
+    def workers(self):
+        """The ids of its processes, if it has several."""
+        if "ROLLYARD_WORKERS" not in self.env or not self.process or self.process.poll() is not None:
+            return []
+        return list(
+            map(int, subprocess.run(["pgrep", "-P", str(self.process.pid)], capture_output=True).stdout.split())
+        )
+
+    def send(self, number):
+        """To its workers too, as a fault of their machine would."""
+        workers = self.workers()
+        self.process.send_signal(number)
+        for pid in workers:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+        return workers
+
+    def kill(self):
+        if self.process:
+            workers = self.send(signal.SIGKILL)
+            self.process.wait()
+            eventually(lambda: not any(map(is_alive, workers)))
+
+    def takes_connections(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def stop(self):
         """It gets a moment to say that it is leaving: attempts that run just after a replica has died are lost."""

@@ -1,0 +1,1 @@
+"""What adding a server process costs."""
