@@ -7,7 +7,7 @@ from rollyard.schemas.spec import JobSpec
 from rollyard.store.attempts.facts import Facts
 from rollyard.store.attempts.judge import judge
 from rollyard.store.sandboxes.state import SandboxFault
-from rollyard.store.servers.lifespans import Lifespan
+from rollyard.store.servers.lifespans import Lifespan, with_gateway_expected
 from rollyard.store.steps.call import Call
 
 SPEC = {
@@ -41,12 +41,18 @@ def verdict(calls=(), servers=(SERVING,), report=None, stage="agent", spec=SPEC,
 CRASH, TIMEOUT = {"exit_code": 1}, {"ending": "timeout"}
 FIRST = answered(10, 11, "first")
 RESTARTED = [Lifespan("b", 0, 15_000, "died"), Lifespan("a", 20_000, 40_000, "serving")]
+GATEWAY_STOPPED = Lifespan("g", 0, 25_000, "stopped", "gateway")
 ONE_DIED = [SERVING, Lifespan("b", 0, 15_000, "died")]
 STRANDED = answered(14, None, entry=None, owner="b")
 EVICTED = SandboxFault("its sandbox was lost: evicted")
 SAME_CONTAINER = SPEC | {"verifier": {"command": ["verify"], "sameContainer": True}}
 
 LOST = {
+    "the last separate gateway had stopped": {
+        "calls": [FIRST],
+        "servers": with_gateway_expected([SERVING, GATEWAY_STOPPED], 40_000),
+    },
+    "no separate gateway had ever served": {"servers": with_gateway_expected([SERVING], 40_000)},
     "a twin that began with it is no retry": {"calls": [faulted(12, 13), answered(12.001, 14)]},
     "nor is the twin of one that it gave up on": {"calls": [given_up(12, 13), answered(12.001, 14)]},
     "the retry failed too": {"calls": [faulted(12, 13), faulted(13, 14)]},
@@ -92,6 +98,11 @@ ITS_OWN = {
         "calls": [FIRST],
         "report": CRASH,
         "servers": [Lifespan("b", 0, 25_000, "stopped"), Lifespan("a", 20_000, 40_000, "serving")],
+    },
+    "it crashed while a separate gateway was scaled down": {
+        "calls": [FIRST],
+        "report": CRASH,
+        "servers": with_gateway_expected([SERVING, GATEWAY_STOPPED, SERVING._replace(address="gateway")], 40_000),
     },
     "it crashed, and its job has no model": {"report": CRASH, "spec": SPEC | {"model": None}},
 }
