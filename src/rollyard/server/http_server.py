@@ -15,7 +15,7 @@ _KEEP_ALIVE_SECONDS = 620
 class HttpServer(uvicorn.Server):
     """`serve([listener])` runs until SIGINT, SIGTERM or `should_exit`. It then calls `on_stop`, and drains."""
 
-    def __init__(self, app: ASGIApp, on_stop: Callable[[], None], drain_seconds: int) -> None:
+    def __init__(self, app: ASGIApp, on_stop: Callable[[], None], drain_seconds: int = 20) -> None:
         config = uvicorn.Config(
             app,
             backlog=_BACKLOG,

@@ -36,7 +36,7 @@ class Replicas:
         self._synced_ms = 0
         if "gateway" in identity.roles:
             self._fate, self._term_seconds = "serving", TERM_SECONDS
-            self._news = wakes.subscribe(keys.REGISTRY_TAG, "weights", "roll_call", f"ping.{self.own_id}")
+            self._news = wakes.subscribe(keys.REGISTRY_TAG, "weights", "roll_call", "joined", f"ping.{self.own_id}")
         else:
             # It holds no model calls, so it is never listed, and nobody waits for it.
             self._fate, self._term_seconds = "stopped", 0

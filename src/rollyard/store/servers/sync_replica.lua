@@ -29,5 +29,7 @@ elseif redis.call('ZREM', K.lifespans, lifespan .. ' serving') == 1 then
 end
 redis.call('ZREMRANGEBYRANK', K.lifespans, 0, -LIFESPANS_KEPT - 1)
 
+-- Or one that died before its next sync would seem to have gone before this one came, and not to be getting calls.
+if joined == '0' and fate == 'serving' then wake('joined') end
 if updates ~= '' then wake('drained') end
 return {now, redis.call('HGETALL', K.weights)}
