@@ -379,7 +379,8 @@ def test_the_gateway_and_the_upkeep_can_have_pods_of_their_own(monkeypatch):
     assert [each.roles for each in found.values()] == [{"api", "gateway"}, {"gateway"}, {"upkeep"}]
     assert [each.archive_url for each in found.values()] == ["/archive", None, "/archive"]
     assert (found["server"].separate_gateway, found["gateway"].workers) == (True, 4)
-    assert pods(items)["gateway"]["terminationGracePeriodSeconds"] > found["gateway"].drain_seconds == 900
+    assert (found["gateway"].lame_duck_seconds, found["gateway"].drain_seconds) == (20, 900)
+    assert pods(items)["gateway"]["terminationGracePeriodSeconds"] > 920
     assert "affinity" not in pods(items)["gateway"]
     assert env(items, "operator")["ROLLYARD_GATEWAY_URL"] == "http://rollyard-gateway.rl.svc:8000"
 

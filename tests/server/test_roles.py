@@ -75,8 +75,9 @@ async def test_each_job_has_one_process_whoever_comes_or_goes(redis):
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 async def test_a_separate_gateway_drains_and_its_absence_loses_attempts(serve):
-    api, first, second = await asyncio.gather(serve("api"), serve("gateway"), serve("gateway"))
+    api, first, second = await asyncio.gather(serve("api"), serve("gateway", lame_duck_seconds=1), serve("gateway"))
     async with ScriptedModel().serving() as model:
         job, lease, _ = await start(api.store, model, job={"samplesPerTask": 2})
         status, reply = await http("POST", f"{api.url}/v1/chat/completions", lease.model_key, ASK)
@@ -86,12 +87,12 @@ async def test_a_separate_gateway_drains_and_its_absence_loses_attempts(serve):
             pass
 
         released = model.hold()
-        call = asyncio.create_task(sdk(first.url, lease).chat.completions.create(**ASK))
+        call = asyncio.create_task(sdk(first.url, lease).chat.completions.with_raw_response.create(**ASK))
         await until(lambda: model.requests)
         first.process.terminate()
         await until(lambda: not first.takes_connections())
         released.set()
-        await call
+        assert (await call).headers["connection"] == "close"
         await job.finish(lease, {"reward": 1})
         rollout = await api.store.get_rollout(lease.rollout_id)
         assert (rollout.reward, [step.policy_version for step in rollout.steps]) == (1, [1])

@@ -5,6 +5,8 @@
 {{- with first . }}
 {{- $own := get .Values $component }}
 {{- $drain := dig "drainSeconds" (eq $component "gateway" | ternary 900 20) $own | int }}
+{{- /* Longer than the SDKs keep an idle connection, so that none is closed under a request. */}}
+{{- $lameDuck := eq $component "gateway" | ternary 20 0 }}
 {{- /* The gateway never reads the archive, so no volume ties its pods to a node. */}}
 {{- $archives := ne $component "gateway" }}
 {{- $claim := and $archives (include "rollyard.archiveClaim" .) }}
@@ -31,7 +33,7 @@ spec:
     spec:
       {{- include "rollyard.pod" (list . $placed) | nindent 6 }}
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: {{ add $drain 10 }}
+      terminationGracePeriodSeconds: {{ add $lameDuck $drain 10 }}
       containers:
         - name: server
           {{- include "rollyard.container" (list .Values.image ($own.resources | default .Values.server.resources)) | nindent 10 }}
@@ -42,6 +44,7 @@ spec:
             - {name: ROLLYARD_ROLES, value: {{ quote $roles }}}
             - {name: ROLLYARD_WORKERS, value: {{ $own.workers | default 1 | quote }}}
             - {name: ROLLYARD_DRAIN_SECONDS, value: {{ quote $drain }}}
+            - {name: ROLLYARD_LAME_DUCK_SECONDS, value: {{ quote $lameDuck }}}
             {{- if (.Values.gateway).enabled }}
             - {name: ROLLYARD_SEPARATE_GATEWAY, value: "true"}
             {{- end }}

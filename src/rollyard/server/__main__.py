@@ -56,7 +56,7 @@ async def _wait_for_end_of(pipe: int) -> None:
 async def _serve(settings: Settings, worker: Worker) -> None:
     services = Services(settings, worker)
     services.store.replicas.arrivals.listener = worker.listener
-    server = HttpServer(create_app(services), services.stop, settings.drain_seconds)
+    server = HttpServer(create_app(services), services.stop, settings.drain_seconds, settings.lame_duck_seconds)
 
     def stop(*_: object) -> None:
         server.should_exit = True

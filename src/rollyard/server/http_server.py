@@ -15,7 +15,9 @@ _KEEP_ALIVE_SECONDS = 620
 class HttpServer(uvicorn.Server):
     """`serve([listener])` runs until SIGINT, SIGTERM or `should_exit`. It then calls `on_stop`, and drains."""
 
-    def __init__(self, app: ASGIApp, on_stop: Callable[[], None], drain_seconds: int = 20) -> None:
+    def __init__(
+        self, app: ASGIApp, on_stop: Callable[[], None], drain_seconds: int = 20, lame_duck_seconds: int = 0
+    ) -> None:
         config = uvicorn.Config(
             app,
             backlog=_BACKLOG,
@@ -31,6 +33,7 @@ class HttpServer(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_lame_duck=lame_duck_seconds,
             timeout_graceful_shutdown=drain_seconds,
         )
         super().__init__(config)

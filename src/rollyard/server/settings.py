@@ -26,6 +26,9 @@ class Settings(BaseSettings):
     """Agents are sent to servers that have the role `gateway` and not `api`. Implied if this one has no gateway."""
     drain_seconds: int = Field(20, ge=0)
     """How long the calls in flight get to end, once the server has been told to stop."""
+    lame_duck_seconds: int = Field(0, ge=0)
+    """How long it goes on serving before that, with each reply closing its connection. To close an idle connection
+    at once can cut a request that is on its way."""
     admin_key: str | None = Field(None, repr=False)
     read_key: str | None = Field(None, repr=False)
     redis_url: str = Field(repr=False, pattern=r"^(redis|rediss|unix)://")
