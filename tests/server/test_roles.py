@@ -11,7 +11,7 @@ from rollyard.server.settings import Settings
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link
 from rollyard.store.redis.wakes import Wakes
-from rollyard.store.upkeep.shares import Shares
+from rollyard.store.servers.shares import Shares
 from tests.judge.test_server import ASK
 from tests.support.jobs import Driver, http
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess

@@ -26,13 +26,13 @@ from rollyard.store.sandboxes.requests import Offer, SandboxRequests
 from rollyard.store.sandboxes.upkeep import SandboxUpkeep
 from rollyard.store.servers.replicas import Replicas
 from rollyard.store.servers.roles import Identity
+from rollyard.store.servers.shares import Duty, Shares
 from rollyard.store.steps.model_calls import Calls
 from rollyard.store.steps.posts import Recorder
 from rollyard.store.summaries.cache import Summaries
 from rollyard.store.summaries.job_status import Statuses
 from rollyard.store.upkeep.archiver import Archiver, Keeping
 from rollyard.store.upkeep.reaper import Reaper
-from rollyard.store.upkeep.shares import Duty, Shares
 
 
 class Store:

@@ -23,7 +23,7 @@ from rollyard.store.redis.scripts import Script
 from rollyard.store.redis.wakes import wait_and_clear
 from rollyard.store.rescoring.episodes import Episode, episode_of
 from rollyard.store.rollouts.stored import StoredRollout
-from rollyard.store.upkeep.shares import Shares
+from rollyard.store.servers.shares import Shares
 
 _PLAN = Script("rescoring/plan_copy")
 _PUT = Script("rescoring/put_fields", when_full=False)

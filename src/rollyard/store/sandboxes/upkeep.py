@@ -17,7 +17,7 @@ from rollyard.store.redis.wakes import Wakes, wait_and_clear
 from rollyard.store.rollouts.stored import StoredRollout
 from rollyard.store.sandboxes.records import Records
 from rollyard.store.sandboxes.state import TAG, Owner
-from rollyard.store.upkeep.shares import Shares
+from rollyard.store.servers.shares import Shares
 
 _OWNERS_SECONDS = 0.5
 _POOLS_SECONDS = 1

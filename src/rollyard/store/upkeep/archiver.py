@@ -24,7 +24,7 @@ from rollyard.store.redis import keys
 from rollyard.store.redis.link import Argument, Link
 from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts.stored import StoredRollout
-from rollyard.store.upkeep.shares import Shares
+from rollyard.store.servers.shares import Shares
 
 if TYPE_CHECKING:
     from rollyard.store.archive.files import Draft

@@ -10,7 +10,7 @@ from rollyard.store.attempts.leases import Attempts
 from rollyard.store.jobs.lifecycle import Jobs
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link
-from rollyard.store.upkeep.shares import Shares
+from rollyard.store.servers.shares import Shares
 
 log = structlog.get_logger()
 

@@ -17,7 +17,7 @@ from rollyard.store.redis.wakes import Wakes, wait_and_clear
 
 Duty = Literal["api", "upkeep", "archive"]
 
-_CHECK_IN = Script("upkeep/check_in")
+_CHECK_IN = Script("servers/check_in")
 _CHECK_INS_PER_TERM = 3
 
 
@@ -53,9 +53,11 @@ class Shares:
 
     async def check_in(self) -> None:
         term_ms = int(1000 * _CHECK_INS_PER_TERM * self._pause_seconds)
-        arguments = (self._own_id, self._replaces, term_ms, *self._duties)
+        entries = await self._link.run(
+            _CHECK_IN, keys.REGISTRY_TAG, self._own_id, self._replaces, term_ms, *self._duties
+        )
         processes = defaultdict(list)
-        for entry in sorted(await self._link.run(_CHECK_IN, keys.REGISTRY_TAG, *arguments)):
+        for entry in sorted(entries):
             duty, process = entry.decode().split()
             processes[duty].append(process)
         self._processes = dict(processes)
