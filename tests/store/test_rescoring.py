@@ -275,10 +275,12 @@ async def test_a_job_that_is_no_rescoring_is_read_once_and_then_costs_nothing():
     jobs = SimpleNamespace(by_id=AsyncMock(return_value=SimpleNamespace(spec=SimpleNamespace(rescore_of=None))))
     link = SimpleNamespace(call=AsyncMock(return_value=[b"plain"]))
     attempts = SimpleNamespace(reap=AsyncMock(return_value="ticks"), beat_seconds=0.002)
-    copier = Copier(None, jobs, None)
+    shares = SimpleNamespace(has=lambda *_: True, api_is_up=True)
+    copier = Copier(None, jobs, None, shares)
     async with asyncio.TaskGroup() as group:
         tasks = [
-            group.create_task(each.run_forever()) for each in (copier, Reaper(link, jobs, attempts, copier.consider))
+            group.create_task(each.run_forever())
+            for each in (copier, Reaper(link, jobs, attempts, shares, copier.consider))
         ]
         await until(lambda: attempts.reap.await_count > 5)
         for task in tasks:
