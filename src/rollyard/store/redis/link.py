@@ -158,7 +158,8 @@ class _Pipelines:
     """To a single Redis, one at a time. The client's own set a timer for each reply, and encode in Python."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
-        self._redis = Redis.from_url(url, **options | {"socket_timeout": None})
+        untimed: dict[str, Any] = options | {"socket_timeout": None}
+        self._redis = Redis.from_url(url, **untimed)
         self._pool = self._redis.connection_pool
         self._connection = self._pool.make_connection()  # type: ignore[no-untyped-call]
 
@@ -171,7 +172,8 @@ class _Pipelines:
         try:
             async with asyncio.timeout(_REPLY_SECONDS):
                 await self._pool.ensure_connection(connection)
-                await connection.send_packed_command(b"".join(map(hiredis.pack_command, commands)))
+                packed = b"".join(map(hiredis.pack_command, commands))  # type: ignore[arg-type]
+                await connection.send_packed_command(packed)
                 for command in commands:
                     try:
                         results.append(await self._redis.parse_response(connection, str(command[0])))
