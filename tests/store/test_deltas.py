@@ -1,4 +1,5 @@
 import base64
+import hashlib
 import json
 import random
 
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollyard.common import deltas
+from rollyard.common.entry_dictionary import DICTIONARY
 from rollyard.common.ids import TokenIds
 from tests.support.compact import entries_of
 
@@ -88,6 +90,10 @@ def test_bookmarks_save_hashing_and_never_change_an_entry(monkeypatch):
         if chance.random() < 0.95:  # Or it was refused, and left only its bookmarks.
             known += expected[1]
     assert counts["with"] < counts["without"] / 3
+
+
+def test_the_dictionary_that_stored_entries_point_into_has_not_changed():
+    assert hashlib.sha256(DICTIONARY.as_bytes()).hexdigest().startswith("dc551e511374b4f3")
 
 
 def test_routed_experts_add_no_hashes():

@@ -7,7 +7,7 @@ the pieces after it. The writer needs nothing but those names, so any replica ca
 An entry is one or two zstd frames. Each holds some fields of every step, as: the length of a JSON header, the header
 `[steps, runs]`, and the new pieces' bytes. The first has all that a trainer reads, which is a small part of a call.
 A run is `[step, path, form, base prefix, piece layouts]`, and fills the null at `path` in that step.
-`pieces.py` describes a layout.
+`pieces.py` describes a layout. Reading a frame takes the dictionary in `entry_dictionary.py`.
 """
 
 import struct
@@ -25,6 +25,7 @@ from typing import Any, NamedTuple, Self
 import zstandard
 
 from rollyard.common import jsontext
+from rollyard.common.entry_dictionary import DICTIONARY
 from rollyard.common.ids import TokenIds
 from rollyard.common.pieces import HASH_BYTES as HASH_BYTES
 from rollyard.common.pieces import Layout, Names, read_pieces, write_piece
@@ -38,9 +39,11 @@ _NUMBER_BYTES = {"I": 4, "d": 8}
 _BOOKMARKED_BYTES = 2048
 _HEADER_LENGTH = struct.Struct("<I")
 # Short matches among token ids save 4% of the bytes, and cost a quarter of the time to write and to read.
-_COMPRESSOR = zstandard.ZstdCompressor(
-    compression_params=zstandard.ZstdCompressionParameters.from_level(1, write_content_size=1, min_match=7)
-)
+_PARAMETERS = zstandard.ZstdCompressionParameters.from_level(1, write_content_size=1, min_match=7)
+_COMPRESSOR = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
+# With the dictionary, compressing takes half as long again, and a longer frame gains nothing.
+_SHORT_FRAME_BYTES = 16_384
+_SHORT_FRAME_COMPRESSOR = zstandard.ZstdCompressor(compression_params=_PARAMETERS, dict_data=DICTIONARY)
 _MAY_REPEAT = {dict, list, str, TokenIds}
 _SECOND_FRAME = {"request", "response", "sampling", "completion_token_texts", "dropped_fields"}
 
@@ -90,7 +93,9 @@ class _Writer(NamedTuple):
             for path, value in lifted:
                 runs.append((index, path, *self._run(path, value, new_bytes)))
         header = jsontext.dumps([outlines, runs])
-        return _COMPRESSOR.compress(b"".join([_HEADER_LENGTH.pack(len(header)), header, *new_bytes]))
+        frame = b"".join([_HEADER_LENGTH.pack(len(header)), header, *new_bytes])
+        compressor = _SHORT_FRAME_COMPRESSOR if len(frame) < _SHORT_FRAME_BYTES else _COMPRESSOR
+        return compressor.compress(frame)
 
     def _run(self, path: Path, value: Any, new_bytes: list[bytes]) -> tuple[str, str, list[Layout]]:
         """Its form, its base prefix, and the layouts of the pieces that it adds to `new_bytes`."""
@@ -206,7 +211,7 @@ class CompactSteps:
         `first_frames` is faster. It may give null for the fields in `_SECOND_FRAME`, and raises KeyError if another
         field's run begins with one of theirs.
         """
-        decompressor = zstandard.ZstdDecompressor()
+        decompressor = zstandard.ZstdDecompressor(dict_data=DICTIONARY)
         reader = _FrameReader()
         for position, entry in enumerate(self.entries):
             if first_frames:

@@ -76,6 +76,8 @@ async def unless_interrupted(work: Coroutine[Any, Any, T], interrupted: asyncio.
     waiting = asyncio.create_task(interrupted.wait())
     try:
         await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            return working.result()
         await asyncio.wait([working], timeout=grace)
     finally:
         waiting.cancel()
