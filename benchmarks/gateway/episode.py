@@ -8,10 +8,10 @@ import random
 import statistics
 import time
 from array import array
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import aiohttp
 import orjson
@@ -21,7 +21,7 @@ from aiohttp import web
 from benchmarks import peer
 from benchmarks.gateway import contenders, load
 from benchmarks.gateway.episode_floor import TOKENIZER
-from benchmarks.gateway.workload import MODEL, SHAPES, Tokens
+from benchmarks.gateway.workload import MODEL, SHAPES, Call, Tokens
 from benchmarks.harness import accepts, free_port, hardware, markdown_table, run, run_benchmark, say, settle, wait_until
 from rollyard.gateway.rendering.loading import load_tokenizer
 from rollyard.local.network import LOOPBACK
@@ -31,7 +31,7 @@ _WARM_UP_TURNS = 20
 _WORDS_IN_USE = 20_000
 _CONTEXT_LENGTH = 1 << 18
 _TARGET = 0.1
-_CONTENDERS = {
+_CONTENDERS: dict[str, tuple[str, Callable[[str], AbstractAsyncContextManager[contenders.Proxy]]]] = {
     "token-in": ("Rollyard, token in", partial(contenders.rollyard, tokenizer=TOKENIZER)),
     "engine-renders": ("Rollyard, the engine renders", contenders.rollyard),
     "floor": ("A bare proxy, token in", partial(contenders.bare, module="benchmarks.gateway.episode_floor")),
@@ -80,19 +80,21 @@ def _episode(name: str) -> _Episode:
     return _Episode(0, _WARM_UP_TURNS) if name == "warm" else _Episode(1, _SHAPE.turns)
 
 
-class _Call(NamedTuple):
-    episode: str
-    turn: int
+class _Call(Call):
+    """Its `part` names its episode."""
 
     def request(self) -> bytes:
-        messages = _episode(self.episode).messages[: 2 * self.turn + 1]
-        return orjson.dumps({"model": MODEL, "messages": messages, "user": f"{self.episode}-{self.turn}"})
+        messages = _episode(self.part).messages[: 2 * self.turn + 1]
+        return orjson.dumps({"model": MODEL, "messages": messages, "user": f"{self.part}-{self.turn}"})
 
     def tokens(self) -> Tokens:
-        episode = _episode(self.episode)
+        return Tokens(*self.ids_and_logprobs())
+
+    def ids_and_logprobs(self) -> tuple[list[int], list[int], list[float | None]]:
+        episode = _episode(self.part)
         end = episode.reply_ends[self.turn]
         start = end - _SHAPE.completion
-        return Tokens(episode.ids[:start], episode.ids[start:end], episode.logprobs[start:end])
+        return episode.ids[:start], episode.ids[start:end], episode.logprobs[start:end]
 
 
 async def _answer(request: web.BaseRequest) -> web.StreamResponse:
@@ -101,7 +103,7 @@ async def _answer(request: web.BaseRequest) -> web.StreamResponse:
         return web.json_response({"data": [{"id": MODEL, "max_model_len": _CONTEXT_LENGTH}]})
     body = orjson.loads(await request.content.read())
     episode, turn = body["user"].split("-")
-    call = _Call(episode, int(turn))
+    call = _Call(episode, 0, int(turn))
     if request.path == "/v1/chat/completions":
         if body["messages"] != orjson.loads(call.request())["messages"]:
             return web.Response(status=400, text="these are not the episode's messages")
@@ -117,7 +119,7 @@ async def _answer(request: web.BaseRequest) -> web.StreamResponse:
 
 
 def _chat_completion(call: _Call) -> dict[str, Any]:
-    prompt, completion, logprobs = call.tokens()
+    prompt, completion, logprobs = call.ids_and_logprobs()
     texts = [_spelling()[token] for token in completion]
     entries = [
         {"token": text, "logprob": logprob, "bytes": list(text.encode()), "top_logprobs": []}
@@ -134,7 +136,7 @@ def _chat_completion(call: _Call) -> dict[str, Any]:
 
 
 def _completion_events(call: _Call, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    prompt, completion, logprobs = call.tokens()
+    prompt, completion, logprobs = call.ids_and_logprobs()
     for start in range(0, len(completion), body["stream_interval"]):
         end = min(start + body["stream_interval"], len(completion))
         ids = completion[start:end]
@@ -188,7 +190,7 @@ def _cpu_seconds(pids: Sequence[int]) -> float:
 
 async def _cpu_of_each_call(proxy: contenders.Proxy, episode: str, *, read_back: bool) -> list[float]:
     [attempt] = await proxy.begin(1)
-    calls = [_Call(episode, turn) for turn in range(len(_episode(episode).reply_ends))]
+    calls: list[Call] = [_Call(episode, 0, turn) for turn in range(len(_episode(episode).reply_ends))]
     caller = load.Caller(attempt, [], replies=[])
     spent = []
     async with aiohttp.ClientSession() as session:

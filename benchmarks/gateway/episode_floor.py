@@ -50,7 +50,7 @@ class _Recorder:
 
     async def _generate(self, user: str) -> tuple[list[int], list[float]]:
         settings = {"user": user, "return_tokens_as_token_ids": True, "stream_interval": TOKENS_PER_EVENT}
-        body = b'{"prompt":[%b],%b' % (self._ids_json, orjson.dumps(settings)[1:])
+        body = b"".join([b'{"prompt":[', self._ids_json, b"],", orjson.dumps(settings)[1:]])
         with closing(await self._client.request("POST", self._url, None, body)) as response:
             events = (await response.read()).split(b"\n\n")
         ids, logprobs = [], []

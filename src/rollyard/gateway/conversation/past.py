@@ -6,17 +6,15 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from hashlib import blake2b
+from typing import NamedTuple
 
 import orjson
 
 from rollyard.common.deltas import Bookmarks
 from rollyard.common.ids import TokenIds
-from rollyard.common.prefixes import shared_length
+from rollyard.common.prefixes import Fingerprint, shared_length
 from rollyard.schemas.base import JsonObject
-
-if TYPE_CHECKING:
-    from rollyard.gateway.conversation.restoring import Scan
 
 # Enough of a reply to show whether a template has kept the reasoning that it began with.
 _FIRST_TOKENS = 4
@@ -64,6 +62,18 @@ class PastCall:
     def checked_lengths(self) -> list[int]:
         """Its prompt; that and the first tokens of its reply; and all of it."""
         return [self.prompt_length, min(self.prompt_length + _FIRST_TOKENS, self.length), self.length]
+
+
+class Scan(NamedTuple):
+    """What some messages mean. That of a longer conversation goes on from it, and reads only the new messages."""
+
+    fingerprint: Fingerprint
+    length: int
+    history: blake2b
+    opening: str
+    in_opening: bool
+    turns: list[tuple[int, str, str]]
+    """Of each of the assistant's messages: its position, the digest of those before it, and its meaning."""
 
 
 class Past:

@@ -13,7 +13,7 @@ from rollyard.common import jsontext
 from rollyard.common.prefixes import Fingerprint
 from rollyard.dialects.system_messages import is_remark
 from rollyard.dialects.tidying import is_tidied
-from rollyard.gateway.conversation.past import Past, PastCall, call_ids
+from rollyard.gateway.conversation.past import Past, PastCall, Scan, call_ids
 from rollyard.schemas.base import JsonObject
 
 _DIGEST_BYTES = 8
@@ -33,18 +33,6 @@ class Conversation(NamedTuple):
     """The position after that call's reply."""
     has_moved_turn: bool = False
     """After that it holds a turn of ours, which no longer follows what it was sampled after."""
-
-
-class Scan(NamedTuple):
-    """What some messages mean. That of a longer conversation goes on from it, and reads only the new messages."""
-
-    fingerprint: Fingerprint
-    length: int
-    history: blake2b
-    opening: str
-    in_opening: bool
-    turns: list[tuple[int, str, str]]
-    """Of each of the assistant's messages: its position, the digest of those before it, and its meaning."""
 
 
 _NO_MESSAGES = Scan(Fingerprint.of(b""), 0, blake2b(digest_size=_DIGEST_BYTES), "", True, [])
