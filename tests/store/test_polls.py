@@ -119,7 +119,8 @@ async def test_a_burst_reaches_every_waiting_runner_and_none_that_has_left(admin
 
 async def test_a_limit_of_0_gives_what_the_request_was_given_and_starts_nothing(admin):
     job = await Driver.start(admin, [{}] * 3, parallelism=3)
-    assert await job.lease(0, id="poll") == []
+    async with asyncio.timeout(20):
+        assert await job.lease(0, id="poll", wait_seconds=30) == []
     leases = await job.lease(2, id="poll")
     assert await job.lease(0, id="poll") == leases
     assert (await job.status()).counts.running == 2

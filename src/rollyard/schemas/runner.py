@@ -18,7 +18,7 @@ class LeaseRequest(Request):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex, max_length=64)
     """A repeat of the same id gets the leases that the first got, so a lost reply strands none."""
     limit: int = Field(1, ge=0, le=MAX_BATCH)
-    """0 starts nothing. A runner that has hung up on a request repeats it so, to learn what it was given."""
+    """0 starts nothing, and never waits. A runner that hung up on a request repeats it so, to learn what it got."""
     stage: Stage | None = None
     """By default both, verifiers first. A key for one stage always gets that stage."""
     wait_seconds: Wait = 0

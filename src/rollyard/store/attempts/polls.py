@@ -40,7 +40,7 @@ class Polls:
 
     async def wait_for_leases(self, job_id: str, stages: list[Stage], asked: LeaseRequest, lease: Lease) -> Leased:
         """Calls `lease` at once, and again at this runner's turns, until it gives something or the time is up."""
-        if not asked.wait_seconds or self._wakes.stopping:
+        if not asked.wait_seconds or not asked.limit or self._wakes.stopping:
             return await lease() or Leased([])
         name = (job_id, *stages)
         if name not in self._lines:
