@@ -1,9 +1,11 @@
 import asyncio
+import hashlib
 
 import openai
 import pytest
 from aiohttp import web
 
+from rollyard.store.redis import keys
 from tests.support.upstream import HELLO, sdk, start, until, vllm_reply
 
 ASK = {"model": "any", "messages": HELLO}
@@ -153,3 +155,15 @@ async def test_a_crash_for_want_of_a_reply_that_kept_getting_lost_is_not_the_age
         await asyncio.sleep(0.01)
         await chat.create(**ASK)
     assert await error_kind(admin, job, lease, exit_code=1) == kind
+
+
+async def test_a_retry_replays_a_call_that_the_first_release_noted(admin, model, shared_redis):
+    _, lease, chat = await start(admin, model)
+    first = await chat.with_raw_response.create(**ASK)
+    digest = hashlib.blake2b(first.http_request.content, digest_size=8, person=b"chat").hexdigest()
+    redis, notes = shared_redis.client, keys.key(keys.parse_rollout_id(lease.rollout_id)[0], "notes")
+    [note] = redis.zrangebylex(notes, "[0|call|", "(0|call}")
+    redis.zrem(notes, note)
+    redis.zadd(notes, {note.replace(note.split(b"|")[2], digest.encode()): 0})
+    assert (await chat.create(**RETRY)).id == first.parse().id
+    assert len(model.requests) == 1
