@@ -70,6 +70,7 @@ def applied(release):
 def test_artifacts_reach_the_verifier_however_the_agent_ends(release):
     release.wait("kept", phase="Complete")
     rollouts = release.rollouts("kept")
+    assert [rollout.error for rollout in rollouts if rollout.state != "succeeded"] == []
     assert [(rollout.stop_reason, rollout.reward) for rollout in rollouts] == [(ending, 1) for ending in ENDINGS]
     assert {release.store.get_artifact(rollout.id, "out/work") for rollout in rollouts} == {AWKWARD.encode()}
     release.no_pods("kept")
