@@ -109,8 +109,8 @@ class Policy:
     async def from_ids(self, http):
         request = await http.json()
         ids, _ = self.sample(request["prompt"], request["max_tokens"])
-        logprobs = {"token_logprobs": [-0.5] * len(ids)}
-        choice = {"index": 0, "text": "", "token_ids": ids, "logprobs": logprobs, "finish_reason": "stop"}
+        logprobs = {"tokens": [f"token_id:{each}" for each in ids], "token_logprobs": [-0.5] * len(ids)}
+        choice = {"index": 0, "text": "", "logprobs": logprobs, "finish_reason": "stop"}
         event = json.dumps({"choices": [choice], "usage": _usage(request["prompt"], ids)})
         return web.Response(text=f"data: {event}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
 
