@@ -110,6 +110,18 @@ def test_attempts_share_one_import_and_no_state(run, write, tmp_path):
     assert (tmp_path / "log").read_text() == "import run run run "
 
 
+def test_an_import_sees_the_arguments_of_its_own_attempt(run, write):
+    write("tools.py", "import sys; options = sys.argv[1:]")
+    logs = [run("-Sc", "import tools; print(*tools.options)", option).log for option in ("--strict", "--lax")]
+    assert logs == ["--strict\n", "--lax\n"]
+
+
+def test_a_temporary_folder_made_at_import_outlasts_the_first_attempt(run, write):
+    write("tools.py", "import tempfile; folder = tempfile.TemporaryDirectory(dir='.')")
+    logs = [run("-Sc", "import os, tools; print(os.path.isdir(tools.folder.name))").log for _ in range(2)]
+    assert logs == ["True\n"] * 2
+
+
 @pytest.mark.heavy
 def test_numpy_is_safe_to_fork_and_its_random_state_differs(run):
     agent = "import numpy; print(numpy.random.random(), (numpy.ones((300, 300)) @ numpy.ones((300, 300))).sum())"
@@ -145,8 +157,15 @@ first.check_hostname = False
         ("import socket; pair = socket.socketpair()", "open, which every attempt would share"),
         ("rows = open(__file__)", "open, which every attempt would share"),
         ("import sys, tools; sys.modules['torch.cuda'] = tools; is_initialized = lambda: True", "initialises a GPU"),
+        ("import os; os.chdir('..')", "it changes the working directory"),
+        ("import subprocess; helper = subprocess.Popen(['sleep', '99'])", "it leaves a process running"),
+        pytest.param(
+            "import multiprocessing; lock = multiprocessing.get_context('fork').Lock()",
+            "it makes shared memory",
+            marks=pytest.mark.skipif(not Path("/proc/self").exists(), reason="only Linux lists shared memory"),
+        ),
     ],
-    ids=["missing", "exit", "thread", "variable", "socket", "file", "gpu"],
+    ids=["missing", "exit", "thread", "variable", "socket", "file", "gpu", "folder", "process", "lock"],
 )
 def test_a_module_that_cannot_be_preloaded_loses_the_attempt(run, write, source, problem):
     write("tools.py", source)
@@ -182,13 +201,14 @@ def test_preload_needs_process_isolation(config, verifier, problem):
 
 FAMILY = """
 import os, sys, time
+name = sys.argv[0].removesuffix(".py")
 if not os.fork():
-    if sys.argv[2:]:
+    if sys.argv[1:]:
         os.setsid()
         os.closerange(1, 3)
-    with open(sys.argv[1] + ".part", "w") as file:
+    with open(name + ".part", "w") as file:
         print(os.getpid(), os.getppid(), os.environ["SERVER"], file=file)
-    os.rename(sys.argv[1] + ".part", sys.argv[1])
+    os.rename(name + ".part", name)
 time.sleep(99)
 """
 
@@ -196,11 +216,11 @@ time.sleep(99)
 @pytest.fixture
 def start_family(scripted, worker, write, tmp_path):
     write("tools.py", "import os; os.environ['SERVER'] = str(os.getpid())")
-    write("family.py", FAMILY)
 
     def start(name, *words):
         """The attempt, and the pids of its child, of itself and of its server."""
-        attempt = scripted.add([sys.executable, "-S", "family.py", name, *words], preload=["tools"], timeout_seconds=1)
+        write(f"{name}.py", FAMILY)
+        attempt = scripted.add([sys.executable, "-S", f"{name}.py", *words], preload=["tools"], timeout_seconds=1)
         scripted.held[attempt] = 600
         eventually((tmp_path / name).exists)
         return attempt, [int(pid) for pid in (tmp_path / name).read_text().split()]
@@ -211,7 +231,8 @@ def start_family(scripted, worker, write, tmp_path):
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="only Linux catches a process that leaves its group")
 def test_a_timeout_kills_all_of_one_attempt_and_nothing_of_another(scripted, start_family):
     _, others = start_family("other", "leave")
-    attempt, (child, leader, _) = start_family("late", "leave")
+    attempt, (child, leader, server) = start_family("late", "leave")
+    assert server == others[-1]
     scripted.held[attempt] = 0
     assert scripted.report(attempt).ending == "timeout"
     assert not any(map(is_alive, [child, leader]))

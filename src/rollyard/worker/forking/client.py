@@ -59,6 +59,7 @@ class ForkServer:
         settings = {
             "modules": modules,
             "withheld": withheld,
+            "argv": command.argv,
             "mode": command.mode,
             "target": command.target,
             "mark": MARK.decode(),

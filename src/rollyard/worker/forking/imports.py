@@ -24,7 +24,7 @@ _THREAD_EXIT_SECONDS = 0.2
 
 def preload(modules: list[str], withheld: list[str]) -> str | None:
     """Returns the problem, if any. `withheld` names the variables that only an attempt has."""
-    files_before = _open_files()
+    files_before, memory_before, folder = _open_files(), _shared_memory(), Path.cwd()
     for name in modules:
         failure = None
         with _noting_reads(withheld) as read:
@@ -38,14 +38,19 @@ def preload(modules: list[str], withheld: list[str]) -> str | None:
             problem: str | None = f"{reader} reads {variable}, which each attempt has its own of"
         elif failure:
             return failure
+        elif Path.cwd() != folder:
+            problem = "it changes the working directory, in which each attempt has to start"
+        elif _has_children():
+            problem = "it leaves a process running, which every attempt would share"
         else:
-            problem = _gpu() or _threads() or _shared_file(files_before)
+            problem = _gpu() or _threads() or _shared_file(files_before) or _new_shared_memory(memory_before)
         if problem:
             return (
                 f"{name} is not safe to fork: when it is imported, {problem}. "
                 f"Do that in a function which the attempt calls, or take {name} out of preload"
             )
     libraries.warm_up()
+    libraries.keep_temporary_folders()
     return None
 
 
@@ -76,6 +81,14 @@ def _gpu() -> str | None:
     if (cuda and cuda.is_initialized()) or any(_file_name(each) in _GPU_DEVICES for each in _open_files()):
         return "it initialises a GPU, which a forked process then cannot use"
     return None
+
+
+def _has_children() -> bool:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+        return True
+    return False
 
 
 def _threads() -> str | None:
@@ -114,6 +127,22 @@ def _shared_file(before: set[int]) -> str | None:
         if (stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode) or stat.S_ISREG(mode)) and not is_log:
             return f"it leaves {_file_name(descriptor)} open, which every attempt would share"
     return None
+
+
+def _new_shared_memory(before: set[bytes]) -> str | None:
+    """An attempt that was killed with such a lock in hand would hang all the rest."""
+    if _shared_memory() - before:
+        gc.collect()
+    if _shared_memory() - before:
+        return "it makes shared memory, such as a multiprocessing lock, which every attempt would share"
+    return None
+
+
+def _shared_memory() -> set[bytes]:
+    """The mappings that a fork writes to in common with its parent. Empty without /proc."""
+    with suppress(OSError):
+        return {line for line in Path("/proc/self/maps").read_bytes().splitlines() if line.split()[1] == b"rw-s"}
+    return set()
 
 
 def _open_files() -> set[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -36,6 +37,14 @@ def warm_up() -> None:
         _make_tls_context("ssl", "_create_default_https_context")
     for httpx in ("httpx", "httpx2"):
         _make_tls_context(f"{httpx}._transports.default", "create_ssl_context", verify=True, cert=None, trust_env=True)
+
+
+def keep_temporary_folders() -> None:
+    """Or the first attempt to end would remove, from under all the others, those that the imports made."""
+    if tempfile := sys.modules.get("tempfile"):
+        for each in gc.get_objects():
+            if type(each) is tempfile.TemporaryDirectory:
+                each._finalizer.detach()
 
 
 def reseed() -> None:

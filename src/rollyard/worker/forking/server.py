@@ -2,7 +2,7 @@
 
 Its standard input is a socket to the worker, on which it first says `READY`. Each request is one byte with two files:
 a channel, and the pipe for the log. On the channel go the child's pid, the attempt from the worker to the child,
-word that its program has started, and its exit code. So no attempt's key or task is ever in the server's memory.
+word that its program has started, and its exit code. So no attempt's key or input is ever in the server's memory.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ def main() -> None:
     os.dup2(nothing, 0)
     os.close(nothing)
     settings = json.loads(sys.argv.pop(1))
+    sys.argv[:] = (os.fsdecode(word.encode()) for word in settings["argv"])
     origin = child.Origin(settings["mode"], settings["target"], settings["mark"].encode())
     if problem := imports.preload(settings["modules"], settings["withheld"]):
         exits.flush_output()

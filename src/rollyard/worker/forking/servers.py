@@ -49,7 +49,14 @@ class ForkServers:
         """The server for this attempt, whose own variables are `contract`. It may still be importing."""
         command = parse(lease["command"])
         shared = {name: value for name, value in contract.items() if not _is_attempts_own(name, value, lease)}
-        key = (command.interpreter, command.search_folder, tuple(lease["preload"]), tuple(shared.items()))
+        # All that an import may depend on. Some modules parse the arguments.
+        key = (
+            command.interpreter,
+            command.search_folder,
+            tuple(command.arguments),
+            tuple(lease["preload"]),
+            tuple(shared.items()),
+        )
         with self._lock:
             entry = self._entries[key] = self._entries.pop(key, _Entry())
             entry.users += 1
