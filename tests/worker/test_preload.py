@@ -122,6 +122,22 @@ def test_a_temporary_folder_made_at_import_outlasts_the_first_attempt(run, write
     assert logs == ["True\n"] * 2
 
 
+@pytest.mark.parametrize(
+    "maker",
+    [
+        "random.Random",
+        pytest.param("numpy.random.default_rng", marks=pytest.mark.heavy),
+        pytest.param("numpy.random.RandomState", marks=[pytest.mark.heavy, pytest.mark.long]),
+    ],
+)
+def test_a_generator_made_at_import_differs_unless_it_was_given_a_seed(run, write, maker):
+    write("tools.py", f"import {maker.partition('.')[0]}; free, seeded = {maker}(), {maker}(7)")
+    agent = "from tools import free, seeded; print(free.random(), seeded.random())"
+    drawn = [run("-c", agent, preload=preload).log.split() for preload in (["tools"], ["tools"], None)]
+    assert len({free for free, _ in drawn}) == 3
+    assert len({seeded for _, seeded in drawn}) == 1
+
+
 @pytest.mark.heavy
 def test_numpy_is_safe_to_fork_and_its_random_state_differs(run):
     agent = "import numpy; print(numpy.random.random(), (numpy.ones((300, 300)) @ numpy.ones((300, 300))).sum())"

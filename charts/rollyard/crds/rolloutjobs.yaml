@@ -875,10 +875,10 @@ spec:
             - rule: '!has(self.agentLightning) || has(self.model) && self.isolation != ''Session'' && !has(self.tasks.harbor)'
               message: 'agentLightning needs a model, isolation: Pod or Process, and no tasks.harbor'
             - rule: '!has(self.config.preload) || has(self.rescoreOf) || self.isolation == ''Process'' && !has(self.agentLightning)'
-              message: 'config.preload needs isolation: Process, and no agentLightning'
+              message: 'config.preload needs isolation: Process, and no agentLightning; otherwise remove it'
             - rule: '!has(self.verifier.preload) || !has(self.verifier) || (has(self.verifier.isolation) ? self.verifier.isolation
                 : self.isolation) == ''Process'''
-              message: 'verifier.preload needs isolation: Process for the verifier'
+              message: 'verifier.preload needs isolation: Process for the verifier; otherwise remove it'
             - rule: '!has(self.tasks.harbor) || has(self.image) || self.tasks.keepOpen'
               message: tasks.harbor is read from image, so set image, or send the tasks with `rollyard submit`
             - rule: '!has(self.tasks.harbor) || !has(self.config.workspace)'

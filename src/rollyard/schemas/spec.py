@@ -46,8 +46,8 @@ SHARED_POD = "with sameContainer or tasks.harbor, the verifier has no image, iso
 SHARED_ISOLATION = "verifier.sameContainer and tasks.harbor need isolation: Pod"
 SHARED_SANDBOXES = "with verifier.sameContainer or tasks.harbor, an attempt cannot start sandboxes, so remove sandboxes"
 AGENT_LIGHTNING_NEEDS = "agentLightning needs a model, isolation: Pod or Process, and no tasks.harbor"
-PRELOAD_NEEDS = "config.preload needs isolation: Process, and no agentLightning"
-VERIFIER_PRELOAD_NEEDS = "verifier.preload needs isolation: Process for the verifier"
+PRELOAD_NEEDS = "config.preload needs isolation: Process, and no agentLightning; otherwise remove it"
+VERIFIER_PRELOAD_NEEDS = "verifier.preload needs isolation: Process for the verifier; otherwise remove it"
 
 
 class Pool(Manifest):

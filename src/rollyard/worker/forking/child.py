@@ -16,7 +16,8 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType, TracebackType
 from typing import Any, NamedTuple, NoReturn
 
-from . import exits, libraries
+from . import exits
+from .randomness import Generators
 
 _libc = ctypes.CDLL(None)
 _libc.getenv.restype = ctypes.c_void_p
@@ -32,6 +33,7 @@ class Origin:
         if self.first_path is not None:
             sys.path.insert(0, self.first_path)
         self.script = _compile_ahead(target) if mode == "script" else None
+        self.generators = Generators()
         self._mark = mark
         self._mark_address = _libc.getenv(mark)
         self._mark_size = len(os.environb.pop(mark))
@@ -88,7 +90,7 @@ def run(origin: Origin, channel: int, log: int) -> NoReturn:
     sys.argv[:] = map(os.fsdecode, attempt["argv"])
     if hasattr(sys, "orig_argv"):
         sys.orig_argv[:] = map(os.fsdecode, attempt["command"])
-    libraries.reseed()
+    origin.generators.reseed()
     _renew_main()
     # From here on, whatever happens is the program's doing.
     os.write(channel, b"started 1\n")

@@ -1,4 +1,4 @@
-"""What particular libraries need: work that they put off until first use, and random state. None is imported for it."""
+"""What particular libraries need before a fork. None is imported for it."""
 
 from __future__ import annotations
 
@@ -45,14 +45,6 @@ def keep_temporary_folders() -> None:
         for each in gc.get_objects():
             if type(each) is tempfile.TemporaryDirectory:
                 each._finalizer.detach()
-
-
-def reseed() -> None:
-    """Python does this itself for `random`."""
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
 
 
 def _build_schemas(module: object) -> None:

@@ -28,7 +28,9 @@ def main() -> None:
     settings = json.loads(sys.argv.pop(1))
     sys.argv[:] = (os.fsdecode(word.encode()) for word in settings["argv"])
     origin = child.Origin(settings["mode"], settings["target"], settings["mark"].encode())
-    if problem := imports.preload(settings["modules"], settings["withheld"]):
+    with origin.generators.noting():
+        problem = imports.preload(settings["modules"], settings["withheld"])
+    if problem:
         exits.flush_output()
         control.sendall(problem.encode(errors="replace"))
         os._exit(1)
