@@ -177,8 +177,8 @@ async def _until(check: Callable[[], bool], what: str) -> None:
 
 
 async def _until_quiet(operator: subprocess.Popen[str]) -> None:
-    """Or for a few seconds, since an older operator may never be."""
-    for _ in range(10):
+    """Or for 20 s, since an older operator may never be."""
+    for _ in range(40):
         before = _cpu_seconds(operator)
         await asyncio.sleep(0.5)
         if _cpu_seconds(operator) - before < 0.02:

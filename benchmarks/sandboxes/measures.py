@@ -9,7 +9,7 @@ from benchmarks.harness import settle, wait_until
 from benchmarks.rollouts.cluster import CONTEXT, Namespace
 from rollyard import AsyncRolloutStore, RolloutStore, RollyardError
 from rollyard.kube.api import Cluster, from_kubeconfig, route
-from rollyard_operator.sandboxes.manifests import SANDBOX_LABEL
+from rollyard_operator.pod_parts import SANDBOX_LABEL
 
 IMAGE = "python:3.12-slim"
 WARM = 2
