@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import random
 import resource
 import statistics
 import time
@@ -108,7 +109,8 @@ async def _trickle(store: AsyncRolloutStore, job: str, runners: _Runners) -> lis
     delays = []
     started = time.monotonic()
     for position in range(_TRICKLE_SECONDS * _TASKS_A_SECOND):
-        await asyncio.sleep(started + position / _TASKS_A_SECOND - time.monotonic())
+        # Not at even intervals, which could always meet the server's batches of polls, or never.
+        await asyncio.sleep(started + (position + random.random()) / _TASKS_A_SECOND - time.monotonic())
         added_at = time.monotonic()
         [group] = await store.add_tasks(job, [{}])
         rollout_id, leased_at = await runners.started.get()

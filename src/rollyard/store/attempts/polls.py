@@ -19,6 +19,7 @@ from rollyard.store.redis.wakes import Wakes
 from rollyard.store.rollouts.stored import StoredRollout
 
 _WOKEN_BY_EACH = 2
+_ENDINGS_A_SECOND = 10
 
 
 class Leased(NamedTuple):
@@ -46,7 +47,7 @@ class Polls:
         if name not in self._lines:
             self._lines[name] = _Line()
             self._lines[name].watcher = asyncio.create_task(self._watch(name))
-        return await self._lines[name].poll(lease, asked.limit, time.monotonic() + asked.wait_seconds)
+        return await self._lines[name].poll(lease, asked.limit, _deadline(asked.wait_seconds))
 
     async def _watch(self, name: tuple[str, ...]) -> None:
         """Its rechecks also find what sends no message, such as the end of a backoff or a model's being registered."""
@@ -60,6 +61,12 @@ class Polls:
         finally:
             del self._lines[name]
             line.close()
+
+
+def _deadline(wait_seconds: float) -> float:
+    """Long polls end in batches, so that they are renewed in batches, which share a pipeline to Redis."""
+    deadline = time.monotonic() + wait_seconds
+    return math.ceil(deadline * _ENDINGS_A_SECOND) / _ENDINGS_A_SECOND if wait_seconds > 1 else deadline
 
 
 class _Line:
