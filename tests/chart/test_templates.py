@@ -371,6 +371,13 @@ def test_by_default_and_with_released_values_one_deployment_has_every_role(monke
         assert "ROLLYARD_GATEWAY_URL" not in env(items, "operator")
 
 
+def test_a_gateway_that_is_added_to_released_values_has_two_replicas():
+    """With one, every attempt with a model would be lost when its pod is."""
+    items = render(gateway={"enabled": True, "replicas": None}, upkeep={"enabled": True, "replicas": None})
+    replicas = {component(item): item["spec"]["replicas"] for item in of_kind(items, "Deployment")}
+    assert (replicas["gateway"], replicas["upkeep"]) == (2, 1)
+
+
 def test_the_gateway_and_the_upkeep_can_have_pods_of_their_own(monkeypatch):
     gateway = {"enabled": True, "workers": 4, "autoscaling": {"enabled": True, "maxReplicas": 7}}
     values = {"archive": {"volume": {"enabled": True}}, "serviceMonitor": {"enabled": True}}

@@ -20,7 +20,7 @@ metadata:
   {{- include "rollyard.metadata" (list . $component) | nindent 2 }}
 spec:
   {{- if not (dig "autoscaling" "enabled" false $own) }}
-  replicas: {{ dig "replicas" 1 $own }}
+  replicas: {{ dig "replicas" (eq $component "gateway" | ternary 2 1) $own }}
   {{- end }}
   strategy:
     rollingUpdate: {maxUnavailable: 0}
