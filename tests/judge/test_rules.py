@@ -7,7 +7,7 @@ from rollyard.schemas.spec import JobSpec
 from rollyard.store.attempts.facts import Facts
 from rollyard.store.attempts.judge import judge
 from rollyard.store.sandboxes.state import SandboxFault
-from rollyard.store.servers.lifespans import Lifespan, with_gateway_expected
+from rollyard.store.servers.lifespans import Lifespan, Place, with_gateway_expected
 from rollyard.store.steps.call import Call
 
 SPEC = {
@@ -38,11 +38,16 @@ def verdict(calls=(), servers=(SERVING,), report=None, stage="agent", spec=SPEC,
     return judge(facts, JobSpec.model_validate(spec))
 
 
+def worker(number, joined, last_heard, fate):
+    return Lifespan(f"{number}-{joined}", joined, last_heard, fate, place=Place("server", number))
+
+
 CRASH, TIMEOUT = {"exit_code": 1}, {"ending": "timeout"}
 FIRST = answered(10, 11, "first")
 RESTARTED = [Lifespan("b", 0, 15_000, "died"), Lifespan("a", 20_000, 40_000, "serving")]
 GATEWAY_STOPPED = Lifespan("g", 0, 25_000, "stopped", "gateway")
 ONE_DIED = [SERVING, Lifespan("b", 0, 15_000, "died")]
+SIBLING = worker(0, 0, 40_000, "serving")
 STRANDED = answered(14, None, entry=None, owner="b")
 EVICTED = SandboxFault("its sandbox was lost: evicted")
 SAME_CONTAINER = SPEC | {"verifier": {"command": ["verify"], "sameContainer": True}}
@@ -71,6 +76,12 @@ LOST = {
     "no server was up, and it retried some call": {"calls": [answered(20, 21, retry=True)], "servers": RESTARTED},
     "a replica died with its call": {"calls": [FIRST, STRANDED, answered(25, 26, "next")], "servers": ONE_DIED},
     "a replica died, and it called no more": {"calls": [FIRST], "servers": ONE_DIED},
+    "a worker had long been stalled": {"servers": [SIBLING, worker(1, 0, 4000, "died")]},
+    "a worker had long been draining alone": {"servers": [SIBLING, worker(1, 0, 4000, "stopped")]},
+    "a stalled worker was replaced after its last call": {
+        "calls": [FIRST],
+        "servers": [SIBLING, worker(1, 0, 4000, "died"), worker(1, 20_000, 40_000, "serving")],
+    },
     "a verifier gave up on a call": {"calls": [given_up(12, 13)], "stage": "verifier"},
     "its sandbox was lost": {"calls": [FIRST], "sandbox_fault": EVICTED},
     "its sandbox was lost, and it crashed": {"calls": [FIRST], "sandbox_fault": EVICTED, "report": CRASH},
@@ -89,6 +100,16 @@ ITS_OWN = {
     "it repeated a stranded call": {"calls": [STRANDED, answered(21, 22)], "servers": RESTARTED},
     "a replica died, and it went on": {"calls": [FIRST, answered(21, 22)], "servers": ONE_DIED},
     "a replica died long before": {"calls": [FIRST], "servers": [SERVING, Lifespan("b", 0, 4000, "died")]},
+    "a stalled worker had been replaced": {
+        "servers": [SIBLING, worker(1, 0, 1000, "died"), worker(1, 9000, 40_000, "serving")],
+    },
+    "a stalled worker's whole server had gone": {
+        "servers": [SERVING, worker(0, 0, 9000, "stopped"), worker(1, 0, 1000, "died")],
+    },
+    "a server's workers stopped one after the other": {
+        "servers": [SERVING, worker(0, 0, 25_000, "stopped"), worker(1, 0, 25_300, "stopped")],
+    },
+    "one has stopped, and the other is about to": {"servers": [SERVING, SIBLING, worker(1, 0, 39_900, "stopped")]},
     "it crashed, and a replica had joined": {
         "calls": [FIRST],
         "report": CRASH,

@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 
+import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -118,6 +120,60 @@ async def test_calls_given_up_on_in_the_workers_stall_are_not_scored(server, sto
     await reports
     await job.finish(bystander, {"reward": 1})
     assert [rollout.reward for rollout in await job.rollouts() if rollout.state != "queued"] == [1]
+
+
+@pytest.mark.heavy
+@pytest.mark.long
+async def test_an_attempt_that_begins_long_into_a_workers_stall_is_not_scored(server, store, redis, model):
+    await model.register(store)
+    job = await Driver.start(store, model={"name": model.name}, samplesPerTask=2, parallelism=2)
+    stalled = server.workers()[0]
+    os.kill(stalled, signal.SIGSTOP)
+    try:
+        await asyncio.to_thread(eventually, lambda: len(replicas(redis)) == 1)
+        asked = {"id": "a" * 32, "limit": 1}
+        (lease,) = (await from_a_live_worker(server, f"/v1/jobs/{job.id}/leases", asked))["leases"]
+        report = {"id": lease["id"], "ending": "exited", "exit_code": 0, "result": '{"reward": 0}'}
+        await from_a_live_worker(server, f"/v1/jobs/{job.id}/reports", {"reports": [report]})
+    finally:
+        os.kill(stalled, signal.SIGCONT)
+    (attempt,) = await store.list_attempts(lease["rollout_id"])
+    assert (attempt.error and attempt.error.kind) == "infrastructure"
+
+    await until(lambda: len(replicas(redis)) == 2)
+    lease = await job.next()
+    await job.finish(lease, {"reward": 1})
+    assert (await store.get_rollout(lease.rollout_id)).reward == 1
+
+
+async def from_a_live_worker(server, path, body):
+    """Each try has a connection of its own, which may go to any worker."""
+    async with aiohttp.ClientSession(headers={"authorization": f"Bearer {ADMIN_KEY}"}) as session:
+        for _ in range(30):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.5), session.get(f"{server.url}/healthz") as reply:
+                    await reply.read()
+                async with session.post(server.url + path, json=body, raise_for_status=True) as reply:
+                    return await reply.json()
+    raise AssertionError("no worker answered")
+
+
+@pytest.mark.heavy
+def test_a_worker_whose_loop_is_stuck_exits_and_says_where():
+    program = """
+import asyncio, time
+from rollyard.server.workers import exit_when_stuck
+
+async def blocks_the_loop():
+    watching = asyncio.create_task(exit_when_stuck(1))
+    await asyncio.sleep(1.2)
+    print("alive", flush=True)
+    time.sleep(30)
+
+asyncio.run(blocks_the_loop())
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, "blocks_the_loop" in done.stderr) == (1, "alive\n", True)
 
 
 @pytest.mark.heavy

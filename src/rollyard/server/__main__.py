@@ -24,7 +24,7 @@ from rollyard.server.app import create_app
 from rollyard.server.http_server import HttpServer
 from rollyard.server.services import Services
 from rollyard.server.settings import Settings
-from rollyard.server.workers import BAD_SETTINGS_EXIT_CODE, Supervisor, Worker
+from rollyard.server.workers import BAD_SETTINGS_EXIT_CODE, Supervisor, Worker, exit_when_stuck
 
 log = structlog.get_logger()
 
@@ -69,6 +69,7 @@ async def _serve(settings: Settings, worker: Worker) -> None:
     if worker.lifeline is not None:
         background.append(asyncio.create_task(_wait_for_end_of(worker.lifeline)))
         background.append(asyncio.create_task(worker_metrics.offer(worker)))
+        background.append(asyncio.create_task(exit_when_stuck()))
     for task in background:
         task.add_done_callback(stop)
     # What the imports made lives for ever, so the collector need not walk it again.

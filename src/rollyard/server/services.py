@@ -32,7 +32,7 @@ class Services:
             keeping,
             settings.default_namespace,
             offer,
-            Identity(worker.replica_id, settings.roles, separate_gateway, worker.replaces),
+            Identity(worker.replica_id, settings.roles, separate_gateway, worker.replaces, worker.place),
         )
         self.upstream = Upstream(self.store.placements)
         self.renderers = Renderers()

@@ -3,6 +3,8 @@
 The parent holds every listening socket, so the connections that wait for a worker that has died go to its replacement.
 """
 
+import asyncio
+import faulthandler
 import os
 import secrets
 import signal
@@ -17,16 +19,19 @@ from typing import NoReturn
 import structlog
 
 from rollyard.local.network import listen
+from rollyard.store.servers.lifespans import Place
 
 BAD_SETTINGS_EXIT_CODE = 2
 """A replacement would do no better, so a worker that exits with it stops them all."""
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _SHORTEST_LIFE_SECONDS = 1
+# As long as the chart's liveness probe waits.
+_STUCK_SECONDS = 60
 
 log = structlog.get_logger()
 
 
-def _new_replica_id() -> str:
+def _new_id() -> str:
     return secrets.token_hex(6)
 
 
@@ -36,13 +41,31 @@ class Worker:
 
     listener: socket.socket
     number: int = 0
-    replica_id: str = field(default_factory=_new_replica_id)
+    server_id: str | None = None
+    replica_id: str = field(default_factory=_new_id)
     replaces: str | None = None
     """The replica that had this place, and is known to be dead."""
     lifeline: int | None = None
     """A pipe that ends when the worker is to stop, and so also when its parent is killed."""
     metrics_listeners: Sequence[socket.socket] = ()
     """Every worker's, by number."""
+
+    @property
+    def place(self) -> Place | None:
+        return Place(self.server_id, self.number) if self.server_id else None
+
+
+async def exit_when_stuck(seconds: float = _STUCK_SECONDS) -> None:
+    """End this process, with its stacks in the log, once its event loop has stood still for that long.
+
+    A liveness probe would not notice, since it mostly reaches the other workers.
+    """
+    try:
+        while True:
+            faulthandler.dump_traceback_later(seconds, exit=True)
+            await asyncio.sleep(seconds / 12)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 class Supervisor:
@@ -59,8 +82,11 @@ class Supervisor:
         """Until SIGINT or SIGTERM, and then until the workers have drained. Returns an exit code."""
         for signal_number in _STOP_SIGNALS:
             signal.signal(signal_number, lambda *_: self._stop())
+        server_id = _new_id()
         for number, listener in enumerate(self._listeners):
-            self._start(Worker(listener, number, lifeline=self._lifeline, metrics_listeners=self._metrics_listeners))
+            self._start(
+                Worker(listener, number, server_id, lifeline=self._lifeline, metrics_listeners=self._metrics_listeners)
+            )
         exit_code = 0
         while self._running:
             pid, status = os.wait()
@@ -74,7 +100,7 @@ class Supervisor:
             elif not self._stopping:
                 log.warning("worker_replaced", worker=worker.number, exit_code=code)
                 time.sleep(max(0, started_at + _SHORTEST_LIFE_SECONDS - time.monotonic()))
-                self._start(replace(worker, replica_id=_new_replica_id(), replaces=worker.replica_id))
+                self._start(replace(worker, replica_id=_new_id(), replaces=worker.replica_id))
         return exit_code
 
     def _stop(self) -> None:

@@ -30,7 +30,8 @@ class Replicas:
         self.arrivals = Arrivals()
         self._link = link
         self._replaces = identity.replaces or ""
-        self._address: Address = "api" if "api" in identity.roles else "gateway"
+        address: Address = "api" if "api" in identity.roles else "gateway"
+        self._where = f"{address} {identity.place}" if identity.place else address
         self._roll_calls = RollCalls(link, wakes, identity, self.arrivals)
         self._joined_ms = 0
         self._synced_ms = 0
@@ -47,7 +48,7 @@ class Replicas:
         answer = await self._roll_calls.answer()
         sent_at, drained = time.monotonic(), self.gate.drained_updates()
         term = self.own_id, self._term_seconds * 1000, " ".join(drained)
-        lifespan = self._joined_ms, self._address, self._fate
+        lifespan = self._joined_ms, self._where, self._fate
         now, weights = await self._link.run(_SYNC, keys.REGISTRY_TAG, *term, *lifespan, answer, self._replaces)
         self._joined_ms = self._joined_ms or now
         if now - self._synced_ms > 3000 * _SYNC_SECONDS:

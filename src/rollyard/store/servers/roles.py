@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
+from rollyard.store.servers.lifespans import Place
+
 Role = Literal["api", "gateway", "upkeep"]
 
 
@@ -13,3 +15,5 @@ class Identity(NamedTuple):
     """Agents are sent to processes that have the gateway and not the API."""
     replaces: str | None
     """A replica that is known to be dead, so that nobody need wait out its term."""
+    place: Place | None
+    """None if it is its server's only process."""

@@ -4,7 +4,7 @@
 -- keys: replicas drained weights lifespans roll_answers
 local LIFESPANS_KEPT = 256
 local replica, term, updates = ARGV[1], tonumber(ARGV[2]), ARGV[3]
-local joined, address, fate = ARGV[4], ARGV[5], ARGV[6]
+local joined, where, fate = ARGV[4], ARGV[5], ARGV[6]
 local answer, dead = ARGV[7], ARGV[8]
 local now = now_ms()
 redis.call('ZADD', K.replicas, now + term, replica)
@@ -21,7 +21,7 @@ for _, quiet in ipairs(redis.call('ZRANGEBYSCORE', K.replicas, 0, now)) do
 end
 
 -- A lifespan is scored by when it was last known to go on.
-local lifespan = replica .. ' ' .. (joined == '0' and string.format('%d', now) or joined) .. ' ' .. address
+local lifespan = replica .. ' ' .. (joined == '0' and string.format('%d', now) or joined) .. ' ' .. where
 if fate == 'serving' then
   redis.call('ZADD', K.lifespans, now, lifespan .. ' serving')
 elseif redis.call('ZREM', K.lifespans, lifespan .. ' serving') == 1 then
