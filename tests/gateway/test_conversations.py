@@ -101,6 +101,24 @@ async def test_so_does_one_that_tidies_arguments(admin, model):
     assert len(conversations) == 1
 
 
+@pytest.mark.parametrize("commands", [["cd /repo && ls", "ls", "pwd"], ["ls", "cd /repo && ls", "pwd"]])
+async def test_a_tidied_turn_is_not_taken_for_another_that_reads_the_same(admin, model, replica, commands):
+    def running(command, call_id):
+        function = {"name": "bash", "arguments": json.dumps({"command": command})}
+        return assistant("") | {"tool_calls": [{"id": call_id, "type": "function", "function": function}]}
+
+    job, lease, chat = await start(admin, model)
+    messages = [user("Fix it.")]
+    for turn, completions in enumerate([chat, chat, sdk(replica.url, lease).chat.completions]):
+        call_id = f"call_{turn}"
+        templated(model, running(commands[turn], call_id))
+        await completions.create(model="any", messages=messages)
+        messages += [running("ls", call_id), {"role": "tool", "tool_call_id": call_id, "content": "a.py"}]
+    shown = [message["tool_calls"][0]["function"]["arguments"] for message in model.requests[-1]["messages"][1::2]]
+    assert [json.loads(arguments)["command"] for arguments in shown] == commands[:2]
+    assert await causes(job) == [None] * 3
+
+
 async def test_conversations_that_begin_with_the_same_remark_are_told_apart(admin, model):
     job, _, chat = await start(admin, model)
     templated(model, {"content": "Hi."})

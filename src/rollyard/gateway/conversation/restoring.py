@@ -75,10 +75,7 @@ def _scan(messages: list[JsonObject], past: Past) -> Scan:
     history, turns = start.history.copy(), start.turns.copy()
     opening, in_opening = start.opening, start.in_opening
     for position, message in enumerate(messages[start.length :], start.length):
-        meaning = meaning_of(message)
-        if meaning not in past.by_meaning and (ids := call_ids(message)):
-            alike = reversed(past.by_call_id.get(ids[0], []))
-            meaning = next((call.meaning for call in alike if is_tidied(message, call.reply or {})), meaning)
+        meaning = _meaning_before_tidying(message, past)
         if message.get("role") == "assistant":
             turns.append((position, history.hexdigest(), meaning))
         history.update(meaning.encode())
@@ -89,6 +86,15 @@ def _scan(messages: list[JsonObject], past: Past) -> Scan:
         elif opening:
             in_opening = False
     return Scan(Fingerprint.of_items(text), len(messages), history, opening, in_opening, turns)
+
+
+def _meaning_before_tidying(message: JsonObject, past: Past) -> str:
+    """Only calls with its id have a say. A tidied turn may read just as another call's reply, even a later one's."""
+    meaning, ids = meaning_of(message), call_ids(message)
+    with_its_id = past.by_call_id.get(ids[0], []) if ids else []
+    if any(call.meaning == meaning for call in reversed(with_its_id)):
+        return meaning
+    return next((call.meaning for call in reversed(with_its_id) if is_tidied(message, call.reply or {})), meaning)
 
 
 def digest(value: Any) -> str:
