@@ -45,7 +45,6 @@ async def test_the_development_server_takes_ids_and_stops_where_it_is_told(upstr
         ]:
             segment = await generate(upstream, model, prompt, settings)
             assert (bytes(segment.ids), segment.finish, segment.problem) == (text, finish, None)
-        # The first event repeats the prompt, in one line.
         assert (await generate(upstream, model, [200] * 130_000)).problem is None
         with pytest.raises(Overflow) as overflow:
             await generate(upstream, model, [1] * 131_072)

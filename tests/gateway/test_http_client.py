@@ -1,6 +1,7 @@
 """The client for model servers, against a server that sends exactly the bytes that a test gives it."""
 
 import asyncio
+import socket
 import ssl
 import subprocess
 from contextlib import asynccontextmanager, closing
@@ -9,7 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from rollyard.gateway import http_client
+from rollyard.gateway.endpoint import Endpoint, Unreachable
 from rollyard.gateway.http_client import HttpClient
+from tests.support.upstream import registered
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
@@ -28,7 +31,7 @@ async def serving(*replies, hangs_up=False, tls=None):
             try:
                 while True:
                     seen.heads.append(await reader.readuntil(b"\r\n\r\n"))
-                    await reader.readexactly(2)
+                    await reader.readexactly(2 if seen.heads[-1].startswith(b"POST") else 0)
                     writer.write(waiting.pop(0))
                     if hangs_up:
                         return
@@ -37,6 +40,7 @@ async def serving(*replies, hangs_up=False, tls=None):
 
     async with await asyncio.start_server(answer, "127.0.0.1", 0, ssl=tls) as server:
         url = f"{'https' if tls else 'http'}://localhost:{server.sockets[0].getsockname()[1]}/v1"
+        seen.url, seen.address = url, server.sockets[0].getsockname()
         seen.client = HttpClient(url)
         seen.send = lambda key=None: seen.client.request("POST", f"{url}/a b", key, b"{}")
         yield seen
@@ -98,6 +102,49 @@ async def test_an_idle_connection_is_closed(monkeypatch):
     async with serving(HELLO) as server:
         await read(server)
         await server.closed.wait()
+
+
+def resolve_to(monkeypatch, *addresses):
+    async def look_up(*_, **__):
+        return [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", address) for address in addresses]
+
+    monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", look_up)
+
+
+async def test_connections_are_spread_over_a_names_addresses(monkeypatch):
+    async with serving(HELLO, HELLO) as one, serving(HELLO, HELLO) as other:
+        resolve_to(monkeypatch, one.address, other.address)
+        assert await asyncio.gather(*(read(one) for _ in range(4))) == [b"hello"] * 4
+    assert (one.connections, other.connections) == (2, 2)
+
+
+async def test_an_address_that_never_answers_is_passed_over(monkeypatch):
+    loop, silent = asyncio.get_running_loop(), ("127.0.0.1", 1)
+    connect = loop.sock_connect
+
+    async def connect_unless_silent(sock, address):
+        await (asyncio.Event().wait() if address == silent else connect(sock, address))
+
+    async with serving(HELLO) as server:
+        resolve_to(monkeypatch, silent, server.address)
+        monkeypatch.setattr(loop, "sock_connect", connect_unless_silent)
+        assert await read(server) == b"hello"
+
+
+async def test_a_listing_is_asked_for_again_if_its_connection_breaks_but_a_call_is_not():
+    async with serving(b"", OK + b'\r\n{"data": [{"id": "base"}]}', b"", HELLO, hangs_up=True) as server:
+        endpoint, model = Endpoint(server.url), registered(server.url)
+        assert list(await endpoint.list_models(model)) == ["base"]
+        with pytest.raises(Unreachable):
+            await endpoint.post(model, server.url, b"{}")
+    assert [head.split()[0] for head in server.heads] == [b"GET", b"GET", b"POST"]
+
+
+async def test_an_event_may_be_longer_than_any_one_read():
+    long = b"7" * 1_000_000
+    async with serving(OK + b"\r\ndata: %b\r\n\r\ndata: 8\n\ndata: [DONE]\n\n" % long, hangs_up=True) as server:
+        events = Endpoint(server.url).stream(registered(server.url), server.url, b"{}")
+        assert [event async for event in events] == [long, b"8"]
 
 
 async def test_a_key_with_a_line_break_is_not_sent():

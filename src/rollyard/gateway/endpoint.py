@@ -122,12 +122,11 @@ class Endpoint:
 
     async def list_models(self, model: Model) -> dict[str, JsonObject]:
         """The entries of /v1/models, by id. A model with a served name can do without them."""
-        url = f"{self.url}/models"
         try:
             async with asyncio.timeout(_LISTING_SECONDS):
-                status, content, _ = await self._send(model, "GET", url)
+                status, content, _ = await self._get_models(model)
         except TimeoutError as error:
-            raise self._unreachable(model, url, error) from None
+            raise self._unreachable(model, f"{self.url}/models", error) from None
         try:
             return {entry["id"]: entry for entry in orjson.loads(content)["data"]}
         except (ValueError, TypeError, KeyError):
@@ -165,7 +164,7 @@ class Endpoint:
             late = asyncio.get_running_loop().call_later(_PROBE_PATIENCE_SECONDS, setattr, self, "up", False)
             try:
                 async with asyncio.timeout(_HUNG_SECONDS):
-                    self.up = (await self._send(model, "GET", f"{self.url}/models")).status < 500
+                    self.up = (await self._get_models(model)).status < 500
             except ModelFailure:
                 self.up = False
             except TimeoutError:
@@ -176,6 +175,14 @@ class Endpoint:
                 self.silent_since = None
             await asyncio.sleep(_PROBE_PAUSE_SECONDS)
         self.up = True
+
+    async def _get_models(self, model: Model) -> Answer:
+        """A kept connection may be closed just as it is used. That must not move the endpoint's rollouts."""
+        url = f"{self.url}/models"
+        try:
+            return await self._send(model, "GET", url)
+        except Unreachable:
+            return await self._send(model, "GET", url)
 
     async def _send(self, model: Model, method: str, url: str, body: bytes = b"") -> Answer:
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import socket
 import ssl
 import time
@@ -10,8 +11,11 @@ from typing import Any, cast
 from urllib.parse import quote, urlsplit
 
 import httptools
+from aiohappyeyeballs import AddrInfoType, start_connection
 
 _CONNECT_SECONDS = 10
+# An address that is silent for this long is raced against the name's next one.
+_NEXT_ADDRESS_SECONDS = 0.25
 _DNS_SECONDS = 10
 # Idle connections are dropped before uvicorn, which most engines run on, would drop them under a request.
 _IDLE_SECONDS = 4
@@ -76,7 +80,8 @@ class _Connection(asyncio.Protocol):
         # A parser of its own, so that nothing left of the last reply can become part of this one.
         self._parser = httptools.HttpResponseParser(self)
         self._is_reusable = False
-        self.transport.writelines((head, body))
+        # Python 3.12's own loop spins for ever on an empty piece.
+        self.transport.writelines((head, body) if body else (head,))
         return self._response
 
     def abort(self, reason: str) -> None:
@@ -150,8 +155,9 @@ class HttpClient:
         self._connections: set[_Connection] = set()
         self._idle_since: dict[_Connection, float] = {}
         self._expiry: asyncio.TimerHandle | None = None
-        self._lookup: asyncio.Task[list[tuple[str, int]]] | None = None
+        self._lookup: asyncio.Task[list[AddrInfoType]] | None = None
         self._looked_up_at = 0.0
+        self._turns = itertools.count()
 
     async def request(self, method: str, url: str, key: str | None, body: bytes) -> Response:
         """Sends JSON. Raises OSError if it cannot connect. The caller must close the response."""
@@ -188,42 +194,47 @@ class HttpClient:
         self._expiry = asyncio.get_running_loop().call_later(1, self._close_expired) if self._idle_since else None
 
     async def _connect(self) -> _Connection:
-        async with asyncio.timeout(_CONNECT_SECONDS):
-            *earlier, last = await self._addresses()
-        for address in earlier:
-            try:
-                return await self._connect_to(*address)
-            except OSError:
-                continue
-        return await self._connect_to(*last)
-
-    async def _connect_to(self, address: str, port: int) -> _Connection:
-        tls: dict[str, Any] = {}
+        loop = asyncio.get_running_loop()
+        options: dict[str, Any] = {}
         if self._url.scheme == "https":
-            tls = {"ssl": _tls_context(), "server_hostname": self._url.hostname}
+            options = {"ssl": _tls_context(), "server_hostname": self._url.hostname}
         async with asyncio.timeout(_CONNECT_SECONDS):
-            loop = asyncio.get_running_loop()
-            _, connection = await loop.create_connection(lambda: _Connection(self), address, port, **tls)
+            addresses = await self._addresses()
+            if len(addresses) == 1:
+                # The loop connects with less CPU by itself.
+                options["host"], options["port"] = addresses[0][4][:2]
+            else:
+                options["sock"] = await _first_to_connect(addresses)
+            _, connection = await loop.create_connection(lambda: _Connection(self), **options)
         if connection.transport.is_closing():
             raise ConnectionError("the server closed the connection")
         self._connections.add(connection)
         return connection
 
-    async def _addresses(self) -> list[tuple[str, int]]:
-        """A burst of new connections shares one lookup."""
+    async def _addresses(self) -> list[AddrInfoType]:
+        """A burst of new connections shares one lookup. Each begins at the next address, which spreads them."""
         if not self._lookup or time.monotonic() > self._looked_up_at + _DNS_SECONDS:
             self._looked_up_at = time.monotonic()
             self._lookup = asyncio.create_task(self._look_up())
-        return await asyncio.shield(self._lookup)
+        addresses = await asyncio.shield(self._lookup)
+        first = next(self._turns) % len(addresses)
+        return addresses[first:] + addresses[:first]
 
-    async def _look_up(self) -> list[tuple[str, int]]:
+    async def _look_up(self) -> list[AddrInfoType]:
         try:
             port = self._url.port or (443 if self._url.scheme == "https" else 80)
             found = await asyncio.get_running_loop().getaddrinfo(self._url.hostname, port, type=socket.SOCK_STREAM)
         except (OSError, ValueError) as error:
             self._lookup = None
             raise ConnectionError(f"cannot look up {self._url.hostname}: {error}") from None
-        return [(str(address[0]), port) for *_, address in found]
+        return list(found)
+
+
+async def _first_to_connect(addresses: list[AddrInfoType]) -> socket.socket:
+    try:
+        return await start_connection(addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
+    except RuntimeError as error:  # uvloop raises it for some failed connections.
+        raise ConnectionError(str(error)) from None
 
 
 def _ends_with_its_connection(response: Response) -> bool:
