@@ -19,6 +19,7 @@ class Registry:
         self._link = link
         self._cache: dict[str, tuple[float, Model]] = {}
         self._reads = SharedReads(self._read)
+        self._reads_of_names = SharedReads(self._read_names)
         self._names: set[bytes] = set()
         self._names_read_at = -math.inf
 
@@ -42,9 +43,8 @@ class Registry:
 
     async def was_registered(self, name: str) -> bool:
         """A moment ago. Unlike `get`, it costs no trip to Redis for each name that is not."""
-        if (now := time.monotonic()) > self._names_read_at + _CACHE_SECONDS:
-            self._names = set(await self._link.call("HKEYS", _MODELS))
-            self._names_read_at = now
+        if self._names_read_at <= (since := time.monotonic() - _CACHE_SECONDS):
+            await self._reads_of_names.get(_MODELS, since=since)
         return name.encode() in self._names
 
     async def first_missing(self, names: list[str]) -> str | None:
@@ -65,7 +65,14 @@ class Registry:
         self._cache[name] = (now, model)
         return model
 
+    async def _read_names(self, key: str) -> set[bytes]:
+        now = time.monotonic()
+        self._names = set(await self._link.call("HKEYS", key))
+        self._names_read_at = now
+        return self._names
+
     def _forget(self, name: str) -> None:
         self._reads.forget(name)
+        self._reads_of_names.forget(_MODELS)
         self._cache.pop(name, None)
         self._names_read_at = -math.inf

@@ -21,9 +21,14 @@ class SharedReads(Generic[T]):
             return found
         task = asyncio.create_task(self._read(name))
         self._under_way[name] = (time.monotonic(), task)
-        task.add_done_callback(lambda _: self.forget(name))
+        task.add_done_callback(lambda done: self._end(name, done))
         return await asyncio.shield(task)
 
     def forget(self, name: str) -> None:
         """After a write, which a read that is under way may not see."""
         self._under_way.pop(name, None)
+
+    def _end(self, name: str, task: asyncio.Task[T | None]) -> None:
+        """A newer read may have taken its place."""
+        if name in self._under_way and self._under_way[name][1] is task:
+            del self._under_way[name]
