@@ -30,6 +30,11 @@ def test_ids_are_written_as_a_list(beside):
     assert json.loads(jsontext.dumps([ids, TokenIds.of([]), beside])) == [[1, 2, 3], [], beside]
 
 
+def test_what_is_neither_json_nor_ids_is_named_in_the_error():
+    with pytest.raises(ValueError, match="type object cannot be written as JSON"):
+        jsontext.dumps({"a": object()})
+
+
 def test_each_calls_ids_are_put_together_from_any_tree_of_earlier_calls():
     chance, past, expected = random.Random(1), Past(), {}
     for entry in range(1, 200):

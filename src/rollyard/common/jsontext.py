@@ -101,7 +101,7 @@ def dumps(value: Any) -> bytes:
     try:
         return orjson.dumps(value, default=_ids_as_json)
     except TypeError:
-        return pydantic_core.to_json(value, inf_nan_mode="null", fallback=TokenIds.tolist)
+        return pydantic_core.to_json(value, inf_nan_mode="null", fallback=_ids_as_list)
 
 
 def with_list(others: bytes, name: str, items: Iterable[bytes]) -> Iterator[bytes]:
@@ -118,6 +118,12 @@ def _ids_as_json(value: object) -> orjson.Fragment:
     if not isinstance(value, TokenIds):
         raise TypeError
     return orjson.Fragment(b"[%b]" % value.json_items)
+
+
+def _ids_as_list(value: object) -> list[int]:
+    if not isinstance(value, TokenIds):
+        raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON")
+    return value.tolist()
 
 
 def _has_infinity(parsed: Iterable[Any]) -> bool:
