@@ -66,7 +66,7 @@ async def test_a_retried_task_keeps_its_namespace_and_its_own_settings(shell, ad
 
 def test_a_shell_completes_commands(shell):
     shell.env |= {"_ROLLYARD_COMPLETE": "complete_bash", "COMP_WORDS": "rollyard r", "COMP_CWORD": "1"}
-    assert shell.run()[0].split() == ["run", "retry"]
+    assert shell.run()[0].split() == ["run", "retry", "rescore"]
 
 
 def test_a_transcript_shows_each_message_once(capsys):

@@ -279,4 +279,4 @@ def test_tokens_are_counted_of_a_whole_request_too():
     ],
 )
 def test_routes(path, fields, counts):
-    assert routes.find_route(path) == (GEMINI, fields, counts)
+    assert routes.find_route(path) == routes.Route(GEMINI, fields, counts)

@@ -50,8 +50,6 @@ def parse_result(text: str | bytes) -> Result:
             if field in given and not jsontext.is_finite(given[field]):
                 problem = "holds NaN or Infinity, or a number too large for a float"
                 raise RollyardError(f"the result cannot be kept: its {field} {problem}")
-        # Pydantic would make a deep copy of the default, which takes longer than all of its checks.
-        given.setdefault("metrics", {})
     try:
         return Result.model_validate(given)
     except ValidationError as error:
