@@ -75,6 +75,7 @@ async def test_each_registration_is_a_version_and_no_call_falls_in_a_gap(open_jo
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 async def test_a_dead_trainers_pause_lapses_and_nothing_is_trained_on_until_it_is_back(open_job):
     job = await open_job(agentLightning={"maxPauseSeconds": 1})
     await job.register()

@@ -103,6 +103,7 @@ async def test_a_dead_worker_is_replaced_and_no_worker_outlives_its_parent(serve
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 async def test_calls_given_up_on_in_the_workers_stall_are_not_scored(server, store, model):
     await model.register(store)
     job = await Driver.start(store, model={"name": model.name}, samplesPerTask=20, parallelism=20)

@@ -218,7 +218,7 @@ async def play(seed, met):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(12), pytest.param(range(12, 200), marks=pytest.mark.long)], ids=["few", "many"]
+    "seeds", [range(12), pytest.param(range(12, 200), marks=[pytest.mark.heavy, pytest.mark.long])], ids=["few", "many"]
 )
 async def test_each_task_is_trained_on_once_or_counted_as_lost(seeds, monkeypatch):
     monkeypatch.setattr(batches, "_RERUNS_PER_SWAP", 2)
