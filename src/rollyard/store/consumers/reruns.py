@@ -40,7 +40,7 @@ class Reruns:
         """The rerun of the group that begins with this rollout, or None if the job can run no more agents."""
         if job.spec.rescore_of:
             return None
-        await self._reader.fill(job.id, [first], lambda _: [*first.label_fields(), f"row.{first.number}"])
+        await self._reader.fill(job.id, [first], StoredRollout.group_fields)
         earlier = (await self.origins(job.id, [first.number])).get(first.number)
         origin = jsontext.dumps([first.number, earlier.group_id if earlier else first.labels["group_id"]])
         group_id = uuid.uuid4().hex

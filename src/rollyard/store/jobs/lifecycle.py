@@ -49,6 +49,10 @@ class StoredJob:
             raise RollyardError(message, ErrorCode.NOT_FOUND)
 
 
+async def active_job_ids(link: Link) -> list[str]:
+    return [job_id.decode() for job_id in await link.call("SMEMBERS", keys.ACTIVE_JOBS)]
+
+
 def missing_job(job: str) -> RollyardError:
     return RollyardError(f"there is no job {job!r}; `rollyard list` shows those there are", ErrorCode.NOT_FOUND)
 

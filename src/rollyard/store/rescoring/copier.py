@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from rollyard.common import jsontext
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.spec import JobSpec
-from rollyard.store.jobs.lifecycle import Jobs, StoredJob
+from rollyard.store.jobs.lifecycle import Jobs, StoredJob, active_job_ids
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Argument, Link
@@ -66,8 +66,8 @@ class Copier:
 
     async def check_unneeded(self, old: StoredJob) -> None:
         """Refuse to delete a job that a rescoring has yet to finish copying."""
-        active = await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)
-        for job in await asyncio.gather(*(self._unfilled(job_id.decode()) for job_id in active)):
+        active = await active_job_ids(self._link)
+        for job in await asyncio.gather(*(self._unfilled(job_id) for job_id in active)):
             if job and job.spec.rescore_of == old.id:
                 advice = f"let that go on, or first run `rollyard cancel {job.id}`"
                 message = f"job {job.name} is still copying the episodes of job {old.name}; {advice}"

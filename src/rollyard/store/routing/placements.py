@@ -14,6 +14,7 @@ from typing import NamedTuple
 from rollyard.common import jsontext
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import RollyardError
+from rollyard.store.jobs.lifecycle import active_job_ids
 from rollyard.store.redis import keys
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import Link, with_retries
@@ -100,7 +101,7 @@ class Placements:
                 return
             with suppress(RollyardError, TimeoutError):
                 async with asyncio.timeout(_OTHER_JOBS_PATIENCE_SECONDS):
-                    active = [job_id.decode() for job_id in await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)]
+                    active = await active_job_ids(self._link)
                     self._loads = {job_id: self._loads.get(job_id, {}) for job_id in active}
                     await asyncio.gather(*map(self._read_loads, active))
             self._loads_read_at = time.monotonic()

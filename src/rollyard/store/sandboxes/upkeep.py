@@ -9,9 +9,8 @@ import structlog
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.spec import Sandboxes
-from rollyard.store.jobs.lifecycle import Jobs
+from rollyard.store.jobs.lifecycle import Jobs, active_job_ids
 from rollyard.store.reading.reader import Reader
-from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link
 from rollyard.store.redis.wakes import Wakes, wait_and_clear
 from rollyard.store.rollouts.stored import StoredRollout
@@ -93,7 +92,7 @@ class SandboxUpkeep:
         )
 
     async def _fill_pools(self) -> None:
-        active = {job_id.decode() for job_id in await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)}
+        active = set(await active_job_ids(self._link))
         self._without_pools &= active
         await asyncio.gather(*map(self._fill_pools_of, ["", *(active - self._without_pools)]))
 

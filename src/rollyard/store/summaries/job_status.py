@@ -11,7 +11,7 @@ from rollyard.schemas.records import BreakCause, Failure
 from rollyard.store.attempts.alarms import raised_alarm
 from rollyard.store.consumers.ledger import Ledger
 from rollyard.store.jobs.add_tasks import NO_ROOM_FOR_TASKS
-from rollyard.store.jobs.lifecycle import Jobs, StoredJob, missing_job
+from rollyard.store.jobs.lifecycle import Jobs, StoredJob, active_job_ids, missing_job
 from rollyard.store.models.registry import Registry
 from rollyard.store.reading.records import moment
 from rollyard.store.redis import keys
@@ -47,8 +47,8 @@ class Statuses:
         return status
 
     async def active_loads(self) -> list[dict[Stage, StageLoad]]:
-        active = await self._link.call("SMEMBERS", keys.ACTIVE_JOBS)
-        replies = await asyncio.gather(*(self._link.run(_READ, job_id.decode()) for job_id in active))
+        active = await active_job_ids(self._link)
+        replies = await asyncio.gather(*(self._link.run(_READ, job_id) for job_id in active))
         return [_stage_loads(sizes) for _, sizes, _ in replies]
 
     async def _obstacle(self, job: StoredJob, tasks_refused: bool) -> str | None:

@@ -7,7 +7,7 @@ import structlog
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.store.attempts.leases import Attempts
-from rollyard.store.jobs.lifecycle import Jobs
+from rollyard.store.jobs.lifecycle import Jobs, active_job_ids
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link
 from rollyard.store.servers.shares import Shares
@@ -31,7 +31,7 @@ class Reaper:
         known: set[str] = set()
         while True:
             try:
-                active = map(bytes.decode, await self._link.call("SMEMBERS", keys.ACTIVE_JOBS))
+                active = await active_job_ids(self._link)
                 ours = {job_id for job_id in active if self._shares.has("upkeep", job_id)}
                 if new := ours - known:
                     self._on_new_jobs(new)
