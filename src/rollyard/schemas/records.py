@@ -21,7 +21,8 @@ class Result(Request):
 
     reward: Number | None = None
     output: Any = None
-    metrics: dict[str, Metric] = {}
+    # A plain default would be deep-copied for each result.
+    metrics: dict[str, Metric] = Field(default_factory=dict, json_schema_extra={"default": {}})
     """One that is NaN, infinite or null is left out of the record, with a note on the attempt."""
 
 

@@ -68,6 +68,8 @@ def _after_sandbox_fault(fault: SandboxFault, stage: Stage, spec: JobSpec) -> Ou
 
 def _fatal_refusal(facts: Facts, spec: JobSpec) -> str | None:
     """Once the policy has answered, its refusal can be of what it brought about, such as a full context."""
+    if not facts.calls and not facts.capped:
+        return None
     policy = spec.model.name if spec.model else None
     was_answered = any(_was_answered(call) and not call.auxiliary for call in facts.calls)
     for call in sorted(facts.calls, key=lambda call: call.started):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import uuid
+import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -73,7 +73,7 @@ def _prepare(job: StoredJob, batch: TaskBatch, task: Task, samples: int) -> _Pre
     except ValueError as error:
         raise RollyardError(f"task {task.task_id or repr(task.input)[:80]}: {error}") from None
     task_id = task.task_id or own.task_id
-    group_id = task.group_id or uuid.uuid4().hex
+    group_id = task.group_id or os.urandom(16).hex()
     labels = {
         "task_id": task_id,
         "group_id": group_id,
