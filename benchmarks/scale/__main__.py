@@ -1,6 +1,8 @@
 import argparse
 import asyncio
 import sys
+from collections.abc import Callable, Coroutine
+from functools import partial
 
 from benchmarks.harness import hardware, positive
 from benchmarks.scale import dashboard, idle, million, pods, rig, sessions
@@ -16,14 +18,15 @@ def main() -> None:
     parser.add_argument("--pods", type=positive(int), default=500, help="how many the `pods` part stands in for")
     parser.add_argument("--runners", type=positive(int), default=10_000, help="how many wait in the `idle` part")
     parser.add_argument("--sessions", type=positive(int), default=20_000, help="the size of the first `sessions` job")
+    parser.add_argument("--at-once", type=positive(int), default=256, help="how many `sessions` run at a time")
     parser.add_argument("--shown", type=positive(int), default=100_000, help="the size of the `dashboard` job")
     parser.add_argument("--redis", metavar="PROGRAM", help="by default, the one that `rollyard run` would start")
     options = parser.parse_args()
-    parts = {
+    parts: dict[str, tuple[Callable[[rig.Rig, int], Coroutine[None, None, str]], int]] = {
         "million": (million.measure, options.rollouts),
         "pods": (pods.measure, options.pods),
         "idle": (idle.measure, options.runners),
-        "sessions": (sessions.measure, options.sessions),
+        "sessions": (partial(sessions.measure, at_once=options.at_once), options.sessions),
         "dashboard": (dashboard.measure, options.shown),
     }
     try:
