@@ -106,6 +106,12 @@ def settle(seconds: float = 10) -> float:
             return busy
 
 
+def busy_seconds() -> float:
+    """CPU time that the whole machine has used."""
+    ticks = _cpu_ticks()
+    return (sum(ticks) - sum(ticks[3:5])) / os.sysconf("SC_CLK_TCK")
+
+
 def _cpu_ticks() -> list[int]:
     return [int(field) for field in Path("/proc/stat").read_text().split()[1:9]]
 

@@ -18,9 +18,11 @@ _DEFAULT_PARTS = [
     "bare-job",
     "bare-processes",
     "bare-forks",
+    "isolated-forks",
     "pod",
     "process",
     "preload",
+    "preload-cpu",
     "openai",
     "session",
     "delay",
@@ -67,8 +69,13 @@ class Benchmark:
                 self._rate(report.PROCESSES, "Process", lambda *size: bare.processes(namespace, *size))
             case "bare-forks":
                 self._forked(report.FORKS, partial(bare.processes, namespace, forked=True))
+            case "isolated-forks":
+                self._forked(report.ISOLATED_FORKS, partial(bare.isolated_forks, namespace))
             case "preload":
                 self._forked(report.PRELOAD, self._release.preloaded)
+            case "preload-cpu":
+                count, at_once = self._scaled(_FORKED_ROLLOUTS // 2), self._options.preload_parallelism
+                self.report.add_cpu(count, self._run("CPU with preload", self._release.preloaded_cpu, count, at_once))
             case "openai":
                 timed = self._release.with_openai
                 self._rate(report.OPENAI, "Process", partial(timed, preload=False), self._scaled(_OPENAI_ROLLOUTS))

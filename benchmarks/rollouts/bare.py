@@ -1,7 +1,9 @@
 """The baselines: the same agent with no platform, as an Indexed Job or as processes in one pod."""
 
 import json
+import os
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -31,8 +33,16 @@ def processes(namespace: Namespace, count: int, parallelism: int, *, forked: boo
     return _time_job(namespace, command, count, pods=1, parallelism=1).to_last_reward
 
 
-def _time_job(namespace: Namespace, command: list[str], count: int, *, pods: int, parallelism: int) -> _Seconds:
-    with _sink() as (url, arrivals):
+def isolated_forks(namespace: Namespace, count: int, parallelism: int) -> float:
+    """The same for forks that are kept apart as under Process, and whose rewards are synced to disk."""
+    command = ["python", "isolate.py", str(count), str(parallelism)]
+    return _time_job(namespace, command, count, pods=1, parallelism=1, durable=True).to_last_reward
+
+
+def _time_job(
+    namespace: Namespace, command: list[str], count: int, *, pods: int, parallelism: int, durable: bool = False
+) -> _Seconds:
+    with _sink(durable=durable) as (url, arrivals):
         spec = {"completionMode": "Indexed", "completions": pods, "parallelism": parallelism}
         started = time.monotonic()
         namespace.create(job_manifest("bare", command, {"SINK_URL": url}, **spec))
@@ -63,13 +73,16 @@ def _last_success(namespace: Namespace, pods: int) -> float:
 
 
 @contextmanager
-def _sink() -> Iterator[tuple[str, list[tuple[float, int]]]]:
+def _sink(*, durable: bool) -> Iterator[tuple[str, list[tuple[float, int]]]]:
     """A URL to post rewards to, and the list that they land in, each after its time of arrival."""
     arrivals: list[tuple[float, int]] = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if durable:
+                os.write(journal.fileno(), b"%d\n" % body["reward"])
+                os.fsync(journal.fileno())
             arrivals.append((time.monotonic(), body["reward"]))
             self.send_response_only(204)
             self.end_headers()
@@ -77,7 +90,7 @@ def _sink() -> Iterator[tuple[str, list[tuple[float, int]]]]:
     class Server(ThreadingHTTPServer):
         request_queue_size = 1024
 
-    with Server((NODE_ADDRESS, 0), Handler) as server:
+    with tempfile.TemporaryFile("ab") as journal, Server((NODE_ADDRESS, 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://{NODE_ADDRESS}:{server.server_port}", arrivals

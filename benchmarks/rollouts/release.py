@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.harness import PATIENCE_SECONDS, ROOT, accepts, run, say, settle, wait_until
+from benchmarks.harness import PATIENCE_SECONDS, ROOT, accepts, busy_seconds, run, say, settle, wait_until
 from benchmarks.rollouts.cluster import AGENT, CONTEXT, IMAGE, Namespace
 from benchmarks.rollouts.rewards import check_rewards
 from rollyard import ErrorCode, RolloutStore, RollyardError
@@ -26,6 +26,7 @@ _CLOCKS = {
     "Process": ["sh", "-c", 'date \'+{"reward": %s.%N}\' >"$ROLLYARD_RESULT_FILE"'],
     "Session": [*_SESSION_AGENT, "clock"],
 }
+_PRELOAD = ["json", "urllib.request"]
 _WARM_UP = "warm-up"
 
 
@@ -49,7 +50,21 @@ class Release:
 
     def preloaded(self, count: int, at_once: int) -> float:
         """The same under Process, with the agent's imports preloaded."""
-        return self._timed(self._job("Process", AGENT, at_once, ["json", "urllib.request"]), count)
+        return self._timed(self._job("Process", AGENT, at_once, _PRELOAD), count)
+
+    def preloaded_cpu(self, count: int, at_once: int) -> dict[str, float]:
+        """Where the machine's CPU seconds go during such a job, once its pool is warm."""
+        with self._job("Process", AGENT, at_once, _PRELOAD) as job:
+            self._warm_up(job, at_once)
+            before = self._cpu_by_part()
+            busy_before = busy_seconds()
+            # The job stays open, since its pods' figures would go with them.
+            self.store.add_tasks(job, ({"number": number} for number in range(count)))
+            self._drain(job, every=0.25)
+            busy = busy_seconds() - busy_before
+            spent = {part: seconds - before[part] for part, seconds in self._cpu_by_part().items()}
+            self._check(job, count)
+        return spent | {"Kubernetes, the benchmark and the rest": busy - sum(spent.values()), "In all": busy}
 
     def with_openai(self, count: int, at_once: int, *, preload: bool) -> float:
         """The same for an agent that calls the stub model."""
@@ -135,14 +150,14 @@ class Release:
         self._drain(job)
         settle()
 
-    def _drain(self, job: str) -> None:
+    def _drain(self, job: str, every: float = 0.05) -> None:
         def idle() -> bool:
             found = self.store.get_job(job)
             if found.finished or found.counts.failed:
                 raise RollyardError(f"the warm job failed: {found.message or found.last_error}")
             return found.counts.succeeded == found.counts.total
 
-        wait_until(idle, "the warm job's rollouts", every=0.05)
+        wait_until(idle, "the warm job's rollouts", every=every)
 
     def _collect(self, job: str, count: int) -> None:
         self.store.add_tasks(job, ({"number": number} for number in range(count)))
@@ -156,13 +171,29 @@ class Release:
         check_rewards("Rollyard", [(rollout.input["number"], rollout.reward) for rollout in rollouts], count)
 
     def _cpu_seconds(self) -> float:
-        """Of every process in the server's and Redis's pods, and of their ended children, such as a log rewrite."""
-        ticks = 0
-        for pod in self.namespace.pods("app.kubernetes.io/component in (server, redis)"):
+        """Of the server and Redis, with their ended children, such as a log rewrite."""
+        return sum(self._cpu_of("app.kubernetes.io/component in (server, redis)"))
+
+    def _cpu_by_part(self) -> dict[str, float]:
+        pool, agents = self._cpu_of("rollyard.dev/job")
+        return {
+            "Agents, from fork to exit": agents,
+            "Worker and fork server": pool,
+            "Server": sum(self._cpu_of("app.kubernetes.io/component=server")),
+            "Redis": sum(self._cpu_of("app.kubernetes.io/component=redis")),
+        }
+
+    def _cpu_of(self, selector: str) -> tuple[float, float]:
+        """The CPU seconds of every process in these pods, and those of their ended children."""
+        own = children = 0
+        for pod in self.namespace.pods(selector):
             # A probe's process may end between the listing and the read.
             stats = self.namespace.kubectl("exec", pod, "--", "sh", "-c", "cat /proc/[0-9]*/stat || test -d /proc/1")
-            ticks += sum(int(field) for line in stats.splitlines() for field in line.rpartition(")")[2].split()[11:15])
-        return ticks / os.sysconf("SC_CLK_TCK")
+            for line in stats.splitlines():
+                ticks = [int(field) for field in line.rpartition(")")[2].split()[11:15]]
+                own += sum(ticks[:2])
+                children += sum(ticks[2:])
+        return own / os.sysconf("SC_CLK_TCK"), children / os.sysconf("SC_CLK_TCK")
 
 
 def install_chart(namespace: Namespace, *options: str) -> tuple[str, str]:

@@ -12,6 +12,7 @@ PEER_LOCAL = f"{peer.NAME}, local processes"
 INDEXED_JOB = "Bare Indexed Job"
 PROCESSES = "Bare processes"
 FORKS = "Bare forks"
+ISOLATED_FORKS = "Isolated forks"
 PRELOAD = "Rollyard Process with preload"
 OPENAI = "OpenAI agent"
 OPENAI_PRELOAD = "OpenAI agent with preload"
@@ -26,6 +27,8 @@ _RATE_TARGETS = [
     (OPENAI_PRELOAD, OPENAI, 15),
     ("Rollyard Session", PEER, 3000),
 ]
+# Ratios that have no target, and show what bounds one.
+_BOUNDS = [(FORKS, PEER), (ISOLATED_FORKS, PEER), (PRELOAD, ISOLATED_FORKS)]
 _MAX_DELAY_MS = 20
 _MAX_COST_GROWTH = 1.1
 
@@ -52,6 +55,7 @@ class Report:
         self._sizes: dict[str, tuple[int, int | None]] = {}
         self._rates: dict[str, Series] = defaultdict(Series)
         self._delays: dict[str, Series] = defaultdict(Series)
+        self._cpu: dict[str, Series] = defaultdict(Series)
         self._costs: dict[str, dict[int, Series]] = defaultdict(lambda: defaultdict(Series))
 
     def add_rate(self, who: str, count: int, at_once: int | None, seconds: float) -> None:
@@ -64,6 +68,10 @@ class Report:
     def add_cost(self, what: str, count: int, seconds: float) -> None:
         self._costs[what][count].values.append(seconds / count * 1e6)
 
+    def add_cpu(self, count: int, seconds_by_part: dict[str, float]) -> None:
+        for part, seconds in seconds_by_part.items():
+            self._cpu[part].values.append(seconds / count * 1e3)
+
     def markdown(self) -> str:
         rates = [
             [who, f"{count:,}", str(at_once or "no limit"), str(self._rates[who])]
@@ -74,6 +82,8 @@ class Report:
             (["Contender", "Rollouts", "At once", "Rollouts/s"], rates),
             (["Warm Session job", "Rollouts", "Microseconds per rollout"], costs),
             (["Measure", "Result", "Target", "Met"], self._targets()),
+            (["Bound", "Result"], self._bounds()),
+            ([PRELOAD, "CPU per rollout, ms"], [[part, str(spent)] for part, spent in self._cpu.items()]),
         ]
         blocks = [markdown_table(header, rows) for header, rows in tables if rows]
         if self._scale != 1:
@@ -81,6 +91,13 @@ class Report:
         if self.busiest_start > QUIET_SHARE:
             blocks.append(f"The machine was not quiet: a run began with {self.busiest_start:.0%} of its CPU in use.")
         return "\n\n".join(blocks)
+
+    def _bounds(self) -> list[list[str]]:
+        return [
+            [f"{one} / {other}", _figure(self._rates[one].median / self._rates[other].median)]
+            for one, other in _BOUNDS
+            if one in self._rates and other in self._rates
+        ]
 
     def _targets(self) -> list[list[str]]:
         rows = []

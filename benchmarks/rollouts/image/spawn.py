@@ -7,6 +7,7 @@ import sys
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
 
 
 def main(count: int, at_once: int, start: Callable[[int], None]) -> None:
@@ -23,14 +24,20 @@ def spawn(number: int) -> None:
     os.posix_spawn(sys.executable, [sys.executable, "agent.py"], env)
 
 
-def preload() -> Callable[[int], None]:
-    """Does all that can be done once, and returns what forks an agent."""
+def load_agent() -> CodeType:
+    """Does all that can be done once."""
     code = compile(Path("agent.py").read_bytes(), "agent.py", "exec")
     exec(code, {"__name__": "agent"})
     context = ssl.create_default_context()
     vars(ssl)["_create_default_https_context"] = lambda: context
     urllib.request.Request(os.environ["SINK_URL"]).host.encode("idna")
     gc.freeze()
+    return code
+
+
+def preload() -> Callable[[int], None]:
+    """Returns what forks an agent."""
+    code = load_agent()
 
     def fork(number: int) -> None:
         if not os.fork():
