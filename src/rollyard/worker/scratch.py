@@ -119,7 +119,20 @@ class Scratch:
     def remove(self) -> None:
         if self._made:
             self._site.surroundings.look()
-            remove_folder(self._made)
+            if not self._remove_if_as_made(self._made):
+                remove_folder(self._made)
+
+    def _remove_if_as_made(self, folder: Path) -> bool:
+        """Most attempts leave nothing there, and a walk would take six times as many system calls."""
+        if os.path.islink(folder):  # noqa: PTH114 - `is_symlink` may raise
+            return False
+        try:
+            self._input_file.unlink()
+            self.artifacts().rmdir()
+            folder.rmdir()
+        except OSError:
+            return False
+        return True
 
     @property
     def _input_file(self) -> Path:

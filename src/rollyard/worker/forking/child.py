@@ -29,6 +29,7 @@ class Origin:
 
     def __init__(self, mode: str, target: str, mark: bytes) -> None:
         self.folder = os.getcwd()
+        self.program = mode, target
         self.first_path = _first_path(mode, target)
         if self.first_path is not None:
             sys.path.insert(0, self.first_path)
@@ -48,7 +49,8 @@ class Origin:
         ]
 
     def set_variables(self, env: dict[bytes, bytes]) -> None:
-        os.environb.update(env)
+        for name, value in env.items():
+            os.environb[name] = value
         # /proc shows the environment that the server started with, and there the worker looks up an orphan's attempt.
         ctypes.memmove(self._mark_address, env[self._mark].ljust(self._mark_size, b"\0"), self._mark_size)
 
@@ -85,7 +87,8 @@ def run(origin: Origin, channel: int, log: int) -> NoReturn:
     if attempt["cwd"]:
         origin.move_to(os.fsdecode(attempt["cwd"]))
     mode, target = attempt["mode"], os.fsdecode(attempt["target"])
-    if origin.first_path in sys.path:
+    is_elsewhere = attempt["cwd"] or (mode, target) != origin.program
+    if is_elsewhere and origin.first_path in sys.path:
         sys.path[sys.path.index(origin.first_path)] = _first_path(mode, target) or ""
     sys.argv[:] = map(os.fsdecode, attempt["argv"])
     if hasattr(sys, "orig_argv"):

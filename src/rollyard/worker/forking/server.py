@@ -7,6 +7,7 @@ word that its program has started, and its exit code. So no attempt's key or inp
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import gc
 import json
 import os
@@ -49,7 +50,7 @@ class _Server:
         self._woken, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
-        self._usual_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._usual_handler = _signal.signal(_signal.SIGCHLD, lambda *_: None)
 
     def serve(self) -> tuple[int, int]:
         """Returns only in a child, with its channel and its log."""
@@ -99,7 +100,8 @@ class _Server:
 
     def _close_in_child(self) -> None:
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, self._usual_handler or signal.SIG_DFL)
+        # The wrapper in `signal` raises and catches errors to make enums, and a child copies each page that it touches.
+        _signal.signal(_signal.SIGCHLD, self._usual_handler or _signal.SIG_DFL)
         self._control.close()
         for descriptor in (self._woken, self._wake, *self._channels.values()):
             os.close(descriptor)
