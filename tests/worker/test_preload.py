@@ -1,5 +1,6 @@
 """Forked attempts. Most tests run a command both ways, and a new process is the specification."""
 
+import _socket
 import json
 import os
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from rollyard.schemas.spec import JobSpec
+from rollyard.worker.forking.child import _remember_lookup
 from rollyard.worker.forking.command import NotForkableError, parse
 from tests.support.processes import eventually, is_alive
 
@@ -280,3 +282,27 @@ def test_nothing_outlives_a_killed_worker(worker, start_family):
     _, pids = start_family("first")
     worker.kill()
     eventually(lambda: not any(map(is_alive, pids)))
+
+
+def test_only_a_forks_first_lookup_of_the_server_is_answered_for_it(run, write):
+    write(
+        "agent.py",
+        """
+        import os, socket, sys, urllib.parse
+        url, asked = urllib.parse.urlsplit(os.environ["ROLLYARD_URL"]), []
+        sys.addaudithook(lambda event, details: event == "socket.getaddrinfo" and asked.append(details[1]))
+        other, first, second = (
+            socket.getaddrinfo(url.hostname, port, 0, socket.SOCK_STREAM) for port in (1, url.port, url.port)
+        )
+        assert repr(first) == repr(second) != repr(other)
+        print(len(asked))
+        """,
+    )
+    # The first fork may start before the worker has an answer.
+    eventually(lambda: run("agent.py").log == "2\n")
+
+
+def test_a_fork_does_not_use_an_expired_lookup(monkeypatch):
+    monkeypatch.setattr(_socket, "getaddrinfo", lambda *_: ["new"])
+    _remember_lookup(("server", 80), ["old"], 0)
+    assert _socket.getaddrinfo("server", 80) == ["new"]

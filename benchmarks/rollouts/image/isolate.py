@@ -15,7 +15,7 @@ import tempfile
 from contextlib import suppress
 from typing import NamedTuple
 
-from spawn import load_agent
+from spawn import load_agent  # type: ignore[import-not-found]
 
 _LOG_TAIL_BYTES = 8192
 

@@ -1,6 +1,6 @@
 """`preload`: attempts that are forked from an interpreter which has already imported some modules.
 
-`client` and `servers` run in the worker. The rest runs in the command's own interpreter, which may be another Python.
+`client`, `lookup` and `servers` run in the worker. The rest runs in the command's interpreter, perhaps another Python.
 """
 
 READY = b"\0"

@@ -4,12 +4,14 @@
 # ruff: noqa: PTH100, PTH109, PTH112, PTH118, PTH120, PTH123
 from __future__ import annotations
 
+import _socket
 import ctypes
 import marshal
 import os
 import runpy
 import signal
 import sys
+import time
 import warnings
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
@@ -94,6 +96,7 @@ def run(origin: Origin, channel: int, log: int) -> NoReturn:
     if hasattr(sys, "orig_argv"):
         sys.orig_argv[:] = map(os.fsdecode, attempt["command"])
     origin.generators.reseed()
+    _remember_lookup(*attempt["lookup"])
     _renew_main()
     # From here on, whatever happens is the program's doing.
     os.write(channel, b"started 1\n")
@@ -123,6 +126,20 @@ def _first_path(mode: str, target: str) -> str | None:
 
 def _holds_main(script: str) -> bool:
     return os.path.isdir(script) or script.endswith((".pyz", ".zip"))
+
+
+def _remember_lookup(question: tuple[Any, ...], addresses: list[Any], seconds: float) -> None:
+    """The first lookup of the server's name gets the worker's answer, if that is fresh. So a retry asks anew."""
+    usual, expires_at = _socket.getaddrinfo, time.monotonic() + seconds
+
+    def getaddrinfo(*arguments: Any, **options: Any) -> Any:
+        nonlocal expires_at
+        if arguments != question or options or time.monotonic() >= expires_at:
+            return usual(*arguments, **options)
+        expires_at = float("-inf")
+        return addresses
+
+    _socket.getaddrinfo = getaddrinfo
 
 
 def _renew_main() -> None:

@@ -20,6 +20,7 @@ from ..programs import Switch, Tail, supervise
 from ..tether import kill_child, shell_exit_code, signal_group
 from . import READY
 from .command import PythonCommand, parse
+from .lookup import Lookup
 
 # Imports this folder under a name of its own, from the zipapp too, and before the job's folder can shadow a module.
 _BOOTSTRAP = """
@@ -54,6 +55,7 @@ class ForkServer:
         self.has_ended = False
         self._families = families
         self._env = env
+        self._lookup = Lookup(env[b"ROLLYARD_URL"].decode())
         self._failure: Report = {}
         self._settled = threading.Event()
         settings = {
@@ -89,6 +91,7 @@ class ForkServer:
             # What a module has set at its import stays set.
             "env": {name: value for name, value in env.items() if self._env.get(name) != value},
             "cwd": bytes(cwd) if cwd else None,
+            "lookup": self._lookup.latest(),
         }
         with closing(_Fork(self._control)) as fork:
             if fork.is_lost:
