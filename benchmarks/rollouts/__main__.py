@@ -1,6 +1,7 @@
 """Time trivial rollouts on the test cluster, and print the results as Markdown. See docs/benchmarks.md."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -25,6 +26,7 @@ _DEFAULT_PARTS = [
     "preload-cpu",
     "openai",
     "session",
+    "session-bound",
     "delay",
     "growth",
 ]
@@ -87,6 +89,8 @@ class Benchmark:
                 self._ours("Process")
             case "session":
                 self._ours("Session")
+            case "session-bound":
+                self._session_bound()
             case "delay":
                 for isolation in ("Process", "Session"):
                     name = f"Start delay, {isolation}"
@@ -101,6 +105,15 @@ class Benchmark:
     def _ours(self, isolation: Isolation) -> None:
         ours = self._release
         self._rate(f"Rollyard {isolation}", isolation, lambda count, _: ours.from_cold(isolation, count))
+
+    def _session_bound(self) -> None:
+        count, at_once = self._sizes["Session"], self._at_once["Session"]
+        start = self._run("A Session job of one rollout", self._release.from_cold, "Session", 1)
+        warm = self._run("A warm Session job", self._release.from_warm, count)
+        self.report.add_rate(report.SESSION_START, count, at_once, start)
+        self.report.add_rate(report.SESSION_WARM, count, at_once, warm.seconds)
+        # `busy_seconds` counts every core, whichever of them this process may use.
+        self.report.add_rate(report.SESSION_BUSY, count, at_once, warm.machine_seconds / (os.cpu_count() or 1))
 
     def _forked(self, who: str, timed: Callable[[int, int], float]) -> None:
         size = self._scaled(_FORKED_ROLLOUTS), self._options.preload_parallelism

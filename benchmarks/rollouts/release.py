@@ -35,6 +35,8 @@ class Cost:
     seconds: float
     cpu_seconds: float
     """Of the server and Redis together."""
+    machine_seconds: float
+    """The CPU time of everything on the machine."""
 
 
 @dataclass
@@ -84,9 +86,10 @@ class Release:
         with self._job("Session", _SESSION_AGENT) as job:
             self._warm_up(job, self.parallelism["Session"])
             cpu_before = self._cpu_seconds()
-            started = time.monotonic()
+            started, busy_before = time.monotonic(), busy_seconds()
             self._collect(job, count)
-            cost = Cost(time.monotonic() - started, self._cpu_seconds() - cpu_before)
+            seconds, busy = time.monotonic() - started, busy_seconds() - busy_before
+            cost = Cost(seconds, self._cpu_seconds() - cpu_before, busy)
             self._check(job, count)
         return cost
 

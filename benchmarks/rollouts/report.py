@@ -14,6 +14,9 @@ PROCESSES = "Bare processes"
 FORKS = "Bare forks"
 ISOLATED_FORKS = "Isolated forks"
 PRELOAD = "Rollyard Process with preload"
+SESSION_START = "Session if only its start took time (calculated)"
+SESSION_WARM = "Warm Session"
+SESSION_BUSY = "Warm Session if no core idled (calculated)"
 OPENAI = "OpenAI agent"
 OPENAI_PRELOAD = "OpenAI agent with preload"
 
@@ -28,7 +31,14 @@ _RATE_TARGETS = [
     ("Rollyard Session", PEER, 3000),
 ]
 # Ratios that have no target, and show what bounds one.
-_BOUNDS = [(FORKS, PEER), (ISOLATED_FORKS, PEER), (PRELOAD, ISOLATED_FORKS)]
+_BOUNDS = [
+    (FORKS, PEER),
+    (ISOLATED_FORKS, PEER),
+    (PRELOAD, ISOLATED_FORKS),
+    (SESSION_START, PEER),
+    (SESSION_WARM, PEER),
+    (SESSION_BUSY, PEER),
+]
 _MAX_DELAY_MS = 20
 _MAX_COST_GROWTH = 1.1
 
