@@ -1,7 +1,9 @@
 """Measure what a recorded model call costs, and print the results as Markdown. See docs/benchmarks.md."""
 
 import argparse
+import asyncio
 import gc
+import math
 import resource
 import signal
 from collections.abc import Callable
@@ -9,15 +11,15 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 
 import uvloop
 
-from benchmarks.gateway import contenders, model, parts
+from benchmarks.gateway import contenders, model, parts, stages
 from benchmarks.gateway.report import NAMES, Report
 from benchmarks.gateway.workload import stream
 from benchmarks.harness import hardware, positive, run, run_benchmark, say, settle
 
 _CONTENDERS = {
-    "small": ("rollyard", "peer", "bare"),
-    "large": ("rollyard", "peer", "bare"),
-    "callers": ("rollyard", "peer", "bare", "direct"),
+    "small": ("rollyard", "peer", "floor", "bare"),
+    "large": ("rollyard", "peer", "floor", "bare"),
+    "callers": ("rollyard", "peer", "floor", "bare", "direct"),
     "memory": ("rollyard", "peer"),
     # The peer sends on only 100 calls at a time, so it would need 50 minutes for each of these.
     "in-flight": ("rollyard", "bare", "direct"),
@@ -27,6 +29,7 @@ PARTS = tuple(_CONTENDERS)
 _PROXIES: dict[str, Callable[[str], AbstractAsyncContextManager[contenders.Proxy | None]]] = {
     "rollyard": contenders.rollyard,
     "peer": contenders.lightning,
+    "floor": contenders.guarantees_only,
     "bare": contenders.bare,
     "direct": lambda _: nullcontext(),
 }
@@ -45,8 +48,7 @@ async def _measure(report: Report, part: str, who: str, model_url: str) -> None:
             report.growth[who] = await parts.memory(proxy, size)
         else:
             assert proxy
-            seconds = await parts.cpu(proxy, part, size)
-            report.cpu.setdefault(part, {})[who] = seconds
+            report.cpu.setdefault(part, {})[who] = await parts.cpu(proxy, part, size)
 
 
 async def _compare(options: argparse.Namespace, model_url: str) -> None:
@@ -68,7 +70,13 @@ async def _load_for_profiler(options: argparse.Namespace, model_url: str) -> Non
         async with contenders.rollyard(model_url) as proxy:
             say(f"Keeping up the `{part}` load for at least {options.profile:g} s. The server's pid:")
             print(proxy.pids[0], flush=True)
-            await parts.keep_up(proxy, part, parts.size(part, options.scale), options.profile)
+            load = parts.keep_up(proxy, part, parts.size(part, options.scale), options.profile)
+            if options.py_spy:
+                sampling = asyncio.to_thread(stages.table, options.py_spy, proxy.pids[0], math.ceil(options.profile))
+                table, _ = await asyncio.gather(sampling, load)
+                print(f"\n{table}\n", flush=True)
+            else:
+                await load
 
 
 def _options() -> argparse.Namespace:
@@ -80,7 +88,10 @@ def _options() -> argparse.Namespace:
     add("--scale", type=number, default=1, help="multiply the numbers of calls, callers and rollouts by this")
     add("--settle", type=number, default=3, metavar="SECONDS", help="longest wait for a quiet machine before a run")
     add("--profile", type=number, metavar="SECONDS", help="only print our server's pid and keep each part's load up")
+    add("--py-spy", metavar="PROGRAM", help="with --profile: sample the server, and print its CPU by stage")
     options = parser.parse_args()
+    if options.py_spy and not options.profile:
+        parser.error("--py-spy needs --profile")
     if not any(who in _CONTENDERS[part] for part in options.parts for who in options.contenders):
         parser.error("none of these contenders runs in any of these parts")
     return options

@@ -1,4 +1,4 @@
-"""The floor: a proxy that stores each call before it replies, and does nothing else. It runs in a process of its own.
+"""A proxy that stores each call before it replies, and does nothing else. It runs in a process of its own.
 
 It has Rollyard's HTTP server, client and link to Redis. It has no keys, ledger, checks on ids or compact steps.
 """
@@ -10,7 +10,7 @@ from contextlib import closing
 
 import orjson
 import uvloop
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollyard.gateway.http import Reply, read_body, send_reply
 from rollyard.gateway.http_client import HttpClient
@@ -38,12 +38,13 @@ class _Recorder:
         await send_reply(send, Reply(200, orjson.dumps(reply)))
 
 
-async def _serve(port: str, redis_url: str, model_url: str) -> None:
-    server = HttpServer(_Recorder(redis_url, model_url), on_stop=lambda: None)
+async def serve(app: ASGIApp, port: str) -> None:
+    server = HttpServer(app, on_stop=lambda: None)
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
     await server.serve([socket.create_server((LOOPBACK, int(port)))])
 
 
 if __name__ == "__main__":
-    uvloop.run(_serve(*sys.argv[1:]))
+    port, *urls = sys.argv[1:]
+    uvloop.run(serve(_Recorder(*urls), port))

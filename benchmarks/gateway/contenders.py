@@ -7,7 +7,7 @@ import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import orjson
 import redis
 
 from benchmarks import peer
+from benchmarks.gateway import floor
 from benchmarks.gateway.workload import MODEL, Tokens
 from benchmarks.harness import BUILD, ROOT, accepts, background, free_port, wait_until
 from rollyard import AsyncRolloutStore
@@ -164,6 +165,15 @@ class _Bare(Proxy):
         return [Record(request, response, Tokens(*tokens), True) for request, response, tokens in calls]
 
 
+class _Floor(_Bare):
+    async def begin(self, count: int) -> list[Attempt]:
+        return [attempt._replace(key=floor.key_for(attempt.rollout_id)) for attempt in await super().begin(count)]
+
+    async def read(self, attempt: Attempt) -> list[Record]:
+        entries: list[Any] = self._database.lrange(attempt.rollout_id, 0, -1)
+        return [Record(*floor.unpack(entry), True) for entry in entries]
+
+
 class _Programs(ExitStack):
     """Those that it starts end with it."""
 
@@ -193,14 +203,20 @@ class _Programs(ExitStack):
 
 
 @asynccontextmanager
-async def bare(model_url: str, module: str = "benchmarks.gateway.bare") -> AsyncIterator[Proxy]:
+async def bare(
+    model_url: str, module: str = "benchmarks.gateway.bare", kind: type[_Bare] = _Bare
+) -> AsyncIterator[Proxy]:
     with _Programs() as programs:
         redis_pid, redis_url = programs.start_redis()
         port = free_port()
         command = [sys.executable, "-m", module, str(port), redis_url, model_url]
         pid = programs.start("the bare proxy", command, lambda: accepts(LOOPBACK, port), cwd=ROOT)
         with redis.Redis.from_url(redis_url) as database:
-            yield _Bare(f"http://{LOOPBACK}:{port}", database, [pid, redis_pid])
+            yield kind(f"http://{LOOPBACK}:{port}", database, [pid, redis_pid])
+
+
+def guarantees_only(model_url: str) -> AbstractAsyncContextManager[Proxy]:
+    return bare(model_url, floor.__name__, _Floor)
 
 
 @asynccontextmanager

@@ -28,6 +28,13 @@ class Size(NamedTuple):
     warm_up_each: int = 1
 
 
+class Cpu(NamedTuple):
+    """Seconds per call."""
+
+    total: float
+    redis: float | None
+
+
 class Crowd(NamedTuple):
     peak: int
     median_seconds: float | None
@@ -79,16 +86,16 @@ async def _warm_up(proxy: Proxy, part: str, size: Size) -> None:
     await rollouts(proxy, part, Size(at_once, at_once, size.warm_up_each))
 
 
-async def cpu(proxy: Proxy, part: str, size: Size) -> float:
-    """CPU seconds per call."""
+async def cpu(proxy: Proxy, part: str, size: Size) -> Cpu:
     await _warm_up(proxy, part, size)
     callers = load.plan(part, await proxy.begin(size.rollouts), size.conversations_each)
-    before = _cpu_seconds(proxy.pids)
+    before = [_cpu_seconds([pid]) for pid in proxy.pids]
     await load.drive(callers, size.at_once)
-    spent = _cpu_seconds(proxy.pids) - before
+    spent = [_cpu_seconds([pid]) - earlier for pid, earlier in zip(proxy.pids, before, strict=True)]
     await proxy.finish()
     await load.check(proxy, callers)
-    return spent / sum(len(caller.seconds) for caller in callers)
+    calls = sum(len(caller.seconds) for caller in callers)
+    return Cpu(sum(spent) / calls, spent[1] / calls if len(spent) > 1 else None)
 
 
 async def crowd(proxy: Proxy | None, model_url: str, size: Size) -> Crowd:

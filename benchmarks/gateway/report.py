@@ -5,10 +5,25 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from benchmarks import peer
-from benchmarks.gateway.parts import ARRIVAL_SECONDS, CUT_OFF_SECONDS, IN_FLIGHT_CALLS, Crowd, Growth, InFlight, size
+from benchmarks.gateway.parts import (
+    ARRIVAL_SECONDS,
+    CUT_OFF_SECONDS,
+    IN_FLIGHT_CALLS,
+    Cpu,
+    Crowd,
+    Growth,
+    InFlight,
+    size,
+)
 from benchmarks.harness import QUIET_SHARE, markdown_table
 
-NAMES = {"rollyard": "Rollyard", "peer": peer.NAME, "bare": "Bare proxy", "direct": "No proxy"}
+NAMES = {
+    "rollyard": "Rollyard",
+    "peer": peer.NAME,
+    "floor": "Guarantees only",
+    "bare": "Bare proxy",
+    "direct": "No proxy",
+}
 _CPU_TARGETS = {
     "small": ("CPU per small call, 64 clients", 0.15),
     "large": ("CPU per call with 8,192 prompt ids and 512 logprobs", 0.2),
@@ -24,7 +39,7 @@ T = TypeVar("T")
 @dataclass
 class Report:
     scale: float
-    cpu: dict[str, dict[str, float]] = field(default_factory=dict)
+    cpu: dict[str, dict[str, Cpu]] = field(default_factory=dict)
     crowds: dict[str, Crowd] = field(default_factory=dict)
     growth: dict[str, Growth] = field(default_factory=dict)
     in_flight: dict[str, dict[str, InFlight]] = field(default_factory=dict)
@@ -34,8 +49,7 @@ class Report:
         rows = []
         notes = []
         for part, figures in self.cpu.items():
-            work, target = _CPU_TARGETS[part]
-            rows.append([work, *_cells(figures, lambda s: f"{s * 1000:.2f} ms"), *self._ratio(figures, target)])
+            rows += self._cpu_rows(part, figures)
         if self.crowds:
             rows += self._crowd_rows()
         if self.growth:
@@ -53,6 +67,18 @@ class Report:
         if self.busiest_start > QUIET_SHARE:
             notes.append(f"The machine was not quiet: a run began with {self.busiest_start:.0%} of the CPU in use.")
         return "\n\n".join([markdown_table(["Work", *NAMES.values(), "Ratio", "Target", "Met"], rows), *notes])
+
+    def _cpu_rows(self, part: str, figures: dict[str, Cpu]) -> list[list[str]]:
+        work, target = _CPU_TARGETS[part]
+        totals = {who: cpu.total for who, cpu in figures.items()}
+        redis = {who: cpu.redis for who, cpu in figures.items() if cpu.redis is not None}
+        rows = [
+            [work, *_cells(totals, _milliseconds), *self._ratio(totals, target)],
+            ["The same: Redis's part", *_cells(redis, _milliseconds), "", "", ""],
+        ]
+        if peers := totals.get("peer"):
+            rows.append(["The same: over the peer's", *_cells(totals, lambda s: f"{s / peers:.3f}"), "", "", ""])
+        return rows
 
     def _crowd_rows(self) -> list[list[str]]:
         count = size("callers", self.scale).rollouts
@@ -107,6 +133,10 @@ class Report:
 
 def _cells(figures: Mapping[str, T], show: Callable[[T], str]) -> list[str]:
     return [show(figures[who]) if who in figures else "" for who in NAMES]
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:.2f} ms"
 
 
 def _kibibytes(count: float) -> str:
