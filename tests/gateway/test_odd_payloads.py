@@ -72,6 +72,18 @@ def test_broken_json_stays_broken(text):
             loads(text)
 
 
+@pytest.mark.parametrize("padding", [0, 20_000])
+@pytest.mark.parametrize(("opening", "closing"), [(b"[", b"]"), (b'{"a":', b"}")])
+def test_short_and_long_replies_have_the_same_limit_on_depth(opening, closing, padding):
+    def reply(levels):
+        return opening * levels + b"1" + closing * levels + b" " * padding
+
+    for levels in (jsontext.MAX_DEPTH - 1, jsontext.MAX_DEPTH):
+        assert jsontext.loads_reply(reply(levels)) == json.loads(reply(levels))
+    with pytest.raises(jsontext.TooDeepError):
+        jsontext.loads_reply(reply(jsontext.MAX_DEPTH + 1))
+
+
 async def test_half_of_a_pair_reaches_neither_the_engine_nor_the_record(admin, model):
     job, lease, _ = await start(admin, model)
     reply = vllm_reply(CUT)

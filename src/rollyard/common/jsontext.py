@@ -4,6 +4,7 @@ Text from other programs comes in through `loads_untrusted` or `loads_lenient`. 
 and refuse nesting so deep that the value could not be read back from inside a record.
 """
 
+import gc
 import json
 import math
 import re
@@ -22,7 +23,7 @@ _PYDANTIC_DEPTH = 200
 _ORJSON_DEPTH = 1024
 # Leaves room for the records and pages that a client finds around a stored value.
 _READABLE_DEPTH = 185
-# For less than this, lowering orjson's limit on depth takes longer than its speed saves.
+# For less than this, lowering orjson's limit on depth takes longer than going over what it has parsed.
 _SHORT_BYTES = 16_384
 # An escaped backslash and a whole pair are matched too, so that no part of either is taken for a half.
 _ESCAPE = re.compile(
@@ -56,10 +57,11 @@ def loads_lenient(text: bytes | str) -> Any:
 def loads_reply(data: bytes) -> Any:
     """As `loads_lenient`, but faster on an engine's long lists of numbers. May round integers past 64 bits."""
     with suppress(ValueError):
-        if _is_plainly_within(data, MAX_DEPTH):
-            return orjson.loads(data)
         if len(data) >= _SHORT_BYTES:
             return _parse_nested(orjson.loads, data, _ORJSON_DEPTH - MAX_DEPTH)
+        value = orjson.loads(data)
+        if _is_shallower_than(value, MAX_DEPTH):
+            return value
     return loads_lenient(data)
 
 
@@ -167,6 +169,16 @@ def _loads_foreign(text: bytes | str, max_depth: int, *, allow_nan: bool) -> Any
 
 def _is_plainly_within(data: bytes, depth: int) -> bool:
     return len(data) < _SHORT_BYTES and data.count(b"[") + data.count(b"{") <= depth
+
+
+def _is_shallower_than(parsed: Any, depth: int) -> bool:
+    level = [parsed]
+    for _ in range(depth):
+        # The members of all these lists and objects, with no loop in Python.
+        level = gc.get_referents(*level)
+        if not level:
+            return True
+    return False
 
 
 def _parse_nested(parse: Callable[[bytes], Any], data: bytes, levels: int) -> Any:

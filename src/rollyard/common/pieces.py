@@ -21,7 +21,7 @@ Layout = int | list[int | str]
 
 
 class Names:
-    """Of the prefixes and parts that an attempt has stored, end to end. A search is cheaper than making a set."""
+    """Of the prefixes and parts that an attempt has stored. A search of `known` is cheaper than making a set."""
 
     def __init__(self, known: bytes) -> None:
         self._known = known

@@ -35,5 +35,6 @@ end
 local labels = redis.call('HGET', K.data, 'labels.' .. rollout.group)
 local earlier_calls = call.auxiliary and try.steps - 1 or own_calls() - 1
 local endpoint = try.endpoints and try.endpoints[call.auxiliary or ''] or ''
-local known = table.concat(notes(number .. '|known'))
+-- The hashes are only searched, so each note's topic can stay: cutting it off would cost a string for every entry.
+local known = table.concat(redis.call('ZRANGEBYLEX', K.notes, '[' .. number .. '|known|', '(' .. number .. '|known}'))
 return {labels, known, try.tokens or 0, earlier_calls, past_notes(number, last_entry), endpoint}
