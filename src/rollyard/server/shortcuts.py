@@ -68,7 +68,7 @@ class _Shortcut:
         self._body = {name: kind for name, kind in parameters.items() if name not in (*self._at_hand, self._job)}
 
     async def call(self, request: Request, path: dict[str, str]) -> Response:
-        await admit(request, self.route.scopes)
+        await admit(request, self.route.scopes, self.route.team_role)
         arguments = {name: get(request) for name, get in self._at_hand.items()}
         if self._job:
             arguments[self._job] = await named_job(request, path["job"])
