@@ -81,10 +81,43 @@ server:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}
+  # `gateway` takes `service` and `ingress` too.
+  service:
+    # Or NodePort, which takes `nodePort`; or LoadBalancer, which takes `loadBalancerClass` and `loadBalancerSourceRanges`.
+    type: ClusterIP
+    annotations: {}
+  ingress:
+    enabled: false
+    className: ""
+    annotations: {}
+    # [{host: rollyard.example.com}]. A host with no `paths` gets the API and the dashboard.
+    hosts: []
+    # [{hosts: [rollyard.example.com], secretName: rollyard-tls}]
+    tls: []
+    # Allow `paths` that may reach /metrics, which needs no key.
+    publishMetrics: false
+  # `gateway`, `upkeep`, `operator`, `redis` and `stubModel` take all of the rest too.
   podAnnotations: {}
+  podLabels: {}
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  priorityClassName: ""
+  # One with no labelSelector counts the component's own pods.
+  topologySpreadConstraints: []
+  extraEnv: []
+  extraEnvFrom: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  serviceAccount:
+    # With false, `name` is an account that exists already.
+    create: true
+    # By default, that of the Deployment.
+    name: ""
+    annotations: {}
+  # It takes `minAvailable` or `maxUnavailable`. With neither, one pod at a time may be evicted.
+  podDisruptionBudget:
+    enabled: false
 
 # Pods of their own for the model calls of jobs' pods. They share `server`'s lease, token and tokenizers.
 gateway:

@@ -63,41 +63,6 @@ labels:
 {{ replace "$" "$$" . | quote }}
 {{- end }}
 
-{{/* A pod template's metadata. Takes (list $ component values). */}}
-{{- define "rollyard.podMetadata" -}}
-labels:
-  {{- include "rollyard.selector" (initial .) | nindent 2 }}
-{{- with (last .).podAnnotations }}
-annotations:
-  {{- toYaml . | nindent 2 }}
-{{- end }}
-{{- end }}
-
-{{/* What every pod has. Takes (list $ values). */}}
-{{- define "rollyard.pod" -}}
-# Service links would add variables such as ROLLYARD_PORT, which are settings.
-enableServiceLinks: false
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 10001
-  runAsGroup: 10001
-  fsGroup: 10001
-  # Or every start would walk all of a volume's files.
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: {type: RuntimeDefault}
-{{- with (first .).Values.imagePullSecrets }}
-imagePullSecrets:
-  {{- range . }}
-  - name: {{ quote . }}
-  {{- end }}
-{{- end }}
-{{- range $field, $value := pick (last .) "nodeSelector" "tolerations" "affinity" }}
-{{- if $value }}
-{{ $field }}: {{ toJson $value }}
-{{- end }}
-{{- end }}
-{{- end }}
-
 {{/* What every container has. Takes (list image resources). */}}
 {{- define "rollyard.container" -}}
 image: {{ include "rollyard.image" (first .) | quote }}

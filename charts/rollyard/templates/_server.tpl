@@ -10,6 +10,11 @@
 {{- /* The gateway never reads the archive, so no volume ties its pods to a node. */}}
 {{- $archives := ne $component "gateway" }}
 {{- $claim := and $archives (include "rollyard.archiveClaim" .) }}
+{{- $onOneNode := and $claim (eq .Values.archive.volume.accessMode "ReadWriteOnce") }}
+{{- $budget := $own.podDisruptionBudget | default dict }}
+{{- if and $onOneNode (gt (int $own.replicas) 1) $budget.enabled (not (pick $budget "minAvailable" "maxUnavailable")) }}
+  {{- fail (printf "%s.podDisruptionBudget would block a drain for ever, since a ReadWriteOnce archive keeps all replicas on one node. Use a bucket or a ReadWriteMany volume, or no budget." $component) }}
+{{- end }}
 {{- $placed := deepCopy $own }}
 {{- if $archives }}
   {{- $placed = set $placed "affinity" (include "rollyard.archiveAffinity" (list . $own) | fromJson) }}
@@ -31,7 +36,7 @@ spec:
     metadata:
       {{- include "rollyard.podMetadata" (list . $component $own) | nindent 6 }}
     spec:
-      {{- include "rollyard.pod" (list . $placed) | nindent 6 }}
+      {{- include "rollyard.pod" (list . $component $placed) | nindent 6 }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: {{ add $lameDuck $drain 10 }}
       containers:
@@ -90,10 +95,12 @@ spec:
             {{- if not (kindIs "invalid" .Values.retentionSeconds) }}
             - {name: ROLLYARD_RETENTION_SECONDS, value: {{ toJson .Values.retentionSeconds | quote }}}
             {{- end }}
+            {{- include "rollyard.extra" $own.extraEnv | nindent 12 }}
+          {{- $sources := $own.extraEnvFrom | default list }}
           {{- with and $archives .Values.archive.credentialsSecret }}
-          envFrom:
-            - secretRef: {name: {{ quote . }}}
+            {{- $sources = prepend $sources (dict "secretRef" (dict "name" .)) }}
           {{- end }}
+          {{- include "rollyard.envFrom" $sources | nindent 10 }}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:
@@ -122,6 +129,7 @@ spec:
             {{- if $claim }}
             - {name: archive, mountPath: /archive}
             {{- end }}
+            {{- include "rollyard.extra" $own.extraVolumeMounts | nindent 12 }}
       volumes:
         - {name: tmp, emptyDir: {}}
         {{- with .Values.server.tokenizerVolume }}
@@ -130,6 +138,8 @@ spec:
         {{- with $claim }}
         - {name: archive, persistentVolumeClaim: {claimName: {{ quote . }}}}
         {{- end }}
+        {{- include "rollyard.extra" $own.extraVolumes | nindent 8 }}
+{{- include "rollyard.accountAndBudget" (list . $component $own) }}
 {{- end }}
 {{- end }}
 

@@ -1,13 +1,5 @@
 {{- if (.Values.gateway).enabled }}
-apiVersion: v1
-kind: Service
-metadata:
-  {{- include "rollyard.metadata" (list . "gateway") | nindent 2 }}
-spec:
-  selector:
-    {{- include "rollyard.selector" (list . "gateway") | nindent 4 }}
-  ports:
-    - {name: http, port: 8000, targetPort: 8000}
+{{ include "rollyard.serviceAndIngress" (list . "gateway" dict) }}
 ---
 {{ include "rollyard.serverDeployment" (list . "gateway" "gateway") }}
 {{- if (.Values.gateway.autoscaling).enabled }}

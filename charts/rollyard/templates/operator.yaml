@@ -13,8 +13,8 @@ spec:
     metadata:
       {{- include "rollyard.podMetadata" (list . "operator" .Values.operator) | nindent 6 }}
     spec:
-      {{- include "rollyard.pod" (list . .Values.operator) | nindent 6 }}
-      serviceAccountName: {{ include "rollyard.name" . }}-operator
+      {{- include "rollyard.pod" (list . "operator" .Values.operator) | nindent 6 }}
+      automountServiceAccountToken: true
       containers:
         - name: operator
           {{- include "rollyard.container" (list .Values.image .Values.operator.resources) | nindent 10 }}
@@ -36,6 +36,8 @@ spec:
               value: {{ include "rollyard.namespaces" . | quote }}
             - {name: ROLLYARD_RELEASE_NAMESPACE, value: {{ quote .Release.Namespace }}}
             - {name: ROLLYARD_ROLE, value: {{ include "rollyard.role" . | quote }}}
+            {{- include "rollyard.extra" .Values.operator.extraEnv | nindent 12 }}
+          {{- include "rollyard.envFrom" .Values.operator.extraEnvFrom | nindent 10 }}
           ports:
             - {name: health, containerPort: 8080}
             - {name: metrics, containerPort: 8081}
@@ -50,5 +52,8 @@ spec:
             failureThreshold: 6
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- include "rollyard.extra" .Values.operator.extraVolumeMounts | nindent 12 }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- include "rollyard.extra" .Values.operator.extraVolumes | nindent 8 }}
+{{- include "rollyard.accountAndBudget" (list . "operator" .Values.operator) }}

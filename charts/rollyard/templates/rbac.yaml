@@ -27,11 +27,10 @@
   verbs: [get]
 {{- end -}}
 
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  {{- include "rollyard.metadata" (list . "operator") | nindent 2 }}
-{{- $account := printf "%s-operator" (include "rollyard.name" .) }}
+{{- $account := include "rollyard.serviceAccountName" (list . "operator" .Values.operator) }}
+{{- if eq $account "default" }}
+  {{- fail "operator.serviceAccount.name is default, which would give the operator's rights to jobs' pods. Use another." }}
+{{- end }}
 {{- $role := include "rollyard.role" . | quote }}
 {{- $kind := .Values.operator.clusterWide | ternary "ClusterRole" "Role" }}
 {{- range $namespace := include "rollyard.namespaces" . | fromJsonArray | default (list "") }}
@@ -59,5 +58,5 @@ metadata:
     {{- include "rollyard.labels" (list $ "operator") | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $role }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ $account }}, namespace: {{ quote $.Release.Namespace }}}
+  - {kind: ServiceAccount, name: {{ quote $account }}, namespace: {{ quote $.Release.Namespace }}}
 {{- end }}

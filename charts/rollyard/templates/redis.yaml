@@ -49,7 +49,7 @@ spec:
     metadata:
       {{- include "rollyard.podMetadata" (list . "redis" .Values.redis) | nindent 6 }}
     spec:
-      {{- include "rollyard.pod" (list . .Values.redis) | nindent 6 }}
+      {{- include "rollyard.pod" (list . "redis" .Values.redis) | nindent 6 }}
       automountServiceAccountToken: false
       containers:
         - name: redis
@@ -58,6 +58,8 @@ spec:
           env:
             {{- include "rollyard.secretEnv" (list "REDISCLI_AUTH" (include "rollyard.secretName" .) "redis-password") | nindent 12 }}
             - {name: MAX_MEMORY_BYTES, value: {{ include "rollyard.redisMaxMemory" . | quote }}}
+            {{- include "rollyard.extra" .Values.redis.extraEnv | nindent 12 }}
+          {{- include "rollyard.envFrom" .Values.redis.extraEnvFrom | nindent 10 }}
           ports:
             - {name: redis, containerPort: 6379}
           readinessProbe:
@@ -72,6 +74,9 @@ spec:
             failureThreshold: 6
           volumeMounts:
             - {name: data, mountPath: /data}
+            {{- include "rollyard.extra" .Values.redis.extraVolumeMounts | nindent 12 }}
+      volumes:
+        {{- include "rollyard.extra" .Values.redis.extraVolumes | nindent 8 }}
   volumeClaimTemplates:
     - apiVersion: v1
       kind: PersistentVolumeClaim
@@ -84,4 +89,5 @@ spec:
         {{- end }}
         resources:
           requests: {storage: {{ quote .Values.redis.storage.size }}}
+{{- include "rollyard.accountAndBudget" (list . "redis" .Values.redis) }}
 {{- end }}

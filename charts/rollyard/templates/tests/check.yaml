@@ -7,7 +7,7 @@ metadata:
     # The pod stays until the next test, for `helm test --logs`.
     helm.sh/hook-delete-policy: before-hook-creation
 spec:
-  {{- include "rollyard.pod" (list . (omit .Values.server "affinity")) | nindent 2 }}
+  {{- include "rollyard.pod" (list . "server" (omit .Values.server "affinity" "topologySpreadConstraints")) | nindent 2 }}
   automountServiceAccountToken: false
   restartPolicy: Never
   containers:
