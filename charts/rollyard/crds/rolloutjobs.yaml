@@ -290,6 +290,18 @@ spec:
                 minimum: 1
                 type: integer
                 default: 4
+              maxFailedRollouts:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: Fail and stop the job once more rollouts than this have failed. By default, it runs on whatever
+                  fails.
+              keepSuccessesOf:
+                maxLength: 63
+                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                type: string
+                description: An earlier job of this namespace, by name or id. Unchanged tasks whose rollouts all succeeded
+                  there are kept.
               isolation:
                 description: 'What each attempt gets: a new Pod, a new Process in a warm pod, or a Session in a warm process.
                   Default: "Pod".'
@@ -914,6 +926,12 @@ spec:
             - rule: has(self.samplesPerTask) == has(oldSelf.samplesPerTask) && (!has(self.samplesPerTask) || self.samplesPerTask
                 == oldSelf.samplesPerTask)
               message: 'samplesPerTask cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
+            - rule: has(self.maxFailedRollouts) == has(oldSelf.maxFailedRollouts) && (!has(self.maxFailedRollouts) || self.maxFailedRollouts
+                == oldSelf.maxFailedRollouts)
+              message: 'maxFailedRollouts cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
+            - rule: has(self.keepSuccessesOf) == has(oldSelf.keepSuccessesOf) && (!has(self.keepSuccessesOf) || self.keepSuccessesOf
+                == oldSelf.keepSuccessesOf)
+              message: 'keepSuccessesOf cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.isolation) == has(oldSelf.isolation) && (!has(self.isolation) || self.isolation == oldSelf.isolation)
               message: 'isolation cannot change: delete the RolloutJob and apply it again, which keeps its rollouts'
             - rule: has(self.pool) == has(oldSelf.pool) && (!has(self.pool) || self.pool == oldSelf.pool)
@@ -953,7 +971,8 @@ spec:
                 - Failed
                 - Cancelled
                 type: string
-                description: Complete once every rollout is final; Failed if none succeeded, or if the job could not run.
+                description: Complete once every rollout is final; Failed if none succeeded, too many failed, or the job could
+                  not run.
               reason:
                 type: string
                 description: Why the job failed or what it is waiting for, as one word.
@@ -992,6 +1011,9 @@ spec:
                   cancelled:
                     description: 'Cancelled before finishing: with the job, by id, or as a straggler.'
                     type: integer
+              kept:
+                type: integer
+                description: How many of the rollouts that succeeded were copied from the job of keepSuccessesOf.
               meanReward:
                 type: number
                 description: The mean over the rollouts that have a reward.

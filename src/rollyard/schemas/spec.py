@@ -262,6 +262,10 @@ class JobSpec(Manifest):
     """Rollouts for each task."""
     parallelism: Count = Field(4, le=MAX_PARALLELISM)
     """Attempts at once, agents and verifiers together."""
+    max_failed_rollouts: int | None = Field(None, ge=0, le=2**31 - 1, strict=True)
+    """Fail and stop the job once more rollouts than this have failed. By default, it runs on whatever fails."""
+    keep_successes_of: JobName | None = None
+    """An earlier job of this namespace, by name or id. Unchanged tasks whose rollouts all succeeded there are kept."""
     isolation: Isolation = "Pod"
     """What each attempt gets: a new Pod, a new Process in a warm pod, or a Session in a warm process."""
     pool: Pool = Pool()
@@ -320,6 +324,8 @@ class JobSpec(Manifest):
             raise ValueError("rescoreOf needs a verifier that runs apart from the agent, whose containers are gone")
         if self.tasks.file or self.tasks.inline is not None or self.tasks.config_map or self.tasks.limit:
             raise ValueError("rescoreOf copies all of that job's tasks, so write `tasks: {keepOpen: true}`")
+        if self.keep_successes_of:
+            raise ValueError("rescoreOf scores every episode again, so remove keepSuccessesOf")
         if self.auxiliary_models:
             raise ValueError("with rescoreOf the only model that is called is verifier.model: remove auxiliaryModels")
         return self

@@ -57,7 +57,7 @@ class JobStatus(_Observed):
     observed_generation: int | None = None
     """The generation of the spec that this status describes."""
     phase: Phase | None = None
-    """Complete once every rollout is final; Failed if none succeeded, or if the job could not run."""
+    """Complete once every rollout is final; Failed if none succeeded, too many failed, or the job could not run."""
     reason: str | None = None
     """Why the job failed or what it is waiting for, as one word."""
     message: str | None = None
@@ -66,6 +66,8 @@ class JobStatus(_Observed):
     """Finished rollouts over all rollouts, such as 12/120."""
     counts: RolloutCounts | None = None
     """Rollouts by state."""
+    kept: int | None = None
+    """How many of the rollouts that succeeded were copied from the job of keepSuccessesOf."""
     mean_reward: float | None = None
     """The mean over the rollouts that have a reward."""
     last_error: str | None = None
