@@ -7,10 +7,12 @@ import socket
 import subprocess
 import sys
 import urllib.request
+import uuid
 from contextlib import contextmanager, suppress
 from itertools import combinations
 
 import redis
+from redis.crc import key_slot
 
 from rollyard.local.redis import _find_binary
 from tests.support.processes import eventually, is_alive
@@ -85,6 +87,13 @@ class RedisClusterProcesses(Restartable):
     def kill(self):
         for node in self.nodes:
             node.kill()
+
+    def job_id_on(self, index):
+        """A new id, of a job that would be kept on that node."""
+        while True:
+            job_id = str(uuid.uuid4())
+            if 16384 * index // 3 <= key_slot(job_id.encode()) < 16384 * (index + 1) // 3:
+                return job_id
 
     def _join(self):
         for i, node in enumerate(self.nodes):

@@ -83,6 +83,10 @@ class Link:
         self._waiting[queue].append((command, reply))
         return await reply
 
+    def node_of(self, tag: str) -> str:
+        """The name of the Redis Cluster node that has a tag's keys. It is empty if there is only one Redis."""
+        return _node_for(self._redis, ("GET", keys.key(tag, ""))) if isinstance(self._redis, RedisCluster) else ""
+
     async def subscription(self) -> PubSub:
         redis = self._redis or await self._connect()
         if isinstance(redis, Redis):

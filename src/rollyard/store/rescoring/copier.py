@@ -18,9 +18,9 @@ from rollyard.schemas.spec import JobSpec
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob, active_job_ids
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
+from rollyard.store.redis.apart import TasksByName
 from rollyard.store.redis.link import Argument, Link
 from rollyard.store.redis.scripts import Script
-from rollyard.store.redis.wakes import wait_and_clear
 from rollyard.store.rescoring.episodes import Episode, episode_of
 from rollyard.store.rollouts.stored import StoredRollout
 from rollyard.store.servers.shares import Shares
@@ -79,12 +79,19 @@ class Copier:
         self._woken.set()
 
     async def run_forever(self) -> None:
-        while True:
-            if not self._candidates:
-                self._woken.clear()
+        fills = TasksByName(self._fill)
+        try:
+            while True:
                 await self._woken.wait()
-            if not any([await self._tend(job_id) for job_id in list(self._candidates)]) and self._candidates:
-                await wait_and_clear(self._woken, _PAUSE_SECONDS)
+                self._woken.clear()
+                fills.start(self._candidates)
+        finally:
+            fills.cancel()
+
+    async def _fill(self, job_id: str) -> None:
+        while job_id in self._candidates:
+            if not await self._tend(job_id) and job_id in self._candidates:
+                await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _unfilled(self, job_id: str) -> StoredJob | None:
         job = await self._jobs.by_id(job_id)

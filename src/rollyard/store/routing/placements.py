@@ -14,8 +14,8 @@ from typing import NamedTuple
 from rollyard.common import jsontext
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import RollyardError
-from rollyard.store.jobs.lifecycle import active_job_ids
 from rollyard.store.redis import keys
+from rollyard.store.redis.apart import LastKnown, TasksByName
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import Link, with_retries
 from rollyard.store.redis.scripts import Script
@@ -23,7 +23,6 @@ from rollyard.store.redis.scripts import Script
 _READ = Script("routing/read_placements")
 _PLACE = Script("routing/place")
 _OTHER_JOBS_CACHE_SECONDS = 0.25
-_OTHER_JOBS_PATIENCE_SECONDS = 0.5
 
 
 @dataclass(slots=True)
@@ -67,6 +66,8 @@ class Placements:
         """By job."""
         self._loads_read_at = -math.inf
         self._reading = asyncio.Lock()
+        self._active = LastKnown(link, "SMEMBERS", keys.ACTIVE_JOBS)
+        self._reads_of_loads = TasksByName(self._read_loads)
 
     async def read(self, job_id: str, stage: Stage, auxiliary: str, attempts: list[AttemptId]) -> Snapshot:
         """Of the groups of these attempts."""
@@ -99,11 +100,9 @@ class Placements:
         async with self._reading:
             if time.monotonic() < self._loads_read_at + _OTHER_JOBS_CACHE_SECONDS:
                 return
-            with suppress(RollyardError, TimeoutError):
-                async with asyncio.timeout(_OTHER_JOBS_PATIENCE_SECONDS):
-                    active = await active_job_ids(self._link)
-                    self._loads = {job_id: self._loads.get(job_id, {}) for job_id in active}
-                    await asyncio.gather(*map(self._read_loads, active))
+            active = await self._active.members()
+            self._loads = {job_id: self._loads.get(job_id, {}) for job_id in active}
+            await self._reads_of_loads.run(active)
             self._loads_read_at = time.monotonic()
 
     async def _read_loads(self, job_id: str) -> None:

@@ -3,14 +3,17 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 import structlog
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.spec import Sandboxes
-from rollyard.store.jobs.lifecycle import Jobs, active_job_ids
+from rollyard.store.jobs.lifecycle import Jobs
 from rollyard.store.reading.reader import Reader
+from rollyard.store.redis import keys
+from rollyard.store.redis.apart import LastKnown, TasksByName
 from rollyard.store.redis.link import Link
 from rollyard.store.redis.wakes import Wakes, wait_and_clear
 from rollyard.store.rollouts.stored import StoredRollout
@@ -48,6 +51,10 @@ class SandboxUpkeep:
         self._servers_own = servers_own
         self._default_namespace = default_namespace
         self._without_pools: set[str] = set()
+        self._active = LastKnown(link, "SMEMBERS", keys.ACTIVE_JOBS)
+        self._owners_by_job: dict[str, list[Owner]] = {}
+        self._endings = TasksByName(self._end_owners_of)
+        self._fillings = TasksByName(self._fill_pools_of)
 
     async def run_forever(self) -> None:
         # Apart, since a slow round of one must not look like an outage to the leases.
@@ -59,13 +66,9 @@ class SandboxUpkeep:
 
     async def _repeat(self, work: Callable[[], Awaitable[None]], seconds: float, sooner: asyncio.Event) -> None:
         while True:
-            try:
-                if self._shares.has("upkeep", TAG):
+            if self._shares.has("upkeep", TAG):
+                with _logging_failure():
                     await work()
-            except Exception as error:
-                # The reaper logs an outage of Redis.
-                if not isinstance(error, RollyardError) or error.code != ErrorCode.UNAVAILABLE:
-                    log.exception("sandbox_upkeep_failed")
             await wait_and_clear(sooner, seconds)
 
     async def _expire(self) -> None:
@@ -78,27 +81,31 @@ class SandboxUpkeep:
         for owner in await self._records.owners():
             if owner.kind != "client":
                 by_job[owner.job_id].append(owner)
-        await asyncio.gather(*(self._end_owners_of(job_id, owners) for job_id, owners in by_job.items()))
+        self._owners_by_job = by_job
+        await self._endings.run(by_job, patience_seconds=_LONGEST_REST_SECONDS / _REST_PER_SECOND_OF_READING)
         rest = min(_LONGEST_REST_SECONDS, _REST_PER_SECOND_OF_READING * (time.monotonic() - started))
         await asyncio.sleep(max(0, rest - _OWNERS_SECONDS))
 
-    async def _end_owners_of(self, job_id: str, owners: list[Owner]) -> None:
+    async def _end_owners_of(self, job_id: str) -> None:
         """A job whose Redis is away raises, so none of its sandboxes is ended."""
-        pools = await self._pools(job_id) if any(owner.kind == "warm" for owner in owners) else {}
-        numbers = {owner.number for owner in owners if owner.kind != "warm"}
-        rollouts = {each.number: each for each in await self._reader.states(job_id, numbers, archived=False)}
-        await self._records.end_owners(
-            owner for owner in owners if owner not in pools and not _is_live(owner, rollouts.get(owner.number))
-        )
+        owners = self._owners_by_job[job_id]
+        with _logging_failure():
+            pools = await self._pools(job_id) if any(owner.kind == "warm" for owner in owners) else {}
+            numbers = {owner.number for owner in owners if owner.kind != "warm"}
+            rollouts = {each.number: each for each in await self._reader.states(job_id, numbers, archived=False)}
+            await self._records.end_owners(
+                owner for owner in owners if owner not in pools and not _is_live(owner, rollouts.get(owner.number))
+            )
 
     async def _fill_pools(self) -> None:
-        active = set(await active_job_ids(self._link))
+        active = set(await self._active.members())
         self._without_pools &= active
-        await asyncio.gather(*map(self._fill_pools_of, ["", *(active - self._without_pools)]))
+        await self._fillings.run(["", *(active - self._without_pools)])
 
     async def _fill_pools_of(self, job_id: str) -> None:
-        for pool, (size, image, namespace) in (await self._pools(job_id)).items():
-            await self._records.fill_pool(pool, size, image, namespace)
+        with _logging_failure():
+            for pool, (size, image, namespace) in (await self._pools(job_id)).items():
+                await self._records.fill_pool(pool, size, image, namespace)
 
     async def _pools(self, job_id: str) -> dict[Owner, tuple[int, str, str | None]]:
         """The size, image and namespace of each pool that a job, or else the server, should have now."""
@@ -117,6 +124,16 @@ class SandboxUpkeep:
             sizes[warm.image] += warm.count
         template = allowed.pod_template
         return {Owner.warm(job_id, image, template): (size, image, namespace) for image, size in sizes.items()}
+
+
+@contextmanager
+def _logging_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # The reaper logs an outage of Redis.
+        if not isinstance(error, RollyardError) or error.code != ErrorCode.UNAVAILABLE:
+            log.exception("sandbox_upkeep_failed")
 
 
 def _is_live(owner: Owner, rollout: StoredRollout | None) -> bool:

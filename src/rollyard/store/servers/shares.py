@@ -3,6 +3,8 @@
 This only saves work. Every step of upkeep is safe to take twice, as happens for a moment when the list changes.
 """
 
+import math
+import time
 import zlib
 from collections import defaultdict
 from collections.abc import Collection
@@ -38,6 +40,7 @@ class Shares:
         self._replaces = replaces or ""
         self._news = wakes.subscribe(keys.REGISTRY_TAG, "shares")
         self._processes: dict[str, list[str]] = {}
+        self._checked_in_at = -math.inf
 
     def has(self, duty: Duty, name: str) -> bool:
         """Whether this process is to do that for a job, or for whatever else has the name."""
@@ -48,8 +51,9 @@ class Shares:
 
     @property
     def api_is_up(self) -> bool:
-        """While it is not, nobody can renew a lease, so none may run out."""
-        return "api" in self._processes
+        """While it is not, nobody can renew a lease, so none may run out. Without the registry, that is not known."""
+        is_fresh = time.monotonic() < self._checked_in_at + _CHECK_INS_PER_TERM * self._pause_seconds
+        return is_fresh and "api" in self._processes
 
     async def check_in(self) -> None:
         term_ms = int(1000 * _CHECK_INS_PER_TERM * self._pause_seconds)
@@ -61,6 +65,7 @@ class Shares:
             duty, process = entry.decode().split()
             processes[duty].append(process)
         self._processes = dict(processes)
+        self._checked_in_at = time.monotonic()
 
     async def run_forever(self) -> None:
         while True:

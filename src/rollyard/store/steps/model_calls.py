@@ -1,7 +1,7 @@
 """The ledger of a live attempt's model calls: which are pending, and whether the agent got each reply."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any, Literal, NamedTuple
 
 from rollyard.common import deltas, jsontext
@@ -25,7 +25,7 @@ _READ_PAST = Script("steps/read_past")
 _LIST = Script("steps/list_calls")
 
 # A burst of replies that is stored all at once also leaves at once, and comes back as the next burst. In turns, it
-# spreads out.
+# spreads out. Each Redis node has its own turns, since a call keeps its turn for as long as its node is away.
 _RECORDED_AT_ONCE = 16
 
 Role = Literal["policy", "auxiliary", "verifier"]
@@ -89,7 +89,7 @@ class Calls:
         self._link = link
         self._reader = reader
         self._replicas = replicas
-        self._recording = asyncio.Semaphore(_RECORDED_AT_ONCE)
+        self._recording: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_RECORDED_AT_ONCE))
 
     async def admit(
         self, attempt: AttemptId, use: ModelUse, digest: str, caller: Caller, last_entry: int, role: Role
@@ -145,7 +145,7 @@ class Calls:
         if admission.role != "policy":
             usage = {"auxiliary_calls": len(steps)}
         counters = [part for pair in usage.items() if pair[1] for part in pair]
-        async with self._recording:
+        async with self._recording[self._link.node_of(admission.attempt.job_id)]:
             stored = deltas.encode(steps, admission.known, recording.bookmarks)
             arguments = (admission.name, *stored, fields, totals, recording.to_keep, *counters)
             return bool(await self._run(_RECORD, admission.attempt, *arguments))

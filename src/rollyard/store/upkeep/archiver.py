@@ -9,6 +9,7 @@ import hashlib
 import math
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,6 +22,7 @@ from rollyard.store.jobs.lifecycle import Jobs, StoredJob
 from rollyard.store.reading.reader import Reader
 from rollyard.store.reading.records import record
 from rollyard.store.redis import keys
+from rollyard.store.redis.apart import LastKnown, TasksByName
 from rollyard.store.redis.link import Argument, Link
 from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts.stored import StoredRollout
@@ -78,21 +80,35 @@ class Archiver:
         self._keeping = keeping
         self._term_ms = int(lease_seconds * 1000)
         self._own_id = secrets.token_hex(6)
-        self._due: dict[bytes, float] = {}
+        self._index = LastKnown(link, "ZRANGE", keys.JOB_INDEX, 0, -1)
+        self._due: dict[str, float] = {}
         """When to look next at each entry of the index of jobs."""
+        self._entries_by_node: dict[str, list[str]] = {}
 
     async def run_forever(self) -> None:
-        while self._keeping.needs_archiver:
-            busy = False
-            with suppress(RollyardError):
-                entries = await self._link.call("ZRANGE", keys.JOB_INDEX, 0, -1)
-                self._due = {entry: self._due.get(entry, 0) for entry in entries}
-                for entry in entries:
-                    is_ours = self._shares.has("archive", entry.decode())
-                    if is_ours and self._due[entry] <= time.monotonic() and await self._tend(entry):
-                        busy = True
-            if not busy:
+        """One move at a time for each Redis node, which bounds the memory that moves take."""
+        rounds = TasksByName(self._tend_jobs_of)
+        try:
+            while self._keeping.needs_archiver:
+                self._due = {entry: self._due.get(entry, 0) for entry in await self._index.members()}
+                self._entries_by_node = defaultdict(list)
+                for entry, due in self._due.items():
+                    if due < math.inf:
+                        self._entries_by_node[self._link.node_of(entry.split()[2])].append(entry)
+                rounds.start(self._entries_by_node)
                 await asyncio.sleep(min(_PAUSE_SECONDS, 0.1 + self._keeping.archive_after_seconds / 2))
+        finally:
+            rounds.cancel()
+
+    async def _tend_jobs_of(self, node: str) -> None:
+        """Until none of them has more to do."""
+        busy = True
+        while busy:
+            busy = False
+            for entry in self._entries_by_node.get(node, []):
+                is_due = self._due.get(entry, math.inf) <= time.monotonic()
+                if is_due and self._shares.has("archive", entry) and await self._tend(entry):
+                    busy = True
 
     async def delete(self, job: StoredJob) -> None:
         """Files first, so that a crash leaves a marked job and never files without one."""
@@ -102,11 +118,11 @@ class Archiver:
             await asyncio.to_thread(lambda: self._archive.files.delete_job(job.id))
         await self._jobs.delete(job)
 
-    async def _tend(self, entry: bytes) -> bool:
+    async def _tend(self, entry: str) -> bool:
         """One piece of work for one job, if it has any."""
         job = None
         try:
-            if not (job := await self._jobs.indexed(entry)):
+            if not (job := await self._jobs.indexed(entry.encode())):
                 return False
             need, *plan = await self._plan(job)
             if need == b"rest":
