@@ -1,6 +1,6 @@
 """Counting model calls."""
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 
 # Names come from the registry alone, but a trainer might register a new one for each run.
 _MOST_MODELS = 100
@@ -10,6 +10,8 @@ _seconds = Histogram("rollyard_model_call_seconds", "How long model calls took."
 _failures = Counter("rollyard_model_failures", "Model calls that the model server failed.", ["model"])
 _untrainable = Counter("rollyard_untrainable_calls", "Model calls that cannot be trained on.", ["model"])
 _tokens = Counter("rollyard_model_tokens", "Tokens, as the model server counted them.", ["model", "kind"])
+_ejections = Counter("rollyard_endpoint_ejections", "Times that an endpoint was left out for failing calls.", ["model"])
+_ejected = Gauge("rollyard_endpoints_ejected", "Endpoints that are left out until they generate again.", ["model"])
 
 
 class _Meters:
@@ -19,17 +21,32 @@ class _Meters:
         self.seconds = _seconds.labels(model)
         self.failures = _failures.labels(model)
         self.untrainable = _untrainable.labels(model)
+        self.ejections = _ejections.labels(model)
+        self.ejected = _ejected.labels(model)
         self.tokens = {f"{kind}_tokens": _tokens.labels(model, kind) for kind in ("prompt", "completion")}
 
 
 _meters: dict[str, _Meters] = {}
 
 
-def count_call(model: str, seconds: float, usage: dict[str, int], *, failed: bool, trainable: bool) -> None:
-    """`model` is empty if it is not registered."""
+def _meters_of(model: str) -> _Meters:
     if model not in _meters and len(_meters) >= _MOST_MODELS:
         model = ""
-    meters = _meters.get(model) or _meters.setdefault(model, _Meters(model))
+    return _meters.get(model) or _meters.setdefault(model, _Meters(model))
+
+
+def count_ejection(model: str) -> None:
+    _meters_of(model).ejections.inc()
+    _meters_of(model).ejected.inc()
+
+
+def count_ejection_ended(model: str) -> None:
+    _meters_of(model).ejected.dec()
+
+
+def count_call(model: str, seconds: float, usage: dict[str, int], *, failed: bool, trainable: bool) -> None:
+    """`model` is empty if it is not registered."""
+    meters = _meters_of(model)
     meters.seconds.observe(seconds)
     for name, tokens in usage.items():
         meters.tokens[name].inc(tokens)

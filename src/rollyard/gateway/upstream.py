@@ -4,16 +4,19 @@ import asyncio
 import functools
 
 from rollyard.common import jsontext
-from rollyard.dialects.wire import MISSHAPEN
+from rollyard.common.ids import TokenIds
+from rollyard.dialects.wire import MISSHAPEN, was_aborted
 from rollyard.gateway import sampling
 from rollyard.gateway.context_limits import Limits, Overflow, first_limit, send_within_context
-from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, NotListed, Refused, Served
+from rollyard.gateway.endpoint import Answer, Endpoint, ModelFailure, NotListed, Refused, Served, parse_reply
 from rollyard.gateway.engines import ENGINES, Generation, Segment
 from rollyard.gateway.engines.call import Call, unless_interrupted
 from rollyard.gateway.routing.router import Router
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.registry import Model
 from rollyard.store.routing.placements import Placement, Placements
+
+_PROBE_TOKENS = 8
 
 
 class Upstream:
@@ -56,7 +59,7 @@ class Upstream:
             return await send_within_context(send, limits, may_omit_limit=is_chat, is_only_a_cap=is_only_a_cap)
 
         engine.check(model)
-        return await self._router.send(model, placement, ask)
+        return await self._router.send(model, placement, ask, probe=functools.partial(_probe_with_text, model, route))
 
     async def generate(
         self, model: Model, placement: Placement | None, generation: Generation, interrupted: asyncio.Event
@@ -78,7 +81,8 @@ class Upstream:
                 raise ModelFailure(f"the reply of model {model.name} cannot be used: {error!r}") from None
 
         ENGINES[model.engine].check(model)
-        return await self._router.send(model, placement, ask, interrupted)
+        probe = functools.partial(_probe_with_ids, model, generation)
+        return await self._router.send(model, placement, ask, interrupted, probe)
 
     async def count_tokens(self, model: Model, request: JsonObject) -> int | None:
         """The length of the prompt that the engine would render. None if it does not say."""
@@ -115,6 +119,27 @@ async def _generate(call: Call, generation: Generation) -> Segment:
     if limits.max_tokens is None and segment.finish == "length":
         return segment._replace(limit=len(segment.ids))
     return segment._replace(limit=limits.in_force(prompt_tokens))
+
+
+async def _probe_with_text(model: Model, route: str, endpoint: Endpoint) -> bool:
+    """By the route of the call that it goes with, since an engine may serve only that one."""
+    prompt = {"messages": [{"role": "user", "content": "Hi"}]} if route == "/chat/completions" else {"prompt": "Hi"}
+    name = ENGINES[model.engine].model_field(await _served_now(endpoint, model))
+    answer = await endpoint.post(model, endpoint.url + route, jsontext.dumps(prompt | {"model": name, "max_tokens": 1}))
+    try:
+        return answer.status == 200 and not was_aborted(parse_reply(answer.content)["choices"][0])
+    except MISSHAPEN:
+        return False
+
+
+async def _probe_with_ids(model: Model, generation: Generation, endpoint: Endpoint) -> bool:
+    call = Call(endpoint, model, await _served_now(endpoint, model), asyncio.Event())
+    prompt = TokenIds.of(generation.prompt[:_PROBE_TOKENS])
+    short = Generation(prompt, {"max_tokens": 1}, generation.stop_token_ids, None)
+    try:
+        return (await _generate(call, short)).finish != "interrupted"
+    except MISSHAPEN:
+        return False
 
 
 async def _served(endpoint: Endpoint, model: Model) -> Served:
