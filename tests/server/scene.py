@@ -30,6 +30,7 @@ class Scene:
         spec["sandboxes"] = SANDBOXES
         self.job = job = await Driver.start(admin, [{"q": n} for n in range(5)], close=False, **spec)
         self.url, self.model = job.runner.url, model
+        self.spare_key = await admin.create_key("spare", role="read", namespace="team-a")
         *ended, self.agent, self.neighbour = await job.lease(4, expires=False)
         # They never start: nothing here is their provider.
         self.sandbox, self.other_sandbox = await self._sandbox(), await self._sandbox()
@@ -47,7 +48,7 @@ class Scene:
     def parameters(self, route):
         name = self.model.name if "registry" in route else "file"
         hexes = {"batch_id": "a" * 32, "update_id": "b" * 32, "sandbox_id": self.sandbox["id"]}
-        return {"job": self.job.id, "rollout_id": f"{self.job.id}.0", "name": name} | hexes
+        return {"job": self.job.id, "rollout_id": f"{self.job.id}.0", "name": name, "key_id": self.spare_key.id} | hexes
 
     def body(self, route):
         method, path = route.split()
@@ -96,6 +97,8 @@ class Scene:
             "sandbox-pods": {"reports": [{"id": "c" * 32, "state": "waiting", "message": "a node"}]},
             "result": {"reward": 1, "output": "x", "metrics": {"a": 1}},
         }
+        if path == "/v1/keys":
+            return {"name": "new", "role": "read"}
         return bodies.get(path.rpartition("/")[2], {})
 
     async def send(self, route, key=ADMIN_KEY):
@@ -104,6 +107,8 @@ class Scene:
         url = self.url + path.format_map({name: quote(value) for name, value in self.parameters(route).items()})
         if path.endswith("/files"):
             url += "?path=file"
+        if path == "/v1/keys":
+            url += "?namespace=team-a"
         headers = {"authorization": f"Bearer {key}"} if key else {}
         async with aiohttp.request(method, url, json=self.body(route), headers=headers) as response:
             return response.status, await response.text()

@@ -19,6 +19,8 @@ app = Typer(
 )
 model_app = Typer(rich_markup_mode=None, help="Register the models that jobs name, or serve one for development.")
 app.add_typer(model_app, name="model")
+key_app = Typer(rich_markup_mode=None, help="Give a team keys that reach only its namespace, and take them back.")
+app.add_typer(key_app, name="key")
 
 _ENGINE_HELP = "vllm, sglang, llamacpp, or openai for a server that gives no token ids."
 _LocalModel = Annotated[
@@ -409,3 +411,41 @@ def serve_model(
 ) -> None:
     """Serve a small model for development, with token ids."""
     os.execv(sys.executable, [sys.executable, "-m", "rollyard.devmodel", name, "--host", host, "--port", str(port)])
+
+
+@key_app.command("create")
+@with_server
+def create_key(
+    server: "Server",
+    name: Annotated[str, Argument(metavar="NAME", help="Says who or what will hold the key.")],
+    role: Annotated[
+        str, Option(metavar="read|train|admin", help="To read; also to run jobs and train; or also to manage keys.")
+    ],
+    as_json: Json = False,
+) -> None:
+    """Make a key for the namespace of -n, and print it this once."""
+    from rollyard.cli import keys
+
+    keys.create(server, name, role, as_json)
+
+
+@key_app.command("list")
+@with_server
+def list_keys(server: "Server", as_json: Json = False) -> None:
+    """List the teams' keys, oldest first."""
+    from rollyard.cli import keys
+
+    keys.list_keys(server, as_json)
+
+
+@key_app.command("revoke")
+@with_server
+def revoke_key(
+    server: "Server",
+    key: Annotated[str, Argument(metavar="ID", help="The key's id, or the key itself.")],
+    as_json: Json = False,
+) -> None:
+    """End a key, with the workers' and viewing keys that were made from it."""
+    from rollyard.cli import keys
+
+    keys.revoke(server, key, as_json)

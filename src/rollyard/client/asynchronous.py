@@ -20,6 +20,7 @@ from rollyard.client.weights import updating
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.groups import DropReason, GroupBatch, OnFailure, Take
 from rollyard.schemas.jobs import AddedGroup, Job, JobChange, NewJob, Task, TaskBatch
+from rollyard.schemas.keys import CreatedKey, KeySettings, TeamKey, TeamRole
 from rollyard.schemas.queries import Exclusion, Filters, RolloutIds, Snapshot
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
 from rollyard.schemas.registry import Model, PolicyVersion, UpdateEnd
@@ -336,6 +337,21 @@ class AsyncRolloutStore:
     async def get_artifact(self, rollout_id: str, name: str) -> bytes:
         """The content of one of the rollout's `artifacts`."""
         return await self._transport.request("GET", path("rollouts", rollout_id, "artifacts", name))
+
+    async def create_key(self, name: str, *, role: TeamRole, namespace: str | None = None) -> CreatedKey:
+        """Make a key that reaches one namespace, by default the store's. Keep its `key`, which is shown only once."""
+        with checked():
+            settings = KeySettings(name=name, role=role)
+        query = {"namespace": namespace or self._transport.namespace}
+        return await self._transport.fetch(CreatedKey, "POST", path("keys"), settings, query)
+
+    async def list_keys(self) -> list[TeamKey]:
+        """The keys of the store's namespace, or else every team's, oldest first."""
+        return await self._transport.fetch(list[TeamKey], "GET", path("keys"))
+
+    async def revoke_key(self, key_id: str) -> None:
+        """End the key that has this `id`. Every server refuses it within a second."""
+        await self._transport.request("DELETE", path("keys", key_id))
 
     async def add_model(self, model: Model, *, check: bool = True) -> None:
         """Register a model, replacing one of the same name. With `check`, the server must reach every endpoint."""

@@ -2,6 +2,11 @@
 
 import hmac
 
+VIEWER_PREFIX = "view-"
+TEAM_KEY_PREFIX = "ryk-"
+
 
 def viewer_key(key: str) -> str:
-    return "view-" + hmac.digest(key.encode(), b"dashboard", "sha256")[:20].hex()
+    # The server finds a team's key by the id that comes before its dot.
+    team_key_id = key.partition(".")[0] + "." if key.startswith(TEAM_KEY_PREFIX) else ""
+    return VIEWER_PREFIX + team_key_id + hmac.digest(key.encode(), b"dashboard", "sha256")[:20].hex()

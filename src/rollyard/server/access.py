@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import HTTPConnection
 
-from rollyard.common.viewer import viewer_key
+from rollyard.common.viewer import TEAM_KEY_PREFIX, VIEWER_PREFIX, viewer_key
 from rollyard.gateway.http import parse_body, read_body
 from rollyard.local.network import is_loopback
 from rollyard.schemas.agent_lightning import ROOT as AGENT_LIGHTNING_ROOT
@@ -34,6 +34,8 @@ class TeamCaller(NamedTuple):
 
     namespace: str
     role: TeamRole
+    key_id: str | None = None
+    """The stored key that it holds, if any."""
 
 
 class _ParsedRequest(Request):
@@ -117,8 +119,14 @@ async def _identify(request: HTTPConnection) -> str | Grant | TeamCaller:
     if key.startswith(SANDBOX_KEY_PREFIX):
         request.state.sandbox = await with_retries(services.store.sandboxes.by_key, key)
         return SANDBOX
+    if key.removeprefix(VIEWER_PREFIX).startswith(TEAM_KEY_PREFIX):
+        stored = await services.store.team_keys.verify(key)
+        return TeamCaller(stored.namespace, stored.role, stored.id)
     if key.startswith(credentials.PREFIX):
-        return await credentials.verify(services.store.jobs, key)
+        grant = await credentials.verify(services.store.jobs, key)
+        if grant.made_by:
+            await services.store.team_keys.check_not_revoked(grant.made_by)
+        return grant
     for known in (services.settings.read_key, admin_key):
         if known and hmac.compare_digest(key.encode("latin-1"), viewer_key(known).encode()):
             return READ

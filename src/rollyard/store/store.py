@@ -31,6 +31,7 @@ from rollyard.store.steps.model_calls import Calls
 from rollyard.store.steps.posts import Recorder
 from rollyard.store.summaries.cache import Summaries
 from rollyard.store.summaries.job_status import Statuses
+from rollyard.store.team_keys.records import TeamKeys
 from rollyard.store.upkeep.archiver import Archiver, Keeping
 from rollyard.store.upkeep.reaper import Reaper
 
@@ -80,6 +81,7 @@ class Store:
         self.queries = Queries(self.jobs, self.reader, self.wakes)
         self.consumers = Consumers(self.link, self.jobs, self.reader, self.updates, self.replicas, lease_seconds)
         self.summaries = Summaries(self.reader)
+        self.team_keys = TeamKeys(self.link)
         self.recorder = Recorder(self.link)
         self.copier = Copier(self.link, self.jobs, self.reader, self._shares)
         self.trainer_rollouts = TrainerRollouts(self.link)

@@ -8,18 +8,22 @@ from fastapi import Query
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import JOB_ID, AddedGroup, Job, JobChange, JobId, JobNamespace, NewJob, TaskBatch
 from rollyard.schemas.runner import MAX_WAIT_SECONDS
-from rollyard.server.access import ADMIN, READ, InNamespace, NamedJob, Shared, router
+from rollyard.server.access import ADMIN, READ, InNamespace, NamedJob, Shared, Team, router
+from rollyard.server.team_jobs import check_team_job
 from rollyard.store.jobs.add_tasks import add_groups
 
 admin = router("jobs", ADMIN)
-reader = router("jobs", ADMIN, READ)
-uploader = router("jobs", ADMIN, "tasks")
-watcher = router("jobs", ADMIN, READ, "tasks")
+trainer = router("jobs", ADMIN, team="train")
+reader = router("jobs", ADMIN, READ, team="read")
+uploader = router("jobs", ADMIN, "tasks", team="train")
+watcher = router("jobs", ADMIN, READ, "tasks", team="read")
 
 
-@admin.post("/jobs")
-async def create_job(new: NewJob, shared: Shared, namespace: InNamespace = None) -> Job:
+@trainer.post("/jobs")
+async def create_job(new: NewJob, team: Team, shared: Shared, namespace: InNamespace = None) -> Job:
     """Create an empty, open job. Inline rows are not added: send them as tasks."""
+    if team:
+        await check_team_job(new, team.namespace, shared)
     await shared.store.copier.check(new.spec, namespace or shared.settings.default_namespace)
     await shared.store.jobs.create(new, namespace)
     if new.spec.rescore_of:
@@ -52,18 +56,20 @@ async def get_job(
     return status
 
 
-@admin.patch("/jobs/{job}")
+@trainer.patch("/jobs/{job}")
 async def update_job(found: NamedJob, change: JobChange, shared: Shared) -> Job:
     await shared.store.jobs.change(found, change)
     return await shared.store.statuses.of(found)
 
 
-@admin.delete("/jobs/{job}", status_code=204)
-async def delete_job(job: str, shared: Shared, namespace: InNamespace = None) -> None:
+@trainer.delete("/jobs/{job}", status_code=204)
+async def delete_job(job: str, team: Team, shared: Shared, namespace: InNamespace = None) -> None:
     """Delete a job and its rollouts. It takes the id and no name, so that a repeat cannot reach an older job."""
     if not JOB_ID.fullmatch(job):
         raise RollyardError("delete a job by its job_id, not its name")
-    if found := await shared.store.jobs.by_id(job):
+    found = await shared.store.jobs.by_id(job)
+    # To a team, another's job is as one that has been deleted already.
+    if found and (team is None or found.namespace == team.namespace):
         found.check_namespace(namespace)
         await shared.store.copier.check_unneeded(found)
         await shared.store.archiver.delete(found)
@@ -93,7 +99,7 @@ async def close_job(found: NamedJob, shared: Shared) -> Job:
     return await shared.store.statuses.of(found)
 
 
-@admin.post("/jobs/{job}/cancel")
+@trainer.post("/jobs/{job}/cancel")
 async def cancel_job(found: NamedJob, shared: Shared) -> Job:
     await shared.store.jobs.stop(found, "cancelled")
     return await shared.store.statuses.of(found)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import Query, Response
+from fastapi import Depends, Query, Request, Response
 
 from rollyard.common import jsontext
 from rollyard.schemas.errors import RollyardError
@@ -11,31 +11,42 @@ from rollyard.schemas.queries import Exclusion, LookedUp, Lookup, ResultQuery, R
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
 from rollyard.schemas.summary import Summary
 from rollyard.schemas.transcript import Transcript, TranscriptQuery
-from rollyard.server.access import ADMIN, READ, InNamespace, NamedJob, Shared, router
+from rollyard.server.access import ADMIN, READ, InNamespace, NamedJob, Shared, find_job, router
 from rollyard.server.record_replies import RecordWriter, Writer
 from rollyard.server.replies import FileReply, json_reply
-from rollyard.server.services import Services
 from rollyard.server.transcripts import read_transcript
 from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.reading.queries import Page
 from rollyard.store.redis.keys import parse_rollout_id
 from rollyard.store.rollouts.stored import StoredRollout
 
-admin = router("rollouts", ADMIN)
-reader = router("rollouts", ADMIN, READ)
+trainer = router("rollouts", ADMIN, team="train")
+reader = router("rollouts", ADMIN, READ, team="read")
+
+
+async def _named_rollout(request: Request, rollout_id: str, namespace: InNamespace) -> tuple[StoredJob, int]:
+    job_id, number = parse_rollout_id(rollout_id)
+    return await find_job(request, job_id, namespace), number
+
+
+NamedRollout = Annotated[tuple[StoredJob, int], Depends(_named_rollout)]
 
 
 @reader.get("/jobs/{job}/rollouts", response_model=RolloutPage)
-async def list_rollouts(job: str, shared: Shared, write: Writer, query: Annotated[RolloutQuery, Query()]) -> Response:
+async def list_rollouts(
+    request: Request, job: str, shared: Shared, write: Writer, query: Annotated[RolloutQuery, Query()]
+) -> Response:
     """A page of rollouts, in task then sample order. Large rollouts or a filter can make it short, or empty."""
-    found = await shared.store.jobs.find(job, query.namespace)
+    found = await find_job(request, job, query.namespace)
     return _page(write, await shared.store.queries.page(found, query))
 
 
 @reader.get("/jobs/{job}/results", response_model=RolloutPage)
-async def list_results(job: str, shared: Shared, write: Writer, query: Annotated[ResultQuery, Query()]) -> Response:
+async def list_results(
+    request: Request, job: str, shared: Shared, write: Writer, query: Annotated[ResultQuery, Query()]
+) -> Response:
     """A page of finished rollouts, in the order in which they finished. Waits up to `wait_seconds` for the first."""
-    found = await shared.store.jobs.find(job, query.namespace)
+    found = await find_job(request, job, query.namespace)
     return _page(write, await shared.store.queries.results(found, query))
 
 
@@ -77,7 +88,7 @@ async def look_up_task_settings(found: NamedJob, asked: RolloutIds, shared: Shar
     ]
 
 
-@admin.post("/jobs/{job}/cancellations", status_code=204)
+@trainer.post("/jobs/{job}/cancellations", status_code=204)
 async def cancel_rollouts(found: NamedJob, asked: RolloutIds, shared: Shared) -> None:
     """Cancel those of the given rollouts that have not finished."""
     numbers = _numbers(found, asked)
@@ -86,43 +97,40 @@ async def cancel_rollouts(found: NamedJob, asked: RolloutIds, shared: Shared) ->
 
 
 @reader.get("/rollouts/{rollout_id}", response_model=Rollout)
-async def get_rollout(rollout_id: str, shared: Shared, write: Writer, namespace: InNamespace = None) -> Response:
-    job, number = await _find(rollout_id, namespace, shared)
+async def get_rollout(named: NamedRollout, shared: Shared, write: Writer) -> Response:
+    job, number = named
     [record] = await shared.store.reader.records(job, await shared.store.reader.exactly(job, [number]), steps=True)
     return write.one(record)
 
 
-@admin.put("/rollouts/{rollout_id}/exclusion", status_code=204)
-async def exclude_rollout(rollout_id: str, exclusion: Exclusion, shared: Shared, namespace: InNamespace = None) -> None:
+@trainer.put("/rollouts/{rollout_id}/exclusion", status_code=204)
+async def exclude_rollout(named: NamedRollout, exclusion: Exclusion, shared: Shared) -> None:
     """Keep a rollout from consumers and from the formats for training. The first reason stands."""
-    job, number = await _find(rollout_id, namespace, shared)
+    job, number = named
     await shared.store.reader.exactly(job, [number])
     await shared.store.jobs.exclude_rollout(job, number, exclusion.reason)
 
 
 @reader.get("/rollouts/{rollout_id}/attempts", response_model=list[AttemptRecord])
-async def list_attempts(rollout_id: str, shared: Shared, write: Writer, namespace: InNamespace = None) -> Response:
+async def list_attempts(named: NamedRollout, shared: Shared, write: Writer) -> Response:
     """Every attempt at the rollout's stages, oldest first."""
-    job, number = await _find(rollout_id, namespace, shared)
+    job, number = named
     return write.array(await shared.store.reader.attempts(job, number))
 
 
 @reader.get("/rollouts/{rollout_id}/transcript", response_model=Transcript)
-async def get_transcript(rollout_id: str, shared: Shared, query: Annotated[TranscriptQuery, Query()]) -> Response:
+async def get_transcript(
+    request: Request, rollout_id: str, shared: Shared, query: Annotated[TranscriptQuery, Query()]
+) -> Response:
     """One attempt as conversations, with each message once. It is what the dashboard shows."""
-    job, number = await _find(rollout_id, query.namespace, shared)
+    job, number = await _named_rollout(request, rollout_id, query.namespace)
     return json_reply(await read_transcript(shared.store.reader, job, number, query))
 
 
 @reader.get("/rollouts/{rollout_id}/artifacts/{name:path}", response_class=FileReply)
-async def get_artifact(rollout_id: str, name: str, shared: Shared, namespace: InNamespace = None) -> FileReply:
-    job, number = await _find(rollout_id, namespace, shared)
+async def get_artifact(named: NamedRollout, name: str, shared: Shared) -> FileReply:
+    job, number = named
     return FileReply(await shared.store.reader.artifact(job, number, name, "agent", "verifier"))
-
-
-async def _find(rollout_id: str, namespace: str | None, shared: Services) -> tuple[StoredJob, int]:
-    job_id, number = parse_rollout_id(rollout_id)
-    return await shared.store.jobs.find(job_id, namespace), number
 
 
 def _numbers(job: StoredJob, asked: RolloutIds) -> list[int]:

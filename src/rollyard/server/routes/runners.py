@@ -19,7 +19,7 @@ from rollyard.schemas.runner import (
     LiveAttempts,
     Reports,
 )
-from rollyard.server.access import ADMIN, Caller, NamedJob, Shared, router
+from rollyard.server.access import ADMIN, Caller, NamedJob, Shared, Team, router
 from rollyard.server.leases import lease
 from rollyard.server.replies import json_reply
 from rollyard.server.services import Services
@@ -31,8 +31,8 @@ from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.rollouts.stored import StoredRollout
 
-admin = router("runners", ADMIN)
-runner = router("runners", ADMIN, "runner", "agent", "verifier")
+trainer = router("runners", ADMIN, team="train")
+runner = router("runners", ADMIN, "runner", "agent", "verifier", team="train")
 
 _BOTH_STAGES: list[Stage] = ["verifier", "agent"]
 
@@ -43,7 +43,7 @@ async def take_leases(
 ) -> Response:
     """Start up to `limit` attempts, waiting up to `wait_seconds` for the first."""
     stages = [stage for stage in _stages(caller) if asked.stage in (None, stage)]
-    if not stages or (caller and not asked.expires):
+    if not stages or ((caller or request.state.team) and not asked.expires):
         raise RollyardError("this key cannot take such leases", ErrorCode.FORBIDDEN)
     store = shared.store
     leaving = asyncio.create_task(wait_until_caller_leaves(request.receive))
@@ -63,7 +63,7 @@ async def take_leases(
     return _leases(shared, found, leased.rollouts, leased.job_is_over)
 
 
-@admin.get("/jobs/{job}/leases", response_model=Leases)
+@trainer.get("/jobs/{job}/leases", response_model=Leases)
 async def list_leases(found: NamedJob, shared: Shared) -> Response:
     """Every live attempt, whoever leased it."""
     over = (await shared.store.statuses.of(found)).finished
@@ -85,17 +85,17 @@ async def report_endings(found: NamedJob, batch: Reports, caller: Caller, shared
     return json_reply({"refused": await shared.store.attempts.finish(found, reports)})
 
 
-@admin.post("/jobs/{job}/fail")
+@trainer.post("/jobs/{job}/fail")
 async def fail_job(found: NamedJob, failure: JobFailure, shared: Shared) -> Job:
     """End a job that cannot run. Its unfinished rollouts fail as `infrastructure`."""
     await shared.store.jobs.stop(found, "failed", without_keys(failure.message))
     return await shared.store.statuses.of(found)
 
 
-@admin.post("/jobs/{job}/keys")
-async def make_key(found: NamedJob, asked: KeyRequest) -> Key:
-    """A key that is good only for this job and scope."""
-    return Key(key=credentials.issue(found, asked.scope))
+@trainer.post("/jobs/{job}/keys")
+async def make_key(found: NamedJob, asked: KeyRequest, team: Team) -> Key:
+    """A key that is good only for this job and scope. One that a team's key has made ends with that key."""
+    return Key(key=credentials.issue(found, asked.scope, made_by=team.key_id if team else None))
 
 
 def _stages(caller: Grant | None) -> list[Stage]:

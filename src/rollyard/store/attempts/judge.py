@@ -23,8 +23,11 @@ LOG_CHARACTERS = 8192
 _ERROR_LOG_CHARACTERS = 2000
 _SIGNALS = {-member.value: member.name for member in signal.Signals}
 _KILLED = (128 + signal.SIGKILL, -signal.SIGKILL)
-# A sandbox's key or one that `credentials.issue` made, or the end of one at the point where a log was cut.
-_KEY = re.compile(r"ry-[a-z]{1,20}\.[-0-9a-f]{32,36}(?:\.[0-9a-z]+){0,4}|\A[-.0-9a-z]{0,120}\.[0-9a-f]{32}\b")
+# A team's key, a sandbox's or one that `credentials.issue` made, or the end of one at the point where a log was cut.
+_KEY = re.compile(
+    r"ryk-[0-9a-f]{12}\.[0-9a-f]{32,40}|ry-[a-z]{1,20}\.[-0-9a-f]{32,36}(?:\.[0-9a-z]+){0,4}|"
+    r"\A[-.0-9a-z]{0,120}\.[0-9a-f]{32}\b"
+)
 
 
 class Verdict(NamedTuple):

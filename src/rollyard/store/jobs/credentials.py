@@ -10,6 +10,7 @@ from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import with_retries
 
 PREFIX = "ry-"
+_MADE_BY = ".by."
 
 
 class Grant(NamedTuple):
@@ -21,9 +22,16 @@ class Grant(NamedTuple):
     def attempt(self) -> AttemptId:
         return AttemptId.parse(self.subject)
 
+    @property
+    def made_by(self) -> str:
+        """The id of the team's key that this one was made with, if it was."""
+        return self.subject.partition(_MADE_BY)[2]
 
-def issue(job: StoredJob, scope: str, attempt: AttemptId | None = None) -> str:
+
+def issue(job: StoredJob, scope: str, attempt: AttemptId | None = None, *, made_by: str | None = None) -> str:
     claim = f"{PREFIX}{scope}.{attempt or job.id}"
+    if made_by:
+        claim += _MADE_BY + made_by
     return f"{claim}.{_signature(job, claim)}"
 
 

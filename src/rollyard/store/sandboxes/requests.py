@@ -45,7 +45,7 @@ class SandboxRequests:
         self._offer = offer
 
     async def start_for_client(self, asked: NewSandbox, namespace: str | None) -> SandboxState:
-        _check_image(asked.container.image, self._offer.for_admin, _SERVERS_SETTING)
+        check_image(asked.container.image, self._offer.for_admin, _SERVERS_SETTING)
         return self._state(await self._start(Owner.client(asked.id), asked, namespace, self._offer.for_admin))
 
     async def start_for_attempt(self, job: StoredJob, attempt: AttemptId, asked: NewSandbox) -> SandboxState:
@@ -54,7 +54,7 @@ class SandboxRequests:
             message = "an attempt of a job with verifier.sameContainer runs in a sandbox, and cannot start another"
             raise RollyardError(message, ErrorCode.FORBIDDEN)
         allowed = job.spec.sandboxes or Sandboxes()
-        _check_image(asked.container.image, allowed, _JOBS_SETTING)
+        check_image(asked.container.image, allowed, _JOBS_SETTING)
         return self._state(await self._start(Owner.attempt(attempt), asked, job.namespace, allowed))
 
     async def start_container(
@@ -223,7 +223,7 @@ class SandboxRequests:
         )
 
 
-def _check_image(image: str, allowed: Sandboxes, setting: str) -> None:
+def check_image(image: str, allowed: Sandboxes, setting: str) -> None:
     if any(image == warm.image for warm in allowed.warm):
         return
     # Only `*` is a wildcard.

@@ -1,0 +1,41 @@
+"""What a job that a team creates over HTTP may ask for.
+
+Kubernetes has not checked who made such a job, and the operator starts its sandboxes with the operator's own rights.
+So it gets only those sandboxes that the team could start directly.
+"""
+
+from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.jobs import NewJob
+from rollyard.schemas.spec import JobSpec, Sandboxes
+from rollyard.server.services import Services
+from rollyard.server.settings import Settings
+from rollyard.store.sandboxes.requests import check_image
+
+
+async def check_team_job(new: NewJob, namespace: str, services: Services) -> None:
+    jobs = services.store.jobs
+    existing = await jobs.by_id(new.job_id)
+    if existing and existing.namespace != namespace:
+        raise RollyardError(f"job_id {new.job_id} is taken: pick another at random", ErrorCode.CONFLICT)
+    if new.spec.rescore_of:
+        old = await jobs.by_id(new.spec.rescore_of)
+        if old is None or old.namespace != namespace:
+            raise RollyardError(f"rescoreOf: there is no job {new.spec.rescore_of} in namespace {namespace}")
+    if new.spec.sandboxes or new.spec.shares_container:
+        _check_sandboxes(new.spec, services.settings)
+
+
+def _check_sandboxes(spec: JobSpec, settings: Settings) -> None:
+    if settings.sandbox_provider == "local":
+        message = "this server runs sandboxes as its own user, so only the admin key can create a job that uses them"
+        raise RollyardError(message, ErrorCode.FORBIDDEN)
+    advice = "create the job as a RolloutJob, which Kubernetes checks"
+    if spec.sandboxes is None:
+        message = f"verifier.sameContainer and tasks.harbor have the operator start pods of any image: {advice}"
+        raise RollyardError(message, ErrorCode.FORBIDDEN)
+    offered = settings.sandboxes or Sandboxes()
+    if spec.sandboxes.pod_template != offered.pod_template:
+        raise RollyardError(f"sandboxes.podTemplate differs from the release's: {advice}", ErrorCode.FORBIDDEN)
+    # Only a `*` of the release's can match one of the job's, so a pattern passes only if all that it stands for does.
+    for image in [*spec.sandboxes.images, *(warm.image for warm in spec.sandboxes.warm)]:
+        check_image(image, offered, f"the release's `sandboxes`, or {advice}")

@@ -1,0 +1,1 @@
+"""The keys that are bound to a namespace and a role."""
