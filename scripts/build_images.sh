@@ -16,6 +16,8 @@
 #   kind          build with Docker and load into kind (KIND_CLUSTER_NAME picks the cluster)
 #   testcluster   build into scripts/testcluster, with the Redis image that it cannot pull
 set -euo pipefail
+# With it, cd may go to another folder of the same name, and prints where it went.
+unset CDPATH
 SELF=$(cd "$(dirname "$0")" && pwd -P)/$(basename "$0")
 CALLED_FROM=$PWD
 cd "$(dirname "$SELF")/.."
@@ -33,16 +35,40 @@ minikube_image_ids() {
 
 # Each builder takes TAG DOCKERFILE CONTEXT.
 
-# minikube sends its nodes only the context, so the Dockerfile is copied there. It also exits 0 when a build fails,
+# Copies a context, and tells the builder to leave the named file out of the image.
+copy_ignoring() {
+  local name=$1 context=$2 copy=$3
+  cp -Rp "$context/." "$copy" || return
+  chmod u+w "$copy"
+  rm -f "$copy/.dockerignore"
+  {
+    if [[ -f $context/.dockerignore ]]; then cat "$context/.dockerignore"; else echo .dockerignore; fi
+    printf '\n%s\n' "$name"
+    # With containerd, minikube copies the file to this name.
+    [[ -e $context/Dockerfile ]] || echo Dockerfile
+  } >"$copy/.dockerignore"
+}
+
+remove_staged() { chmod -R u+w "$staged" && rm -rf "$staged"; }
+
+# minikube sends its nodes only the context, so the Dockerfile is staged there. It also exits 0 when a build fails,
 # so a label gives each finished build a new image id, and that is the proof.
 build_minikube() {
-  local before name=Dockerfile.minikube-$$
-  staged=$3/$name
-  trap 'rm -f "$staged"' EXIT
-  { cat "$2"; printf '\nLABEL dev.rollyard.build="%s-%s"\n' "$(date +%s)" $$; } >"$staged"
+  local before context=$3 name=Dockerfile.minikube-$$
+  trap remove_staged EXIT
+  if [[ $context == . ]]; then
+    # The checkout is too big to copy, and its .dockerignore leaves out whatever it does not name.
+    staged=$name
+  else
+    staged=$(mktemp -d)
+    copy_ignoring "$name" "$context" "$staged" || die 1 "cannot copy $context to $staged."
+    context=$staged
+  fi
+  { cat "$2"; printf '\nLABEL dev.rollyard.build="%s-%s"\n' "$(date +%s)" $$; } >"$context/$name"
   before=$(minikube_image_ids "$1")
-  minikube image build --all --tag "$1" --file "$name" "$3"
-  rm "$staged"
+  minikube image build --all --tag "$1" --file "$name" "$context"
+  remove_staged
+  trap - EXIT
   [[ -n $(comm -13 <(echo "$before") <(minikube_image_ids "$1")) ]] ||
     die 1 "minikube did not build $1. The cause is above, or in 'minikube logs'."
 }
@@ -53,6 +79,15 @@ build_testcluster() { scripts/testcluster/testcluster build "$1" -f "$2" "$3"; }
 build() {
   echo "==> $1"
   "build_$target" "$@"
+}
+
+# For an image that Dockerfiles name. A builder that lacks it under its second name does not ask Docker Hub.
+build_base() {
+  build "$@"
+  case $target in
+    docker | kind) docker tag "$1" "localhost/$1" ;;
+    *) build "localhost/$1" "$2" "$3" ;;
+  esac
 }
 
 # Prints lines of an image's name and its build context.
@@ -112,10 +147,13 @@ case $target in
   *) die 2 "unknown target '$target'. Choose minikube, docker, kind or testcluster." ;;
 esac
 
-build rollyard/platform:dev images/platform/Dockerfile .
+build_base rollyard/platform:dev images/platform/Dockerfile .
 for name in $wanted; do
-  build "rollyard/$name:dev" "images/$name/Dockerfile" examples
-  [[ -f images/$name/repo.Dockerfile ]] || continue
+  if [[ ! -f images/$name/repo.Dockerfile ]]; then
+    build "rollyard/$name:dev" "images/$name/Dockerfile" examples
+    continue
+  fi
+  build_base "rollyard/$name:dev" "images/$name/Dockerfile" examples
   for repo in "examples/$name/repos"/*/; do
     build "rollyard/$name-$(basename "$repo"):dev" "images/$name/repo.Dockerfile" "${repo%/}"
   done

@@ -2,6 +2,7 @@
 # Collect rollouts of the math example from a small model on the CPU. `make demo` runs this once .venv exists.
 # MODEL names another model, such as `stub`. Arguments go to `rollyard run`.
 set -euo pipefail
+unset CDPATH
 cd "$(dirname "$0")/.."
 
 model="${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"

@@ -7,6 +7,7 @@
 # An environment lists its packages in images/NAME/requirements.in. Its pins go to examples/NAME/requirements.txt,
 # which is inside its build context. Dependencies named in images/NAME/excludes.txt are left out.
 set -euo pipefail
+unset CDPATH
 cd "$(dirname "$0")/.."
 PATH=$PWD/.venv/bin:$PATH
 command -v uv >/dev/null || { echo "update_constraints: uv is not installed; run 'pip install uv'" >&2; exit 1; }

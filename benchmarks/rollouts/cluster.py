@@ -43,7 +43,9 @@ def job_manifest(name: str, command: list[str], env: dict[str, str], **spec: Any
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "containers": [{"name": "agent", "image": IMAGE, "command": command, "env": variables}],
+        "containers": [
+            {"name": "agent", "image": IMAGE, "imagePullPolicy": "Never", "command": command, "env": variables}
+        ],
     }
     spec |= {"backoffLimit": 0, "template": {"spec": pod}}
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}

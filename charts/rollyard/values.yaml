@@ -1,4 +1,5 @@
-# The platform image, which scripts/build_images.sh builds. It is not published: use your own registry's name.
+# The platform image, which scripts/build_images.sh builds. It is not published, and is never pulled under this name:
+# build it on the nodes, or use your own registry's name.
 image:
   repository: rollyard/platform
   tag: dev

@@ -2,6 +2,7 @@
 # Install agents from their makers' packages into FOLDER, with their commands in FOLDER/bin. By default, all five.
 # mini-swe-agent needs Python 3.10 or newer, and the others need npm and Node.js 20 or newer.
 set -eu
+unset CDPATH
 mkdir -p "${1:?Usage: install.sh FOLDER [AGENT...]}/bin"
 cd "$1"
 shift

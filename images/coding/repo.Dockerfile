@@ -1,5 +1,5 @@
 # One coding task's image: its repository, committed with the bug. Build it from examples/coding/repos/NAME.
-FROM rollyard/coding:dev
+FROM localhost/rollyard/coding:dev
 COPY --chown=10001:10001 . /repo
 RUN git init --quiet --initial-branch=main \
     && echo __pycache__ >>.git/info/exclude \

@@ -17,7 +17,7 @@ COPY openenv/requirements.txt ./
 RUN pip install --no-cache-dir --root-user-action=ignore --no-deps /built/*.whl -r requirements.txt
 COPY openenv/ ./
 # Last, since it changes most. requirements.txt has the few of its dependencies that an agent imports.
-COPY --from=rollyard/platform:dev /wheels /wheels
+COPY --from=localhost/rollyard/platform:dev /wheels /wheels
 RUN pip install --quiet --no-cache-dir --root-user-action=ignore --no-index --no-deps /wheels/*.whl
 USER 10001:10001
 CMD ["python", "server.py"]

@@ -1,5 +1,5 @@
 # The server, the operator and the stub model. Build it from the repository's root.
-# An environment that needs Rollyard takes the wheel: COPY --from=rollyard/platform:dev /wheels /wheels
+# An environment that needs Rollyard takes the wheel: COPY --from=localhost/rollyard/platform:dev /wheels /wheels
 FROM python:3.12-slim AS wheel
 WORKDIR /source
 COPY images/platform/build-requirements.txt ./

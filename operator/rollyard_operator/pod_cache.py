@@ -13,6 +13,7 @@ from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode
 from rollyard_operator import metrics
 from rollyard_operator.image_nodes import image_nodes
+from rollyard_operator.local_images import forbid_pulls
 from rollyard_operator.problems import Problem
 from rollyard_operator.trimmed import trimmed
 
@@ -158,6 +159,7 @@ class PodCache:
 
     async def create(self, manifest: JsonObject) -> None:
         """A pod of this name that exists already is taken to be the same."""
+        forbid_pulls(manifest)
         try:
             pod = await self._cluster.create(route("pods", manifest["metadata"]["namespace"]), manifest)
             metrics.pods_created.inc()

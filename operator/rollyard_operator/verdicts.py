@@ -7,6 +7,7 @@ from typing import Literal
 
 from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
+from rollyard_operator.local_images import with_advice
 from rollyard_operator.manifests import COLLECTOR, SETUP_ANNOTATION, SETUP_STEPS_ANNOTATION
 from rollyard_operator.pod_parts import AGENT
 from rollyard_operator.problems import Problem
@@ -88,7 +89,7 @@ def sidecar_failure(pod: JsonObject) -> Ending | None:
                 return Ending("lost", f"sidecar {name} {how}", exit_code=code, container=name)
         waiting = state.get("waiting", {})
         if not lives and (reason := waiting.get("reason")) and reason not in _ORDINARY_WAITS:
-            return Ending("lost", f"sidecar {name} could not start: {waiting.get('message', reason)}")
+            return Ending("lost", f"sidecar {name} could not start: {with_advice(waiting.get('message', reason))}")
     return None
 
 
@@ -201,7 +202,8 @@ def obstacle(pod: JsonObject) -> Problem | None:
         waiting = state.get("waiting", {})
         if (reason := waiting.get("reason")) and reason not in _ORDINARY_WAITS:
             return Problem(
-                reason, f"container {container} of pod {name} cannot start: {waiting.get('message', reason)}"
+                reason,
+                f"container {container} of pod {name} cannot start: {with_advice(waiting.get('message', reason))}",
             )
     return None
 
@@ -222,7 +224,7 @@ def cannot_be_pulled(problem: Problem, waited_seconds: float) -> bool:
 def failed_pull(pod: JsonObject) -> Problem | None:
     """The kubelet's own words, if it could not pull the `agent` container's image."""
     waiting = _states(pod).get(AGENT, {}).get("waiting", {})
-    problem = Problem(waiting.get("reason", ""), waiting.get("message") or waiting.get("reason", ""))
+    problem = Problem(waiting.get("reason", ""), with_advice(waiting.get("message") or waiting.get("reason", "")))
     return problem if pull_error(problem) else None
 
 

@@ -134,3 +134,17 @@ def test_settings_that_would_do_harm_are_refused(values, complaint):
     done = template(values)
     assert done.returncode != 0
     assert complaint in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("repository", "tag", "policy"),
+    [
+        ("rollyard/platform", "v1", "Never"),
+        ("mine", "dev", "Never"),
+        ("example.com/rollyard/platform", "dev", "Always"),
+    ],
+)
+def test_only_an_image_from_a_registry_is_pulled(repository, tag, policy):
+    image = {"repository": repository, "tag": tag, "pullPolicy": "Always"}
+    found = pods(render(image=image, redis={"image": image}, **OPTIONAL))
+    assert {container["imagePullPolicy"] for pod in found.values() for container in pod["containers"]} == {policy}

@@ -10,7 +10,7 @@ from rollyard.tasks.harbor.reader import read_harbor_tasks
 from tests.support.harbor import write_task
 
 SCRIPT = Path(__file__).parents[2] / "scripts/build_images.sh"
-DOCKER = '#!/bin/sh\necho "$3 $6" >>"$CALLS"\n! grep -q BROKEN "$5"\n'
+DOCKER = '#!/bin/sh\n[ "$1" = build ] || exit 0\necho "$3 $6" >>"$CALLS"\n! grep -q BROKEN "$5"\n'
 
 
 def test_each_environment_is_built_once_under_the_name_that_a_job_gives_it(tmp_path):

@@ -1,6 +1,7 @@
 """The build script, against stand-ins for the builders, and the pins."""
 
 import os
+import re
 import shutil
 import subprocess
 import tomllib
@@ -18,9 +19,11 @@ ROOT = Path(__file__).parents[2]
 # As the real one does, it reads the Dockerfile from the context, and exits 0 whether or not the build worked.
 MINIKUBE = """#!/bin/sh
 case "$1 $2" in
-  "image build") [ "$5" = "$FAILS" ] || cksum <"$8/$7" >"$STATE/$(basename "$5")" ;;
+  "image build")
+    [ "$5" = "$FAILS" ] || cksum <"$8/$7" >"$STATE/$(echo "$5" | tr / +)"
+    [ "$8" = . ] || { rm -rf "$STATE/context"; cp -R "$8" "$STATE/context"; } ;;
   "image ls") cd "$STATE"; for tag in *:dev; do
-    [ ! -s "$tag" ] || printf '{"id":"%s","repoTags":["docker.io/rollyard/%s"]},' "$(cat "$tag")" "$tag"; done ;;
+    [ ! -s "$tag" ] || printf '{"id":"%s","repoTags":["%s"]},' "$(cat "$tag")" "$(echo "$tag" | tr + /)"; done ;;
 esac
 """
 RECORDER = '#!/bin/sh\necho "$(basename "$0") $*" >>"$STATE/calls"\n'
@@ -30,16 +33,19 @@ RECORDER = '#!/bin/sh\necho "$(basename "$0") $*" >>"$STATE/calls"\n'
 def build(tmp_path):
     shutil.copytree(ROOT / "images", tmp_path / "images")
     shutil.copytree(ROOT / "examples/coding", tmp_path / "examples/coding")
-    for folder in ("scripts", "bin"):
-        (tmp_path / folder).mkdir()
-    script = shutil.copy(ROOT / "scripts/build_images.sh", tmp_path / "scripts")
+    for folder in ("scripts", "bin", "tmp", "elsewhere/scripts", "elsewhere/my-env"):
+        (tmp_path / folder).mkdir(parents=True)
+    shutil.copy(ROOT / "scripts/build_images.sh", tmp_path / "scripts")
     for name, text in {"minikube": MINIKUBE, "docker": RECORDER, "kind": RECORDER}.items():
         (tmp_path / "bin" / name).write_text(text)
         (tmp_path / "bin" / name).chmod(0o755)
 
     def run(*arguments, fails=""):
         env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "STATE": str(tmp_path), "FAILS": fails}
-        return subprocess.run([script, *arguments], env=env, cwd=tmp_path, capture_output=True, text=True)
+        env |= {"TMPDIR": str(tmp_path / "tmp"), "CDPATH": str(tmp_path / "elsewhere")}
+        return subprocess.run(
+            ["scripts/build_images.sh", *arguments], env=env, cwd=tmp_path, capture_output=True, text=True
+        )
 
     return run
 
@@ -51,7 +57,27 @@ def test_minikube_tells_an_unchanged_rebuild_from_a_failed_one(build, tmp_path):
     failed = build("math", fails="rollyard/math:dev")
     assert failed.returncode == 1
     assert "did not build rollyard/math:dev" in failed.stderr
-    assert not list(tmp_path.rglob("Dockerfile.*"))
+    shutil.rmtree(tmp_path / "context")
+    assert not [*tmp_path.rglob("Dockerfile.*"), *(tmp_path / "tmp").iterdir()]
+
+
+@pytest.mark.parametrize("ignored", [None, "secret"])
+def test_the_dockerfile_that_is_staged_for_minikube_stays_out_of_the_image(build, tmp_path, ignored):
+    folder = tmp_path / "my-env"
+    folder.mkdir()
+    (folder / "Dockerfile").write_text("FROM scratch\nCOPY . .")
+    if ignored:
+        (folder / ".dockerignore").write_text(ignored)
+    before = {file.name: file.read_text() for file in folder.iterdir()}
+    assert build("./my-env").returncode == 0
+    (staged,) = (tmp_path / "context").glob("Dockerfile.*")
+    assert (tmp_path / "context/.dockerignore").read_text().split() == [ignored or ".dockerignore", staged.name]
+    assert {file.name: file.read_text() for file in folder.iterdir()} == before
+
+
+def test_no_dockerfile_asks_docker_hub_for_an_image_of_ours():
+    for file in [*ROOT.glob("images/*/*Dockerfile"), *ROOT.glob("examples/*/Dockerfile")]:
+        assert not re.search(r"(FROM |--from=)rollyard/", file.read_text()), file
 
 
 def test_kind_gets_the_platform_first(build, tmp_path):
@@ -59,6 +85,7 @@ def test_kind_gets_the_platform_first(build, tmp_path):
     assert (tmp_path / "calls").read_text().splitlines() == [
         "docker build --tag rollyard/platform:dev --file images/platform/Dockerfile .",
         "kind load docker-image rollyard/platform:dev",
+        "docker tag rollyard/platform:dev localhost/rollyard/platform:dev",
         "docker build --tag rollyard/math:dev --file images/math/Dockerfile examples",
         "kind load docker-image rollyard/math:dev",
     ]
@@ -75,8 +102,9 @@ def test_a_folder_gets_the_image_that_init_names(build, tmp_path, name):
 
 def test_each_coding_row_gets_the_image_that_it_names(build, tmp_path):
     assert build("coding", "--target=docker").returncode == 0
-    _, shared, *own = (tmp_path / "calls").read_text().splitlines()
+    _, _, shared, second_name, *own = (tmp_path / "calls").read_text().splitlines()
     assert shared == "docker build --tag rollyard/coding:dev --file images/coding/Dockerfile examples"
+    assert second_name == "docker tag rollyard/coding:dev localhost/rollyard/coding:dev"
     rows = yaml.safe_load((ROOT / "examples/coding/job.yaml").read_text())["spec"]["tasks"]["inline"]
     assert own == sorted(
         f"docker build --tag {row['image']} --file images/coding/repo.Dockerfile examples/coding/repos/{row['id']}"

@@ -84,7 +84,7 @@ def test_a_patch_that_plants_a_reward_file_scores_0(coding):
 @pytest.mark.long
 def test_a_coding_image_does_not_hold_the_hidden_tests(release):
     search = "grep -rlE 'test_nested|def merge' /app /repo /home"
-    options = ["--image=rollyard/coding-intervals:dev", "--restart=Never", "--command"]
+    options = ["--image=rollyard/coding-intervals:dev", "--image-pull-policy=Never", "--restart=Never", "--command"]
     release.kubectl("run", "search", *options, "--", "sh", "-c", search)
     release.kubectl("wait", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=120s", "pod/search")
     assert release.kubectl("logs", "search").stdout.split() == ["/repo/intervals.py"]

@@ -17,8 +17,8 @@ def agent(**fields):
 STALLED = {
     "no-image": (
         "ErrImageNeverPull",
-        "rollyard/absent",
-        {"image": "rollyard/absent:0", "podTemplate": agent(imagePullPolicy="Never")},
+        "scripts/build_images.sh absent",
+        {"image": "rollyard/absent:0"},
     ),
     "no-node": (
         "Unschedulable",

@@ -105,7 +105,7 @@ def test_an_agent_is_copied_into_a_harbor_task(release, name, tmp_path):
 
 def test_the_image_does_not_hold_the_hidden_tests(release):
     search = "grep -rlE 'test_nested|def merge' /app /home"
-    options = ["--image=rollyard/harnesses:dev", "--restart=Never", "--command"]
+    options = ["--image=rollyard/harnesses:dev", "--image-pull-policy=Never", "--restart=Never", "--command"]
     release.kubectl("run", "search-harnesses", *options, "--", "sh", "-c", search)
     release.kubectl("wait", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=120s", "pod/search-harnesses")
     assert release.kubectl("logs", "search-harnesses").stdout.split() == ["/app/coding/repos/intervals/intervals.py"]

@@ -40,6 +40,12 @@ labels:
 {{ .repository }}:{{ .tag }}
 {{- end }}
 
+{{/* What scripts/build_images.sh puts on a node is never pulled: its name on Docker Hub is someone else's. The
+operator's local_images.py has the same pattern. */}}
+{{- define "rollyard.pullPolicy" -}}
+{{ regexMatch `^(((index\.)?docker\.io/)?rollyard/.+|[-a-z0-9]+:dev)$` (include "rollyard.image" .) | ternary "Never" .pullPolicy }}
+{{- end }}
+
 {{- define "rollyard.secretName" -}}
 {{ .Values.existingSecret | default (printf "%s-keys" (include "rollyard.name" .)) }}
 {{- end }}
@@ -66,7 +72,7 @@ labels:
 {{/* What every container has. Takes (list image resources). */}}
 {{- define "rollyard.container" -}}
 image: {{ include "rollyard.image" (first .) | quote }}
-imagePullPolicy: {{ (first .).pullPolicy }}
+imagePullPolicy: {{ include "rollyard.pullPolicy" (first .) }}
 resources: {{ last . | default dict | toJson }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
