@@ -13,7 +13,7 @@ _STAGES = {
     "Checking ids and logprobs": r"gateway/engines/",
     "Cutting, hashing and compressing the step": r"common/(deltas|pieces)\.py",
     "Following the conversation": r"gateway/conversation/",
-    "The ledger, and talking to Redis": r"store/steps/|^Link\.|^_Pipelines\.",
+    "The ledger, and talking to Redis": r"store/steps/|^Link\.|^PrimaryClient\.|^_Connection\.",
     "Routing, and calling the engine": r"gateway/(upstream|endpoint|http_client|routing/)",
     "Checking the key": r"store/jobs/credentials\.py",
     "Serving HTTP": r"^(send_reply|HttpToolsProtocol\.|RequestResponseCycle\.(send|receive))",

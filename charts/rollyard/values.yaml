@@ -174,7 +174,14 @@ redis:
     url: ""
     # The Secret entry that holds its password: {name: my-redis, key: password}
     passwordSecret: null
-  # Redis 7.0 or later, with `sh`, `redis-server` and `redis-cli`.
+    # Its Sentinels, as host:port. The URL then has the primary's name in place of a host: redis://mymaster
+    sentinels: []
+    sentinelPasswordSecret: null
+    # How many replicas must have a write before it is acknowledged. By default 1 with Sentinels, and otherwise 0.
+    minReplicas: null
+  # Run three pods, each with a Redis, a Sentinel and a volume, so that the loss of any one loses nothing.
+  replicated: false
+  # Redis 7.0 or later, with `sh`, `redis-server`, `redis-cli` and `redis-check-rdb`.
   image:
     repository: docker.io/library/redis
     tag: "8.2"

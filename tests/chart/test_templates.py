@@ -304,7 +304,7 @@ def test_the_operator_has_rights_exactly_where_it_watches(operator, watched, rol
 def test_any_release_name_gives_valid_and_distinct_names():
     releases = ["a" * 52 + "b", "a" * 52 + "c", "1.2"]
     names = [item["metadata"]["name"] for release in releases for item in of_kind(render(release), "Service")]
-    assert len(set(names)) == 6
+    assert len(set(names)) == 9
     assert all(len(name) <= 52 and name[0].isalpha() and "." not in name for name in names)
 
 
@@ -396,7 +396,9 @@ def test_the_gateway_and_the_upkeep_can_have_pods_of_their_own(monkeypatch):
     assert [selected(peer["podSelector"], labels) for peer in rule["from"]] == [{name} for name in found]
     assert {*map(component, of_kind(items, "ServiceMonitor"))} == {"operator", *found}
     for service in of_kind(items, "Service"):
-        assert selected({"matchLabels": service["spec"]["selector"]}, labels) == {component(service)}
+        assert selected({"matchLabels": service["spec"]["selector"]}, labels) == {
+            component(service).removesuffix("-peers")
+        }
     (scaler,) = of_kind(items, "HorizontalPodAutoscaler")
     target = scaler["spec"]["scaleTargetRef"]["name"]
     (scaled,) = [item for item in of_kind(items, "Deployment") if item["metadata"]["name"] == target]

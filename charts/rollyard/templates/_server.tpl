@@ -58,15 +58,9 @@ spec:
             - name: ROLLYARD_READ_KEY
               valueFrom:
                 secretKeyRef: {name: {{ include "rollyard.secretName" . | quote }}, key: read-key, optional: true}
-            - name: ROLLYARD_REDIS_URL
-            {{- if .Values.redis.external.url }}
-              value: {{ include "rollyard.literal" .Values.redis.external.url }}
-            {{- with .Values.redis.external.passwordSecret }}
-            {{- include "rollyard.secretEnv" (list "ROLLYARD_REDIS_PASSWORD" .name .key) | nindent 12 }}
-            {{- end }}
-            {{- else }}
-              value: redis://{{ include "rollyard.host" (list . "redis") }}:6379
-            {{- include "rollyard.secretEnv" (list "ROLLYARD_REDIS_PASSWORD" (include "rollyard.secretName" .) "redis-password") | nindent 12 }}
+            {{- include "rollyard.redisClientEnv" . | nindent 12 }}
+            {{- if ne $component "upkeep" }}
+            - {name: ROLLYARD_PEERS_HOST, value: {{ include "rollyard.host" (list . (printf "%s-peers" $component)) }}}
             {{- end }}
             {{- if eq 1 (include "rollyard.namespaces" . | fromJsonArray | len) }}
             - {name: ROLLYARD_DEFAULT_NAMESPACE, value: {{ quote .Release.Namespace }}}
@@ -109,7 +103,8 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 150
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            # A server that cannot write leaves its Service, unless none can: then it stays, to make callers wait.
+            httpGet: {path: "/readyz{{ if ne $component "upkeep" }}?last_resort=true{{ end }}", port: http}
             periodSeconds: 3
             timeoutSeconds: 5
             failureThreshold: 10

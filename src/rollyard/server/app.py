@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from rollyard.gateway.app import Gateway
 from rollyard.schemas.agent_lightning import ROOT as AGENT_LIGHTNING_ROOT
 from rollyard.schemas.errors import ErrorCode, RollyardError, explain
+from rollyard.server.readiness import check_ready
 from rollyard.server.replies import error_reply
 from rollyard.server.routes import (
     agent_lightning,
@@ -104,13 +105,12 @@ def create_app(services: Services) -> FastAPI:
         return "ok"
 
     @app.get("/readyz", tags=["health"], openapi_extra={"security": []})
-    async def readiness() -> str:
-        """Redis has been reached and its data is in a format that this version reads.
+    async def readiness(last_resort: bool = False) -> str:
+        """The server can write to Redis. A Redis that is only full counts as writable.
 
-        It stays so through an outage of Redis: a server taken out of its Service could not make callers wait.
+        With `last_resort`, which is for load balancers, it also passes while none of its peers can write either.
         """
-        if not services.ready:
-            raise RollyardError("the server is waiting for Redis", ErrorCode.UNAVAILABLE)
+        await check_ready(services, last_resort=last_resort)
         return "ok"
 
     @app.get("/metrics", tags=["health"], response_class=PlainTextResponse, openapi_extra={"security": []})

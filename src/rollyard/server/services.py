@@ -11,6 +11,7 @@ from rollyard.server.sandboxes.daemons import Daemons
 from rollyard.server.sandboxes.local import LocalProvider
 from rollyard.server.settings import Settings
 from rollyard.server.workers import Worker
+from rollyard.store.redis.link import Link
 from rollyard.store.sandboxes.requests import Offer
 from rollyard.store.servers.roles import Identity
 from rollyard.store.store import Store
@@ -26,8 +27,7 @@ class Services:
         is_local = settings.sandbox_provider == "local"
         offer = Offer(settings.sandboxes or Sandboxes(images=["*"] if is_local else []), isolated=not is_local)
         self.store = Store(
-            settings.redis_url,
-            settings.redis_password,
+            Link(settings.redis_url, settings.redis_password, settings.replication()),
             settings.lease_seconds,
             keeping,
             settings.default_namespace,

@@ -1,6 +1,7 @@
 """The server's settings, each read from ROLLYARD_<NAME>."""
 
 from typing import Annotated, Literal, Self, get_args
+from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -9,6 +10,7 @@ from rollyard.common.logs import Level
 from rollyard.local.network import is_loopback
 from rollyard.schemas.registry import Model
 from rollyard.schemas.spec import Sandboxes
+from rollyard.store.redis.primary import Replication
 from rollyard.store.servers.roles import Role
 
 
@@ -33,6 +35,13 @@ class Settings(BaseSettings):
     read_key: str | None = Field(None, repr=False)
     redis_url: str = Field(repr=False, pattern=r"^(redis|rediss|unix)://")
     redis_password: str | None = Field(None, repr=False)
+    redis_sentinels: Annotated[list[tuple[str, int]], NoDecode] = []
+    """As host:port, with commas between. The URL's host is then the name by which they know the primary."""
+    redis_sentinel_password: str | None = Field(None, repr=False)
+    redis_min_replicas: int | None = Field(None, ge=0)
+    """How many of Redis's replicas must have a write before it is acknowledged. By default 1 with Sentinels, else 0."""
+    peers_host: str | None = None
+    """A name that resolves to every server behind the same load balancer, ready or not."""
     models: list[Model] = []
     default_namespace: str | None = None
     """Of the jobs that were given none. Only for a server whose jobs are all of one namespace."""
@@ -45,6 +54,27 @@ class Settings(BaseSettings):
     sandboxes: Sandboxes | None = None
     """Those that the admin key may start. By default none, or with the local provider any."""
     log_level: Level = "info"
+
+    def replication(self) -> Replication:
+        default = 1 if self.redis_sentinels else 0
+        min_replicas = default if self.redis_min_replicas is None else self.redis_min_replicas
+        return Replication(self.redis_sentinels, self.redis_sentinel_password, min_replicas)
+
+    @field_validator("redis_sentinels", mode="before")
+    @classmethod
+    def _parse_addresses(cls, addresses: object) -> object:
+        if not isinstance(addresses, str):
+            return addresses
+        parts = [urlsplit(f"//{address.strip()}") for address in addresses.split(",")]
+        if not all(part.hostname and part.port for part in parts):
+            raise ValueError("give each Sentinel as host:port, with commas between them")
+        return [(part.hostname, part.port) for part in parts]
+
+    @model_validator(mode="after")
+    def _sentinels_need_a_name(self) -> Self:
+        if self.redis_sentinels and not urlsplit(self.redis_url).hostname:
+            raise ValueError("with Sentinels, ROLLYARD_REDIS_URL holds the primary's name, as in redis://mymaster")
+        return self
 
     @field_validator("roles", mode="before")
     @classmethod

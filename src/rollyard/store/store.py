@@ -39,15 +39,14 @@ from rollyard.store.upkeep.reaper import Reaper
 class Store:
     def __init__(
         self,
-        url: str,
-        password: str | None,
+        link: Link,
         lease_seconds: float,
         keeping: Keeping,
         default_namespace: str | None,
         offer: Offer,
         identity: Identity,
     ) -> None:
-        self.link = Link(url, password)
+        self.link = link
         self.wakes = Wakes(self.link)
         self._roles = identity.roles
         duties = _duties(identity, keeping)

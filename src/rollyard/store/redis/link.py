@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
-import hiredis
 from redis import exceptions
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.client import PubSub
@@ -16,18 +15,19 @@ from redis.backoff import NoBackoff
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.store.redis import keys
+from rollyard.store.redis.primary import REPLY_SECONDS, Command, PrimaryClient, Replication
+from rollyard.store.redis.primary import Argument as Argument
 from rollyard.store.redis.scripts import Script
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Argument = str | bytes | int | float
-_Command = tuple[Argument, ...]
-_Call = tuple[_Command, asyncio.Future[Any]]
+_Call = tuple[Command, asyncio.Future[Any]]
 _Queue = tuple[str, bool]
 """A node, and whether the calls are urgent."""
 
 _PIPELINE_LENGTH = 512
-_REPLY_SECONDS = 30
+_PROBE_WRITE = Script("redis/probe_write")
+_PROBE_SECONDS = 2
 _PATIENCE_SECONDS = 3600
 _PASSING = (
     OSError,
@@ -47,19 +47,19 @@ class RedisFullError(RollyardError):
 
 
 class Link:
-    """To one Redis, or to the Redis Cluster that the URL's node is part of."""
+    """To one Redis, to the primary that Sentinels name, or to the Redis Cluster that the URL's node is part of."""
 
-    def __init__(self, url: str, password: str | None) -> None:
+    def __init__(self, url: str, password: str | None, replication: Replication | None = None) -> None:
         self._url = url
+        self._replication = replication or Replication()
         # RESP2 gives replies one shape on every server and client version.
         self._options: dict[str, Any] = {
             "password": password,
             "protocol": 2,
-            "socket_timeout": _REPLY_SECONDS,
+            "socket_timeout": REPLY_SECONDS,
             "socket_connect_timeout": 5,
         }
-        self._redis: Redis | RedisCluster | None = None
-        self._pipelines: dict[_Queue, _Pipelines] = {}
+        self._redis: PrimaryClient | RedisCluster | None = None
         self._connecting = asyncio.Lock()
         # Each node has its own queue and pipelines, so that one which is away holds up and fails only its own calls.
         self._waiting: dict[_Queue, list[_Call]] = {}
@@ -70,12 +70,15 @@ class Link:
             sender.cancel()
         if self._redis:
             await self._redis.aclose()
-        for pipelines in list(self._pipelines.values()):
-            await pipelines.close()
+
+    @property
+    def resets(self) -> int:
+        """Grows when the primary may have changed, so that a subscription should be made again."""
+        return self._redis.resets if isinstance(self._redis, PrimaryClient) else 0
 
     async def call(self, *command: Argument, is_urgent: bool = False) -> Any:
         redis = self._redis or await self._connect()
-        queue = ("" if isinstance(redis, Redis) else _node_for(redis, command), is_urgent)
+        queue = ("" if isinstance(redis, PrimaryClient) else _node_for(redis, command), is_urgent)
         reply = asyncio.get_running_loop().create_future()
         if queue not in self._senders:
             self._waiting[queue] = []
@@ -89,8 +92,8 @@ class Link:
 
     async def subscription(self) -> PubSub:
         redis = self._redis or await self._connect()
-        if isinstance(redis, Redis):
-            return redis.pubsub(ignore_subscribe_messages=True)
+        if isinstance(redis, PrimaryClient):
+            return await redis.subscription()
         # Every node hears every message. A random one, so that the next try passes over a node that is away.
         return redis.pubsub(redis.get_random_node(), ignore_subscribe_messages=True)
 
@@ -112,10 +115,26 @@ class Link:
             found.update((field, value) for field, value in zip(part, values, strict=True) if value is not None)
         return found
 
+    async def check_writes(self) -> None:
+        """Raises an error that says why, unless a write would be acknowledged: on a Redis Cluster, by any node."""
+        try:
+            async with asyncio.timeout(_PROBE_SECONDS):
+                redis = self._redis or await self._connect()
+        except TimeoutError as error:
+            raise _translated(error) from None
+        tags = [keys.REGISTRY_TAG] if isinstance(redis, PrimaryClient) else _tag_on_each_node(redis)
+        results = await asyncio.gather(*map(self._probe, tags), return_exceptions=True)
+        if all(results):
+            raise _translated(results[0]) from None  # type: ignore[arg-type]
+
+    async def _probe(self, tag: str) -> None:
+        async with asyncio.timeout(_PROBE_SECONDS):
+            await self.run(_PROBE_WRITE, tag)
+
     async def memory(self) -> list[dict[str, int]]:
         """INFO memory of each primary."""
         redis = self._redis or await self._connect()
-        if isinstance(redis, Redis):
+        if isinstance(redis, PrimaryClient):
             return [await self.call("INFO", "memory")]
         nodes = sorted(redis.get_primaries(), key=lambda node: node.name)
         try:
@@ -124,25 +143,23 @@ class Link:
         except Exception as error:
             raise _translated(error) from None
 
-    async def _connect(self) -> Redis | RedisCluster:
+    async def _connect(self) -> PrimaryClient | RedisCluster:
         async with self._connecting:
             try:
-                self._redis = self._redis or await _client(self._url, self._options)
+                self._redis = self._redis or await _client(self._url, self._options, self._replication)
             except Exception as error:
                 raise _translated(error) from None
             return self._redis
 
-    async def _send_waiting(self, redis: Redis | RedisCluster, queue: _Queue) -> None:
+    async def _send_waiting(self, redis: PrimaryClient | RedisCluster, queue: _Queue) -> None:
         waiting = self._waiting[queue]
         try:
             while batch := waiting[:_PIPELINE_LENGTH]:
                 del waiting[:_PIPELINE_LENGTH]
                 commands = [command for command, _ in batch]
                 try:
-                    if isinstance(redis, Redis):
-                        if queue not in self._pipelines:
-                            self._pipelines[queue] = _Pipelines(self._url, self._options)
-                        results = await self._pipelines[queue].send(commands)
+                    if isinstance(redis, PrimaryClient):
+                        results = await redis.send(commands, is_urgent=queue[1])
                     else:
                         results = await _send_to_cluster(redis, commands)
                 except Exception as error:
@@ -158,50 +175,21 @@ class Link:
             del self._senders[queue], self._waiting[queue]
 
 
-class _Pipelines:
-    """To a single Redis, one at a time. The client's own set a timer for each reply, and encode in Python."""
-
-    def __init__(self, url: str, options: dict[str, Any]) -> None:
-        untimed: dict[str, Any] = options | {"socket_timeout": None}
-        self._redis = Redis.from_url(url, **untimed)
-        self._pool = self._redis.connection_pool
-        self._connection = self._pool.make_connection()  # type: ignore[no-untyped-call]
-
-    async def close(self) -> None:
-        await self._connection.disconnect(nowait=True)
-
-    async def send(self, commands: list[_Command]) -> list[Any]:
-        connection = self._connection
-        results = []
-        try:
-            async with asyncio.timeout(_REPLY_SECONDS):
-                await self._pool.ensure_connection(connection)
-                packed = b"".join(map(hiredis.pack_command, commands))  # type: ignore[arg-type]
-                await connection.send_packed_command(packed)
-                for command in commands:
-                    try:
-                        results.append(await self._redis.parse_response(connection, str(command[0])))
-                    except exceptions.ResponseError as error:
-                        results.append(error)
-        except BaseException:
-            # Replies that are still to come must not be taken for those of the next commands.
-            await connection.disconnect(nowait=True)
-            raise
-        return results
-
-
-async def _send_to_cluster(cluster: RedisCluster, commands: list[_Command]) -> list[Any]:
+async def _send_to_cluster(cluster: RedisCluster, commands: list[Command]) -> list[Any]:
     pipeline = cluster.pipeline(transaction=False)
     for command in commands:
         pipeline.execute_command(*command)
     return await pipeline.execute(raise_on_error=False)
 
 
-async def _client(url: str, options: dict[str, Any]) -> Redis | RedisCluster:
+async def _client(url: str, options: dict[str, Any], replication: Replication) -> PrimaryClient | RedisCluster:
+    if replication.sentinels:
+        return PrimaryClient(url, options, replication)
     async with Redis.from_url(url, **options) as probe:
         if not (await probe.info("cluster")).get("cluster_enabled"):
-            single: Redis = Redis.from_url(url, **options)
-            return single
+            return PrimaryClient(url, options, replication)
+    if replication.min_replicas:
+        raise RollyardError("the server cannot wait for a Redis Cluster's replicas: unset ROLLYARD_REDIS_MIN_REPLICAS")
     return await RedisCluster.from_url(
         url,
         **options,
@@ -218,7 +206,7 @@ def _key_names(script: Script, tag: str) -> tuple[str, ...]:
     return tuple(keys.key(tag, name) for name in script.key_names)
 
 
-def _node_for(cluster: RedisCluster, command: _Command) -> str:
+def _node_for(cluster: RedisCluster, command: Command) -> str:
     """Picks only the queue: the client routes each command itself."""
     position = 3 if command[0] in ("EVAL", "EVALSHA") else 1
     with suppress(IndexError, exceptions.SlotNotCoveredError):
@@ -227,10 +215,14 @@ def _node_for(cluster: RedisCluster, command: _Command) -> str:
     return ""
 
 
+def _tag_on_each_node(cluster: RedisCluster) -> list[str]:
+    return list({_node_for(cluster, ("GET", str(tag))): str(tag) for tag in range(64)}.values())
+
+
 def _translated(error: Exception) -> Exception:
     if isinstance(error, exceptions.OutOfMemoryError):
         return RedisFullError()
-    if isinstance(error, _PASSING) or str(error).startswith(("MISCONF", "BUSY", "NOREPLICAS")):
+    if isinstance(error, _PASSING) or str(error).startswith(("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN")):
         return RollyardError(f"Redis is not available: {str(error) or 'it timed out'}", ErrorCode.UNAVAILABLE)
     return error
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 
+from redis.asyncio.client import PubSub
 from redis.exceptions import RedisClusterException, RedisError
 
 from rollyard.schemas.errors import RollyardError
@@ -14,6 +15,7 @@ from rollyard.store.redis.link import Link
 
 # A message can be lost, and the end of a backoff sends none, so waiters also look for themselves.
 _RECHECK_SECONDS = 0.5
+_PING_SECONDS, _SILENCE_SECONDS = 1, 5
 
 
 async def wait_and_clear(event: asyncio.Event, seconds: float) -> None:
@@ -34,11 +36,21 @@ class Wakes:
             with suppress(RedisError, RedisClusterException, RollyardError, OSError):
                 async with await self._link.subscription() as subscription:
                     await subscription.subscribe(keys.WAKE_CHANNEL)
-                    while True:
-                        if message := await subscription.get_message(timeout=10):
-                            for waiter in self._waiters.get(message["data"].decode(), ()):
-                                waiter.set()
+                    await self._relay(subscription)
             await asyncio.sleep(_RECHECK_SECONDS)
+
+    async def _relay(self, subscription: PubSub) -> None:
+        """Until the node has been replaced, or has fallen silent without closing the connection."""
+        resets, heard_at = self._link.resets, time.monotonic()
+        while resets == self._link.resets and time.monotonic() - heard_at < _SILENCE_SECONDS:
+            if not (message := await subscription.get_message(timeout=_PING_SECONDS)):
+                await subscription.ping()
+                message = await subscription.get_message(timeout=_PING_SECONDS)
+            if message:
+                heard_at = time.monotonic()
+            if message and message["type"] == "message":
+                for waiter in self._waiters.get(message["data"].decode(), ()):
+                    waiter.set()
 
     def subscribe(self, tag: str, *topics: str) -> asyncio.Event:
         """An event that is set at each of the topics' messages, for the life of the process."""

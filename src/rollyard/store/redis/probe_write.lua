@@ -1,0 +1,2 @@
+-- Does nothing. Redis refuses to run it when it takes no writes, unless that is only because it is full.
+-- keys: job

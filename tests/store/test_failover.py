@@ -1,0 +1,162 @@
+"""A Redis whose primary changes: behind one address, or under Sentinel as the chart runs it."""
+
+import asyncio
+import itertools
+import signal
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+
+from rollyard import RollyardError
+from rollyard.store.redis import keys
+from rollyard.store.redis.link import Link, with_retries
+from rollyard.store.redis.primary import Replication
+from rollyard.store.redis.wakes import Wakes
+from tests.support.processes import eventually
+from tests.support.replicated_redis import PASSWORD, ReplicatedRedis
+from tests.support.servers import RedisProcess
+
+
+@asynccontextmanager
+async def linked(*arguments):
+    link = Link(*arguments)
+    try:
+        yield link
+    finally:
+        await link.close()
+
+
+@asynccontextmanager
+async def address_of(nodes):
+    """One address for the first of `nodes`. Like a Service or a DNS name, it leaves open connections as they are."""
+
+    async def copy(reader, writer):
+        with suppress(OSError):
+            while data := await reader.read(65536):
+                writer.write(data)
+        writer.close()
+
+    async def forward(reader, writer):
+        node_reader, node_writer = await asyncio.open_connection("127.0.0.1", nodes[0].port)
+        await asyncio.gather(copy(reader, node_writer), copy(node_reader, writer))
+
+    server = await asyncio.start_server(forward, "127.0.0.1", 0)
+    yield f"redis://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    server.close()
+
+
+@pytest.fixture
+def pair(tmp_path):
+    """A primary and its replica."""
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    with (
+        RedisProcess(tmp_path / "a", "--repl-diskless-sync-delay", "0") as primary,
+        RedisProcess(tmp_path / "b", "--replicaof", "127.0.0.1", str(primary.port)) as replica,
+    ):
+        eventually(lambda: replica.client.info("replication")["master_link_status"] == "up")
+        yield [primary, replica]
+
+
+async def hears(node, woken):
+    woken.clear()
+    async with asyncio.timeout(30):
+        while not woken.is_set():
+            node.client.publish(keys.WAKE_CHANNEL, "job:work")
+            await asyncio.sleep(0.05)
+
+
+async def test_writes_and_wakes_follow_a_planned_failover_behind_one_address(pair):
+    old, new = pair
+    async with address_of(pair) as url, linked(url, None) as link:
+        wakes = Wakes(link)
+        woken, listening = wakes.subscribe("job", "work"), asyncio.create_task(wakes.listen())
+        await link.call("SET", "before", 1)
+        await link.check_writes()
+        await hears(old, woken)
+
+        new.client.replicaof("NO", "ONE")
+        # Of a port that is not the new primary's, so that it passes on none of that one's messages.
+        old.client.replicaof("127.0.0.1", old.port)
+        with pytest.raises(RollyardError, match="not available"):
+            await link.check_writes()
+        with pytest.raises(RollyardError, match="leads to a replica"):
+            await link.call("GET", "before")
+
+        pair.reverse()
+        await link.call("SET", "after", 1)
+        await link.check_writes()
+        assert new.client.mget("before", "after") == [b"1", b"1"]
+        await hears(new, woken)
+        listening.cancel()
+
+
+async def test_no_reply_shows_what_the_replica_lacks(pair):
+    primary, replica = pair
+    replication = Replication(min_replicas=1)
+    async with linked(primary.url, None, replication) as first, linked(primary.url, None, replication) as second:
+        await asyncio.gather(first.call("PING"), second.call("PING"), second.call("PING", is_urgent=True))
+        replica.process.send_signal(signal.SIGSTOP)
+        write = asyncio.create_task(first.call("SADD", "done", "it"))
+        await asyncio.to_thread(eventually, lambda: primary.client.exists("done"))
+        repeat = asyncio.create_task(second.call("SADD", "done", "it"))
+        read = asyncio.create_task(second.call("SCARD", "done", is_urgent=True))
+        answered, _ = await asyncio.wait([write, repeat, read], timeout=0.6)
+        assert not answered
+
+        replica.process.send_signal(signal.SIGCONT)
+        assert await asyncio.gather(write, repeat, read) == [1, 0, 1]
+        primary.client.config_set("maxmemory", 1)
+        await first.check_writes()
+
+
+@pytest.mark.heavy
+@pytest.mark.long
+async def test_nothing_acknowledged_is_lost_under_sentinel(tmp_path):
+    acknowledged = set()
+
+    async def write(link):
+        for number in itertools.count():
+            await with_retries(link.call, "SADD", "numbers", number)
+            acknowledged.add(str(number).encode())
+            await asyncio.sleep(0.005)
+
+    def writes_go_on():
+        count = len(acknowledged)
+        eventually(lambda: len(acknowledged) > count + 20, seconds=90)
+        assert set(acknowledged) <= redis.client.smembers("numbers")
+
+    def cause_faults():
+        writes_go_on()
+        # The old primary and the other replica go on for a moment after the promotion.
+        redis.fail_over()
+        writes_go_on()
+        redis.wait_until_whole()
+
+        # Back without its data before any Sentinel has missed it.
+        lost = redis.primary()
+        lost.kill()
+        lost.wipe()
+        lost.start()
+        writes_go_on()
+        assert redis.primary() is not lost
+        redis.wait_until_whole()
+
+        # All at once, and the primary's disk too.
+        lost, others = redis.primary(), redis.replicas()
+        redis.kill()
+        lost.wipe()
+        for node in (lost, *others):
+            node.start()
+        writes_go_on()
+        redis.wait_until_whole()
+        redis.replicas()[0].kill()
+        writes_go_on()
+
+    with ReplicatedRedis(tmp_path) as redis:
+        async with linked(redis.url, PASSWORD, Replication(redis.sentinels, PASSWORD, 1)) as link:
+            writing = asyncio.create_task(write(link))
+            try:
+                await asyncio.to_thread(cause_faults)
+            finally:
+                writing.cancel()
