@@ -19,6 +19,7 @@ from rollyard_operator.pod_parts import TASKS_STAGE
 from rollyard_operator.pod_runner import PodRunner
 from rollyard_operator.pods import JobPods, stage_of
 from rollyard_operator.pool import Pool
+from rollyard_operator.preflight import check_templates
 from rollyard_operator.problems import CannotRun, Problem
 from rollyard_operator.resource import Resource
 from rollyard_operator.runner import Context, Runner
@@ -26,6 +27,7 @@ from rollyard_operator.settings import Settings
 from rollyard_operator.sources import TaskLoader
 from rollyard_operator.status import Event, job_status, with_phase
 from rollyard_operator.task_images import TaskImages, stages_with_task_images
+from rollyard_operator.waits import WaitReporter
 from rollyard_operator.wakeup import Every, Wakeup
 
 _TICK_SECONDS = 1
@@ -47,8 +49,10 @@ class JobController:
         self._owner = self._resource.owner
         self.pods = JobPods(cluster, cache, self._owner)
         self._settings = settings
+        self._cluster = cluster
         self._store = store
         self._client = RunnerClient(store, self._owner.uid)
+        self._waits = WaitReporter(self._client)
         self._loader = TaskLoader(
             self._owner, settings=settings, cluster=cluster, store=store, pods=self.pods, post=self._resource.post
         )
@@ -152,6 +156,7 @@ class JobController:
                 if self._loaded:
                     await self._loader.clean_up()
                 problem = await self._keep_running(spec, job) or self._loader.problem
+                job = await self._waits.report(job, self._runners, problem)
             except CannotRun as error:
                 problem = error.problem
                 job = await self._client.fail_job(problem.message)
@@ -159,6 +164,7 @@ class JobController:
         return job_status(self._resource.status, job, problem, loaded=loaded, now=datetime.now(UTC))
 
     async def _create_job(self, spec: JobSpec) -> Job:
+        await check_templates(self._cluster, self._owner, spec, self._settings)
         await self._resource.hold(True)
         try:
             job = await self._store.create_job(

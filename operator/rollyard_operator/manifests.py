@@ -19,8 +19,11 @@ from rollyard_operator.pod_parts import (
     RESTRICTED,
     ROLLOUT_ANNOTATION,
     VOLUME,
+    Fallback,
     Owner,
+    OwnResources,
     add_volume,
+    agent_of,
     append,
     from_template,
     helper_container,
@@ -56,11 +59,11 @@ _RELEASE_SECONDS = 15
 _BACKSTOP_SECONDS = 3600
 # A runner exits as soon as its attempts have ended. Tasks may have timeouts of their own, so the job's are no guide.
 _RUNNER_DRAIN_SECONDS = 86400
-_RUNNER_RESOURCES = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "1", "memory": "2Gi"}}
+_RUNNER_RESOURCES = OwnResources(requests={"cpu": "50m", "memory": "128Mi"}, limits={"cpu": "1", "memory": "2Gi"})
 
 
 def attempt_pod(owner: Owner, spec: JobSpec, lease: Lease, settings: Settings) -> JsonObject:
-    pod, agent = from_template(owner, _template(spec, lease.stage), lease.stage, lease.id)
+    pod, agent = from_template(owner, template_of(spec, lease.stage), lease.stage, lease.id)
     annotations, pod_spec = pod["metadata"]["annotations"], pod["spec"]
     annotations[ROLLOUT_ANNOTATION] = lease.rollout_id
     # The operator enforces the timeout, which the server can extend. This is for when the operator is away.
@@ -162,7 +165,7 @@ def _add_artifacts(pod_spec: JsonObject, lease: Lease, settings: Settings) -> No
 
 
 def warm_pod(owner: Owner, spec: JobSpec, stage: Stage, identity: str, key: str, settings: Settings) -> JsonObject:
-    template, program = _template(spec, stage), spec.program(stage)
+    template, program = template_of(spec, stage), spec.program(stage)
     pod, agent = from_template(owner, template, stage, identity)
     pod_spec = pod["spec"]
     pod["metadata"]["labels"][WARM_LABEL] = "true"
@@ -247,8 +250,23 @@ def _worker_name(owner: Owner) -> str:
     return owner.pod_name("worker", _worker())
 
 
-def _template(spec: JobSpec, stage: Stage) -> JsonObject:
+def template_of(spec: JobSpec, stage: Stage) -> JsonObject:
     return spec.verifier.pod_template if spec.verifier and stage == "verifier" else spec.pod_template
+
+
+def fallback_of(spec: JobSpec, stage: Stage) -> Fallback | None:
+    """A verifier falls back on the agent's CPU and memory, and in the agent's image on its user."""
+    if stage != "verifier" or not spec.verifier:
+        return None
+    pod_spec = spec.pod_template.get("spec", {})
+    agent = agent_of(pod_spec)
+    context = pod_spec.get("securityContext", {}) | agent.get("securityContext", {})
+    given = agent.get("resources", {})
+    resources = {
+        kind: {name: amount for name, amount in given.get(kind, {}).items() if name in ("cpu", "memory")}
+        for kind in ("requests", "limits")
+    }
+    return Fallback(context.get("runAsUser") if spec.verifier.image in (None, spec.image) else None, resources)
 
 
 def _annotation(name: str) -> JsonObject:

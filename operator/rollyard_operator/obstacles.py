@@ -1,7 +1,7 @@
 """What keeps pods from starting, kept up to date as they change, so that thousands can wait at no cost."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, KeysView
 from typing import NamedTuple
 
 from rollyard.schemas.base import JsonObject
@@ -42,7 +42,7 @@ class Obstacles:
             self._starting[name] = pod
             return
         self._starting.pop(name, None)
-        if problem.reason == "Unschedulable":
+        if problem.reason in verdicts.UNSCHEDULED:
             self._unscheduled[name] = problem
         else:
             self._stuck[name] = problem
@@ -51,6 +51,10 @@ class Obstacles:
     def forget(self, name: str) -> None:
         for known in (self._unscheduled, self._stuck, self._starting, self._stuck_since, self._warnings):
             known.pop(name, None)
+
+    @property
+    def unscheduled(self) -> KeysView[str]:
+        return self._unscheduled.keys()
 
     async def find(self, matters: Callable[[str], bool]) -> Found:
         """Among the pods whose names pass `matters`."""

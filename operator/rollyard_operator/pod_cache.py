@@ -12,8 +12,10 @@ from rollyard.kube.api import Cluster, KubeError, VersionExpired, route
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode
 from rollyard_operator import metrics
+from rollyard_operator.admission import Admission
 from rollyard_operator.image_nodes import image_nodes
 from rollyard_operator.local_images import forbid_pulls
+from rollyard_operator.pod_parts import Fallback
 from rollyard_operator.problems import Problem
 from rollyard_operator.trimmed import trimmed
 
@@ -41,6 +43,7 @@ class Follower(Protocol):
 class PodCache:
     def __init__(self, cluster: Cluster, namespaces: list[str]) -> None:
         """No namespaces means all of them."""
+        self.admission = Admission(cluster)
         self._cluster = cluster
         self._scopes: list[_Scope] = [*namespaces] or [None]
         self._pods: dict[_Key, JsonObject] = {}
@@ -157,11 +160,11 @@ class PodCache:
                 raise
             self._remove(self._pods.get(_key(pod), pod))
 
-    async def create(self, manifest: JsonObject) -> None:
+    async def create(self, manifest: JsonObject, fallback: Fallback | None = None) -> None:
         """A pod of this name that exists already is taken to be the same."""
         forbid_pulls(manifest)
         try:
-            pod = await self._cluster.create(route("pods", manifest["metadata"]["namespace"]), manifest)
+            pod = await self.admission.create(manifest, fallback)
             metrics.pods_created.inc()
         except KubeError as error:
             if error.reason != "AlreadyExists":

@@ -3,8 +3,9 @@
 import copy
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+from typing import NamedTuple, Self
 
 import structlog
 from structlog.typing import FilteringBoundLogger
@@ -18,13 +19,14 @@ STAGE_LABEL = f"{GROUP}/stage"
 SANDBOX_LABEL = f"{GROUP}/sandbox"
 RELEASE_LABEL = f"{GROUP}/release"
 ROLLOUT_ANNOTATION = f"{GROUP}/rollout-id"
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+_KUEUE_LABELS = (QUEUE_LABEL, "kueue.x-k8s.io/priority-class")
 TASKS_STAGE = "tasks"
 AGENT = "agent"
 GRACE_SECONDS = 5
 FOLDER = "/var/run/rollyard"
 VOLUME = "rollyard"
 MOUNT = {"name": VOLUME, "mountPath": FOLDER}
-HELPER_RESOURCES = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
 RESTRICTED = {
     "runAsNonRoot": True,
     "runAsUser": 10001,
@@ -34,6 +36,20 @@ RESTRICTED = {
 }
 
 
+class OwnResources(dict[str, dict[str, str]]):
+    """A container's resources that we chose, and so may change to fit a LimitRange."""
+
+
+HELPER_RESOURCES = OwnResources(requests={"cpu": "10m", "memory": "64Mi"}, limits={"cpu": "1", "memory": "1Gi"})
+
+
+class Fallback(NamedTuple):
+    """What the `agent` container gets if its namespace demands it, and its template has none."""
+
+    user: int | None
+    resources: JsonObject
+
+
 @dataclass(frozen=True)
 class Owner:
     """The RolloutJob that pods belong to."""
@@ -41,6 +57,13 @@ class Owner:
     name: str
     namespace: str
     uid: str
+    labels: dict[str, str] = field(default_factory=dict, compare=False)
+    """Those of its labels that its pods get too."""
+
+    @classmethod
+    def of(cls, metadata: JsonObject, namespace: str) -> Self:
+        labels = {name: value for name, value in metadata.get("labels", {}).items() if name in _KUEUE_LABELS}
+        return cls(metadata["name"], namespace, metadata["uid"], labels)
 
     @property
     def log(self) -> FilteringBoundLogger:
@@ -62,7 +85,7 @@ def from_template(owner: Owner, template: JsonObject, stage: str, identity: str)
     template = copy.deepcopy(template)
     given, pod_spec = template.get("metadata", {}), template.get("spec", {})
     containers = pod_spec.get("containers", [])
-    agent = next((container for container in containers if container["name"] == AGENT), {"name": AGENT})
+    agent = agent_of(pod_spec)
     labels = {
         "app.kubernetes.io/managed-by": "rollyard",
         "app.kubernetes.io/component": "environment",
@@ -73,7 +96,7 @@ def from_template(owner: Owner, template: JsonObject, stage: str, identity: str)
     metadata = {
         "name": owner.pod_name(stage, identity),
         "namespace": owner.namespace,
-        "labels": given.get("labels", {}) | labels,
+        "labels": owner.labels | given.get("labels", {}) | labels,
         "annotations": {"kubectl.kubernetes.io/default-container": AGENT} | given.get("annotations", {}),
         "ownerReferences": [owner.reference | {"controller": True, "blockOwnerDeletion": True}],
     }
@@ -84,6 +107,10 @@ def from_template(owner: Owner, template: JsonObject, stage: str, identity: str)
     }
     fixed = {"restartPolicy": "Never", "containers": [other for other in containers if other is not agent]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": defaults | pod_spec | fixed}, agent
+
+
+def agent_of(pod_spec: JsonObject) -> JsonObject:
+    return next((each for each in pod_spec.get("containers", []) if each["name"] == AGENT), {"name": AGENT})
 
 
 def helper_container(pod_spec: JsonObject, settings: Settings, name: str, program: list[str], token: str) -> JsonObject:
@@ -117,8 +144,8 @@ def add_volume(pod_spec: JsonObject, path: str, **source: JsonObject) -> JsonObj
     return {"name": name, "mountPath": path}
 
 
-def append(parent: JsonObject, field: str, item: Mapping[str, object]) -> None:
-    parent.setdefault(field, []).append(item)
+def append(parent: JsonObject, name: str, item: Mapping[str, object]) -> None:
+    parent.setdefault(name, []).append(item)
 
 
 def literal(words: list[str]) -> list[str]:

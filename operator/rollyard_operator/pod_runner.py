@@ -6,6 +6,7 @@ A step looks only at the attempts whose pods have changed, or whose time is up.
 import asyncio
 import itertools
 import time
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from rollyard.schemas.jobs import Job
 from rollyard.schemas.runner import MAX_BATCH, Lease, LeaseRequest, Leases, Report
 from rollyard_operator import preparation, verdicts
 from rollyard_operator.image_nodes import image_nodes
-from rollyard_operator.manifests import COLLECT_ANNOTATION, attempt_pod
+from rollyard_operator.manifests import COLLECT_ANNOTATION, attempt_pod, fallback_of
 from rollyard_operator.pod_cache import RESYNC_SECONDS
 from rollyard_operator.pods import stage_of
 from rollyard_operator.problems import CannotRun, Problem
@@ -93,6 +94,12 @@ class PodRunner(Runner):
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    def waiting(self) -> dict[Stage, int]:
+        waiting = Counter(attempt.lease.stage for attempt in self._without_pods.values())
+        for stage in self._stages:
+            waiting[stage] += sum(name in self._attempts for name in self._pods.unscheduled(stage))
+        return waiting
 
     def _pod_changed(self, pod: JsonObject) -> None:
         name = pod["metadata"]["name"]
@@ -211,7 +218,7 @@ class PodRunner(Runner):
         if is_leasing or not self._count_again.due():
             return
         job = await self._context.store.get_job(self._context.owner.uid)
-        running = sum(job.stages[stage].running for stage in self._stages)
+        running = sum(job.stages[stage].running + job.stages[stage].waiting for stage in self._stages)
         self._take_leases()
         if running < len(self._attempts):
             await self._heartbeat([name for name, each in self._attempts.items() if self._waits_for_task_image(each)])
@@ -383,7 +390,7 @@ class PodRunner(Runner):
         if attempt.lease.stage in self._stages_with_task_images:
             image_nodes.prefer(pod)
         try:
-            refusal = await self._pods.create(pod)
+            refusal = await self._pods.create(pod, fallback_of(context.spec, attempt.lease.stage))
         except CannotRun as error:
             self._give_up(attempt, error.problem)
             self._wakeup.set()

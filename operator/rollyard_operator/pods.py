@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, KeysView
 
 from rollyard.kube.api import Cluster, KubeError, route
 from rollyard.schemas.base import JsonObject
@@ -11,7 +11,7 @@ from rollyard_operator import verdicts
 from rollyard_operator.manifests import WARM_LABEL
 from rollyard_operator.obstacles import Found, Obstacles
 from rollyard_operator.pod_cache import PodCache
-from rollyard_operator.pod_parts import GRACE_SECONDS, JOB_ID_LABEL, STAGE_LABEL, Owner
+from rollyard_operator.pod_parts import GRACE_SECONDS, JOB_ID_LABEL, STAGE_LABEL, Fallback, Owner
 from rollyard_operator.problems import CannotRun, Problem
 
 _LOG_QUERY = {"tailLines": 200, "limitBytes": 8 << 20}
@@ -20,6 +20,10 @@ _LOG_CHARACTERS = 8 << 10
 
 def stage_of(pod: JsonObject) -> str:
     return str(pod["metadata"]["labels"].get(STAGE_LABEL, ""))
+
+
+def _failed_create(cause: str) -> Problem:
+    return Problem("FailedCreate", f"cannot create a pod: {cause}")
 
 
 class JobPods:
@@ -51,6 +55,10 @@ class JobPods:
 
     def any_has_started(self, *stages: str) -> bool:
         return any(self._started[stage] for stage in stages)
+
+    def unscheduled(self, stage: str) -> KeysView[str]:
+        """The names of the pods that no node has room for, or that wait for a scheduling gate."""
+        return self._obstacles[stage].unscheduled
 
     def is_leaving(self, name: str) -> bool:
         """Whether it has been deleted, which the watch may have yet to show."""
@@ -85,15 +93,20 @@ class JobPods:
         if pod := self._pods.get(name):
             await self._cache.refresh(pod)
 
-    async def create(self, manifest: JsonObject) -> Problem | None:
+    async def create(self, manifest: JsonObject, fallback: Fallback | None = None) -> Problem | None:
         """Returns why it was refused, if that may pass. Raises CannotRun for a pod that is not valid."""
         try:
-            await self._cache.create(manifest)
+            await self._cache.create(manifest, fallback)
         except KubeError as error:
             if error.code in (ErrorCode.INVALID, ErrorCode.TOO_LARGE):
                 raise CannotRun("InvalidPod", f"Kubernetes refused the pod; check podTemplate: {error}") from None
-            return Problem("FailedCreate", f"cannot create a pod: {error}")
+            return _failed_create(str(error))
         return None
+
+    def last_refusal(self, stage: str) -> Problem | None:
+        """For a stage whose pods something else creates."""
+        cause = self._cache.admission.last_refusal(self._owner.uid, stage)
+        return _failed_create(cause) if cause else None
 
     async def create_config_map(self, manifest: JsonObject) -> Problem | None:
         try:

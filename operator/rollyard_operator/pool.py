@@ -10,11 +10,11 @@ from rollyard.pools.health import Health
 from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.jobs import Job
 from rollyard_operator import verdicts
-from rollyard_operator.manifests import runner_pod, warm_pod, worker_config_map
+from rollyard_operator.manifests import fallback_of, runner_pod, warm_pod, worker_config_map
 from rollyard_operator.pod_parts import AGENT
 from rollyard_operator.pool_policy import RecentPeak, largest_size, wanted_size
 from rollyard_operator.problems import CannotRun, Problem
-from rollyard_operator.runner import TICK_SECONDS, Context, Runner
+from rollyard_operator.runner import NO_ROOM, TICK_SECONDS, Context, Runner
 from rollyard_operator.sandboxes.manifests import SANDBOX_STAGE
 from rollyard_operator.verdicts import Ending
 from rollyard_operator.wakeup import Every
@@ -55,6 +55,17 @@ class Pool(Runner):
         self._started: set[str] = set()
         """Those of the live ones that have started."""
         self._watch([stage])
+
+    def waiting(self) -> dict[Stage, int]:
+        """A worker leases only once it runs. A runner leases first, and then waits for the rollout's container."""
+        if not (self._is_runners and self.problem and self.problem.reason in NO_ROOM):
+            return {}
+        unscheduled = self._pods.unscheduled(SANDBOX_STAGE)
+        containers = self._pods.of_stages(SANDBOX_STAGE)
+        placed = sum(name not in unscheduled and not self._pods.is_leaving(name) for name in containers)
+        agents, verifiers = self._job.stages["agent"], self._job.stages["verifier"]
+        needed = agents.running + agents.waiting + verifiers.queued + verifiers.running
+        return {"agent": max(0, needed - placed)}
 
     def _pod_changed(self, pod: JsonObject) -> None:
         self._changed.add(pod["metadata"]["name"])
@@ -101,7 +112,10 @@ class Pool(Runner):
             pod = self._pods.get(name)
             return pod is not None and not verdicts.failed_pull(pod)
 
-        return (await self._pods.obstacles(SANDBOX_STAGE, holds_up_the_job)).problem if self._is_runners else None
+        if not self._is_runners:
+            return None
+        found = await self._pods.obstacles(SANDBOX_STAGE, holds_up_the_job)
+        return self._pods.last_refusal(SANDBOX_STAGE) or found.problem
 
     async def _read_endings(self) -> None:
         pods = {name: pod for name in self._ended if (pod := self._pods.get(name)) and not self._pods.is_leaving(name)}
@@ -176,7 +190,8 @@ class Pool(Runner):
                 build(owner, spec, self._stage, uuid.uuid4().hex, self._key, self._context.settings)
                 for _ in range(count)
             ]
-            refusals = await asyncio.gather(*(self._pods.create(manifest) for manifest in manifests))
+            fallback = fallback_of(spec, self._stage)
+            refusals = await asyncio.gather(*(self._pods.create(manifest, fallback) for manifest in manifests))
             self._refusal = next((refusal for refusal in refusals if refusal), None)
         if self._refusal:
             self._paused_until = time.monotonic() + TICK_SECONDS

@@ -2,7 +2,7 @@
 
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.spec import JobSpec
-from rollyard_operator.pod_parts import AGENT, HELPER_RESOURCES, RESTRICTED, Owner, from_template
+from rollyard_operator.pod_parts import AGENT, HELPER_RESOURCES, QUEUE_LABEL, RESTRICTED, Owner, from_template
 
 PULL_STAGE = "pull"
 _DEADLINE_SECONDS = 1800
@@ -41,6 +41,11 @@ def pull_pod(owner: Owner, spec: JobSpec, image: str, node: str | None) -> JsonO
     }
     if isinstance(affinity := given.get("affinity"), dict) and "nodeAffinity" in affinity:
         pod["spec"]["affinity"] = {"nodeAffinity": affinity["nodeAffinity"]}
-    if node:
+    if node and QUEUE_LABEL in pod["metadata"]["labels"]:
+        # Kueue gives the pod a scheduling gate, which Kubernetes refuses beside a nodeName.
+        term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+        pod["spec"]["affinity"] = {"nodeAffinity": required}
+    elif node:
         pod["spec"]["nodeName"] = node
     return pod

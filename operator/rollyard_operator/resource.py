@@ -20,7 +20,7 @@ class Resource:
 
     def __init__(self, cluster: Cluster, body: JsonObject) -> None:
         metadata = body["metadata"]
-        self.owner = Owner(metadata["name"], metadata["namespace"], metadata["uid"])
+        self.owner = Owner.of(metadata, metadata["namespace"])
         self.body = body
         self.gone = False
         self.status = JobStatus.model_validate(body.get("status", {}))

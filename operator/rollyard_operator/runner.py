@@ -1,6 +1,7 @@
 """What the controller needs of whatever runs a job's attempts."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Job
 from rollyard.schemas.spec import JobSpec
+from rollyard_operator import verdicts
 from rollyard_operator.pod_parts import Owner
 from rollyard_operator.pods import JobPods, stage_of
 from rollyard_operator.problems import Problem
@@ -18,7 +20,9 @@ from rollyard_operator.settings import Settings
 from rollyard_operator.wakeup import Wakeup
 
 TICK_SECONDS = 1
-_NO_ROOM = ("Unschedulable", "FailedCreate")
+NO_ROOM = (*verdicts.UNSCHEDULED, "FailedCreate")
+# Kueue holds every pod for a moment, even when its queue has room.
+_GATE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Runner(ABC):
         self._pods = context.pods
         self._client = RunnerClient(context.store, context.owner.uid)
         self._other_is_starved = False
+        self._last_ungated = time.monotonic()
         self._wakeup = Wakeup()
         self._watched_stages: Sequence[str] = ()
 
@@ -59,6 +64,8 @@ class Runner(ABC):
 
     def follow(self, job: Job, *, other_is_starved: bool) -> None:
         self._job, self._other_is_starved = job, other_is_starved
+        if not (self.problem and self.problem.reason in verdicts.GATED):
+            self._last_ungated = time.monotonic()
         self._wakeup.set()
 
     @property
@@ -67,10 +74,15 @@ class Runner(ABC):
         loads = [self._job.stages[stage] for stage in self._stages]
         return (
             self.problem is not None
-            and self.problem.reason in _NO_ROOM
+            and self.problem.reason in NO_ROOM
+            and (self.problem.reason not in verdicts.GATED or time.monotonic() - self._last_ungated > _GATE_SECONDS)
             and any(load.queued or load.running for load in loads)
             and not self._pods.any_has_started(*self._stages)
         )
+
+    def waiting(self) -> dict[Stage, int]:
+        """How many live attempts have no pod, or one that has no node."""
+        return {}
 
     async def run(self) -> None:
         """Until it is cancelled, or raises CannotRun."""

@@ -5,16 +5,28 @@ from collections.abc import Iterable
 from rollyard.schemas.base import JsonObject
 from rollyard_operator.image_nodes import IMAGE_ANNOTATION
 from rollyard_operator.manifests import SETUP_ANNOTATION, SETUP_STEPS_ANNOTATION, WARM_LABEL
-from rollyard_operator.pod_parts import JOB_ID_LABEL, RELEASE_LABEL, ROLLOUT_ANNOTATION, SANDBOX_LABEL, STAGE_LABEL
+from rollyard_operator.pod_parts import (
+    JOB_ID_LABEL,
+    QUEUE_LABEL,
+    RELEASE_LABEL,
+    ROLLOUT_ANNOTATION,
+    SANDBOX_LABEL,
+    STAGE_LABEL,
+)
 
 _METADATA = ("name", "namespace", "uid", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds")
-_LABELS = (JOB_ID_LABEL, STAGE_LABEL, WARM_LABEL, RELEASE_LABEL, SANDBOX_LABEL)
+_LABELS = (JOB_ID_LABEL, STAGE_LABEL, WARM_LABEL, RELEASE_LABEL, SANDBOX_LABEL, QUEUE_LABEL)
 _ANNOTATIONS = (ROLLOUT_ANNOTATION, IMAGE_ANNOTATION, SETUP_ANNOTATION, SETUP_STEPS_ANNOTATION)
 _CONTAINER = ("name", "image", "restartPolicy")
 _STATUS = ("phase", "reason", "message", "startTime", "podIP")
 _CONTAINER_STATUS = ("name", "state", "lastState", "started")
 _CONDITION = ("type", "status", "reason", "message", "lastTransitionTime")
-_CONDITIONS = (("PodScheduled", "False"), ("Initialized", "True"), ("DisruptionTarget", "True"))
+_CONDITIONS = (
+    ("PodScheduled", "False"),
+    ("Initialized", "True"),
+    ("DisruptionTarget", "True"),
+    ("TerminationTarget", "True"),
+)
 
 
 def trimmed(pod: JsonObject) -> JsonObject:
@@ -22,7 +34,7 @@ def trimmed(pod: JsonObject) -> JsonObject:
     metadata["labels"] = _only(pod["metadata"].get("labels", {}), _LABELS)
     metadata["annotations"] = _only(pod["metadata"].get("annotations", {}), _ANNOTATIONS)
 
-    spec = _only(pod["spec"], ["nodeName"])
+    spec = _only(pod["spec"], ["nodeName", "schedulingGates"])
     for kind in ("initContainers", "containers"):
         if kind in pod["spec"]:
             spec[kind] = [_only(container, _CONTAINER) for container in pod["spec"][kind]]

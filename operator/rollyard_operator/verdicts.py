@@ -9,7 +9,7 @@ from rollyard.common import jsontext
 from rollyard.schemas.base import JsonObject
 from rollyard_operator.local_images import with_advice
 from rollyard_operator.manifests import COLLECTOR, SETUP_ANNOTATION, SETUP_STEPS_ANNOTATION
-from rollyard_operator.pod_parts import AGENT
+from rollyard_operator.pod_parts import AGENT, QUEUE_LABEL
 from rollyard_operator.problems import Problem
 from rollyard_operator.pull_errors import pull_error
 
@@ -17,6 +17,11 @@ START_PATIENCE_SECONDS = 300
 # Long enough for the kubelet to have tried again.
 _UNREACHABLE_PATIENCE_SECONDS = 30
 NOT_STARTED = "the command could not start"
+GATED = ("WaitingForKueue", "SchedulingGated")
+UNSCHEDULED = ("Unschedulable", *GATED)
+"""The reasons of a pod that has no node yet."""
+_KUEUE_GATES = "kueue.x-k8s.io/"
+_NEEDS_A_USER = "Build the image with a numeric USER other than root, or set securityContext.runAsUser in podTemplate"
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 _AFTER_THE_PULL = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 # Kubernetes rounds a container's times down to the second.
@@ -45,6 +50,9 @@ def timestamp(text: str) -> float:
 def is_running(pod: JsonObject) -> bool:
     """Whether anything in the pod runs or may yet run. A terminating pod does, until its containers have stopped."""
     if is_over(pod):
+        return False
+    # Only a finalizer, such as Kueue's, keeps a deleted pod that has no node.
+    if "deletionTimestamp" in pod["metadata"] and _condition(pod, "PodScheduled", "False"):
         return False
     return "containerStatuses" not in pod["status"] or any("terminated" not in state for state in _states(pod).values())
 
@@ -196,23 +204,36 @@ def _exit(pod: JsonObject, ended: JsonObject, allowed_seconds: float) -> Ending:
 def obstacle(pod: JsonObject) -> Problem | None:
     """What the pod's own status says is keeping it from starting."""
     name = pod["metadata"]["name"]
-    if unscheduled := _condition(pod, "PodScheduled", "False"):
+    if gates := [gate["name"] for gate in pod["spec"].get("schedulingGates", [])]:
+        return _gated(pod, gates)
+    unscheduled = _condition(pod, "PodScheduled", "False")
+    # The condition outlasts the gates, until the scheduler has looked at the pod.
+    if unscheduled and unscheduled.get("reason") != "SchedulingGated":
         return Problem("Unschedulable", f"pod {name} cannot be scheduled: {unscheduled.get('message', '')}")
     for container, state in _states(pod).items():
         waiting = state.get("waiting", {})
         if (reason := waiting.get("reason")) and reason not in _ORDINARY_WAITS:
-            return Problem(
-                reason,
-                f"container {container} of pod {name} cannot start: {with_advice(waiting.get('message', reason))}",
-            )
+            cause = with_advice(waiting.get("message", reason))
+            advice = f". {_NEEDS_A_USER}" if "has runAsNonRoot and image" in cause else ""
+            return Problem(reason, f"container {container} of pod {name} cannot start: {cause}{advice}")
     return None
+
+
+def _gated(pod: JsonObject, gates: list[str]) -> Problem:
+    metadata = pod["metadata"]
+    if not any(gate.startswith(_KUEUE_GATES) for gate in gates):
+        return Problem("SchedulingGated", f"pod {metadata['name']} waits for its scheduling gates: {', '.join(gates)}")
+    queue = metadata["labels"].get(QUEUE_LABEL)
+    where = f" from queue {queue}" if queue else ""
+    advice = f"see `kubectl get workloads -n {metadata['namespace']}`"
+    return Problem("WaitingForKueue", f"pod {metadata['name']} waits for Kueue to admit it{where}; {advice}")
 
 
 def is_hopeless(problem: Problem, waited_seconds: float) -> bool:
     """A pod waits for a node for as long as it takes, since a busy cluster frees up and an autoscaler adds nodes."""
     if problem.reason == "InvalidImageName":
         return True
-    return problem.reason != "Unschedulable" and waited_seconds > START_PATIENCE_SECONDS
+    return problem.reason not in UNSCHEDULED and waited_seconds > START_PATIENCE_SECONDS
 
 
 def cannot_be_pulled(problem: Problem, waited_seconds: float) -> bool:
@@ -262,7 +283,8 @@ def disruption(pod: JsonObject, container: str = AGENT) -> str | None:
     def came_later(moment: str | None, less: float = 0) -> bool:
         return bool(finished and moment and 0 < timestamp(finished) < timestamp(moment) - less)
 
-    target = _condition(pod, "DisruptionTarget", "True")
+    # The second is Kueue's, for a pod that it preempts.
+    target = _condition(pod, "DisruptionTarget", "True") or _condition(pod, "TerminationTarget", "True")
     # The kubelet dates its own evictions from when the containers have stopped.
     if target and (target.get("reason") == "TerminationByKubelet" or not came_later(target.get("lastTransitionTime"))):
         return f"pod {metadata['name']} was disrupted ({target.get('reason')}): {target.get('message', '')}"

@@ -11,3 +11,18 @@ ACCEPTED: dict[str, str] = {
         "the schema required it of every verifier, and the rule that took its place spares Harbor jobs"
     ),
 }
+ACCEPTED |= {
+    f"crd: v1alpha1.spec.{template}.spec{part}: no longer takes unknown fields": (
+        "the schema now names every field of a pod, and a job with any other failed when its first pod was refused"
+    )
+    for template in ("podTemplate", "verifier.podTemplate")
+    for part in (
+        "",
+        ".containers[]",
+        ".containers[].env[]",
+        ".containers[].volumeMounts[]",
+        ".imagePullSecrets[]",
+        ".initContainers[]",
+        ".volumes[]",
+    )
+}

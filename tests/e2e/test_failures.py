@@ -63,7 +63,7 @@ FAILED = {
     ),
     "bad-row": ("InvalidTasks", "idField", {"tasks": {"inline": [{}], "idField": "absent"}}),
     "bad-image": ("InvalidImageName", "UPPER", {"image": "rollyard/UPPER"}),
-    "bad-template": ("InvalidPod", "resourcez", {"podTemplate": agent(resourcez={})}),
+    "bad-template": ("InvalidPod", "[agent].imagePullPolicy", {"podTemplate": agent(imagePullPolicy="Alwayz")}),
     "warm-bad-image": ("InvalidImageName", "UPPER", {"image": "rollyard/UPPER", "isolation": "Process"}),
 }
 REFUSED = [

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import yaml
@@ -22,7 +23,9 @@ def test_kubectl_explain_describes_every_field():
         for name, field in schema.get("items", schema).get("properties", {}).items():
             if not field.get("description"):
                 yield f"{where}.{name}"
-            yield from undescribed(field, f"{where}.{name}")
+            # Kubernetes describes a pod's own fields.
+            if not f"{where}.{name}".endswith("podTemplate.spec"):
+                yield from undescribed(field, f"{where}.{name}")
 
     root = yaml.safe_load(crd.render())["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
     assert [*undescribed(root["spec"], "spec"), *undescribed(root["status"], "status")] == []
@@ -45,3 +48,7 @@ def test_every_variable_of_the_contract_is_refused_at_apply():
     lease = dict.fromkeys(["token", "rollout_id", "sample", "attempt", "split", "input", "model", "model_key"], "x")
     names = attempt_environment(lease | {"env": {}}, url="u", input_file="i", result_file="r", artifacts_dir="a")
     assert sorted(name for name in names if name.startswith("ROLLYARD_")) == crd.CONTRACT_VARIABLES
+
+
+def test_the_crd_fits_in_the_annotation_of_a_client_side_apply():
+    assert len(json.dumps(yaml.safe_load(COMMITTED.read_text()), separators=(",", ":"))) < 200 << 10

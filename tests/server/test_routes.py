@@ -45,6 +45,7 @@ WHO_MAY = {
         "PUT /v1/jobs/{job}/namespace",
         "POST /v1/jobs/{job}/cancel",
         "POST /v1/jobs/{job}/fail",
+        "PUT /v1/jobs/{job}/waiting",
         "POST /v1/jobs/{job}/keys",
         "GET /v1/jobs/{job}/leases",
         "GET /v1/jobs/{job}/next-images",

@@ -491,91 +491,1264 @@ spec:
                         properties:
                           labels:
                             type: object
-                            description: Labels for the pods.
-                            additionalProperties:
+                            additionalProperties: &id002
                               type: string
+                            description: Labels for the pods.
                           annotations:
                             type: object
+                            additionalProperties: *id002
                             description: Annotations for the pods.
-                            additionalProperties:
-                              type: string
                       spec:
                         type: object
-                        description: Any fields of a pod's spec.
-                        x-kubernetes-preserve-unknown-fields: true
+                        description: 'Any fields of a pod''s spec: see `kubectl explain pod.spec`. The container named `agent`
+                          is merged into ours, and others are sidecars.'
                         properties:
-                          containers:
+                          activeDeadlineSeconds: &id025
+                            type: integer
+                          affinity: &id026
+                            type: object
+                            properties:
+                              nodeAffinity:
+                                type: object
+                                properties:
+                                  preferredDuringSchedulingIgnoredDuringExecution:
+                                    type: array
+                                    items:
+                                      type: object
+                                      properties:
+                                        preference: &id004
+                                          type: object
+                                          properties:
+                                            matchExpressions:
+                                              type: array
+                                              items: &id003
+                                                type: object
+                                                properties:
+                                                  key:
+                                                    type: string
+                                                  operator:
+                                                    type: string
+                                                  values:
+                                                    type: array
+                                                    items:
+                                                      type: string
+                                            matchFields:
+                                              type: array
+                                              items: *id003
+                                        weight:
+                                          type: integer
+                                  requiredDuringSchedulingIgnoredDuringExecution:
+                                    type: object
+                                    properties:
+                                      nodeSelectorTerms:
+                                        type: array
+                                        items: *id004
+                              podAffinity:
+                                type: object
+                                properties:
+                                  preferredDuringSchedulingIgnoredDuringExecution:
+                                    type: array
+                                    items: &id007
+                                      type: object
+                                      properties:
+                                        podAffinityTerm: &id006
+                                          type: object
+                                          properties:
+                                            labelSelector: &id005
+                                              type: object
+                                              properties:
+                                                matchExpressions:
+                                                  type: array
+                                                  items:
+                                                    type: object
+                                                    properties:
+                                                      key:
+                                                        type: string
+                                                      operator:
+                                                        type: string
+                                                      values:
+                                                        type: array
+                                                        items:
+                                                          type: string
+                                                matchLabels:
+                                                  type: object
+                                                  additionalProperties:
+                                                    type: string
+                                            matchLabelKeys:
+                                              type: array
+                                              items:
+                                                type: string
+                                            mismatchLabelKeys:
+                                              type: array
+                                              items:
+                                                type: string
+                                            namespaceSelector: *id005
+                                            namespaces:
+                                              type: array
+                                              items:
+                                                type: string
+                                            topologyKey:
+                                              type: string
+                                        weight:
+                                          type: integer
+                                  requiredDuringSchedulingIgnoredDuringExecution:
+                                    type: array
+                                    items: *id006
+                              podAntiAffinity:
+                                type: object
+                                properties:
+                                  preferredDuringSchedulingIgnoredDuringExecution:
+                                    type: array
+                                    items: *id007
+                                  requiredDuringSchedulingIgnoredDuringExecution:
+                                    type: array
+                                    items: *id006
+                          automountServiceAccountToken: &id027
+                            type: boolean
+                          containers: &id028
                             type: array
-                            description: The one named `agent` is merged into ours. Others are sidecars.
-                            items:
+                            items: &id013
                               type: object
-                              x-kubernetes-preserve-unknown-fields: true
                               required:
                               - name
                               properties:
+                                args:
+                                  type: array
+                                  items:
+                                    type: string
+                                command:
+                                  type: array
+                                  items:
+                                    type: string
                                 env:
                                   type: array
-                                  description: Variables, such as those from Secrets.
                                   items:
                                     type: object
-                                    x-kubernetes-preserve-unknown-fields: true
                                     required:
                                     - name
                                     properties:
                                       name:
                                         type: string
-                                        description: Its name.
+                                      value:
+                                        type: string
+                                      valueFrom:
+                                        type: object
+                                        properties:
+                                          configMapKeyRef:
+                                            type: object
+                                            properties:
+                                              key:
+                                                type: string
+                                              name:
+                                                type: string
+                                              optional:
+                                                type: boolean
+                                          fieldRef: &id020
+                                            type: object
+                                            properties:
+                                              apiVersion:
+                                                type: string
+                                              fieldPath:
+                                                type: string
+                                          fileKeyRef:
+                                            type: object
+                                            properties:
+                                              key:
+                                                type: string
+                                              optional:
+                                                type: boolean
+                                              path:
+                                                type: string
+                                              volumeName:
+                                                type: string
+                                          resourceFieldRef: &id021
+                                            type: object
+                                            properties:
+                                              containerName:
+                                                type: string
+                                              divisor:
+                                                x-kubernetes-preserve-unknown-fields: true
+                                                pattern: ^\s*[+-]?[0-9.]+([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?\s*$
+                                              resource:
+                                                type: string
+                                          secretKeyRef:
+                                            type: object
+                                            properties:
+                                              key:
+                                                type: string
+                                              name:
+                                                type: string
+                                              optional:
+                                                type: boolean
+                                envFrom:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      configMapRef:
+                                        type: object
+                                        properties:
+                                          name:
+                                            type: string
+                                          optional:
+                                            type: boolean
+                                      prefix:
+                                        type: string
+                                      secretRef:
+                                        type: object
+                                        properties:
+                                          name:
+                                            type: string
+                                          optional:
+                                            type: boolean
+                                image:
+                                  type: string
+                                imagePullPolicy:
+                                  type: string
+                                lifecycle:
+                                  type: object
+                                  properties:
+                                    postStart: &id008
+                                      type: object
+                                      properties:
+                                        exec: &id009
+                                          type: object
+                                          properties:
+                                            command:
+                                              type: array
+                                              items:
+                                                type: string
+                                        httpGet: &id010
+                                          type: object
+                                          properties:
+                                            host:
+                                              type: string
+                                            httpHeaders:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  name:
+                                                    type: string
+                                                  value:
+                                                    type: string
+                                            path:
+                                              type: string
+                                            port:
+                                              x-kubernetes-preserve-unknown-fields: true
+                                            protocol:
+                                              type: string
+                                            scheme:
+                                              type: string
+                                        sleep:
+                                          type: object
+                                          properties:
+                                            seconds:
+                                              type: integer
+                                        tcpSocket: &id011
+                                          type: object
+                                          properties:
+                                            host:
+                                              type: string
+                                            port:
+                                              x-kubernetes-preserve-unknown-fields: true
+                                    preStop: *id008
+                                    stopSignal:
+                                      type: string
+                                livenessProbe: &id012
+                                  type: object
+                                  properties:
+                                    exec: *id009
+                                    failureThreshold:
+                                      type: integer
+                                    grpc:
+                                      type: object
+                                      properties:
+                                        mode:
+                                          type: string
+                                        port:
+                                          type: integer
+                                        service:
+                                          type: string
+                                    httpGet: *id010
+                                    initialDelaySeconds:
+                                      type: integer
+                                    periodSeconds:
+                                      type: integer
+                                    successThreshold:
+                                      type: integer
+                                    tcpSocket: *id011
+                                    terminationGracePeriodSeconds:
+                                      type: integer
+                                    timeoutSeconds:
+                                      type: integer
+                                name:
+                                  type: string
+                                ports:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      containerPort:
+                                        type: integer
+                                      hostIP:
+                                        type: string
+                                      hostPort:
+                                        type: integer
+                                      name:
+                                        type: string
+                                      protocol:
+                                        type: string
+                                readinessProbe: *id012
+                                resizePolicy:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      resourceName:
+                                        type: string
+                                      restartPolicy:
+                                        type: string
+                                resources: &id014
+                                  type: object
+                                  properties:
+                                    claims:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          name:
+                                            type: string
+                                          request:
+                                            type: string
+                                    limits:
+                                      type: object
+                                      additionalProperties:
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        pattern: ^\s*[+-]?[0-9.]+([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?\s*$
+                                    requests:
+                                      type: object
+                                      additionalProperties:
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        pattern: ^\s*[+-]?[0-9.]+([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?\s*$
+                                restartPolicy:
+                                  type: string
+                                restartPolicyRules:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      action:
+                                        type: string
+                                      exitCodes:
+                                        type: object
+                                        properties:
+                                          operator:
+                                            type: string
+                                          values:
+                                            type: array
+                                            items:
+                                              type: integer
+                                securityContext:
+                                  type: object
+                                  properties:
+                                    allowPrivilegeEscalation:
+                                      type: boolean
+                                    appArmorProfile: &id015
+                                      type: object
+                                      properties:
+                                        localhostProfile:
+                                          type: string
+                                        type:
+                                          type: string
+                                    capabilities:
+                                      type: object
+                                      properties:
+                                        add:
+                                          type: array
+                                          items:
+                                            type: string
+                                        drop:
+                                          type: array
+                                          items:
+                                            type: string
+                                    privileged:
+                                      type: boolean
+                                    procMount:
+                                      type: string
+                                    readOnlyRootFilesystem:
+                                      type: boolean
+                                    runAsGroup:
+                                      type: integer
+                                    runAsNonRoot:
+                                      type: boolean
+                                    runAsUser:
+                                      type: integer
+                                    seLinuxOptions: &id016
+                                      type: object
+                                      properties:
+                                        level:
+                                          type: string
+                                        role:
+                                          type: string
+                                        type:
+                                          type: string
+                                        user:
+                                          type: string
+                                    seccompProfile: &id017
+                                      type: object
+                                      properties:
+                                        localhostProfile:
+                                          type: string
+                                        type:
+                                          type: string
+                                    windowsOptions: &id018
+                                      type: object
+                                      properties:
+                                        gmsaCredentialSpec:
+                                          type: string
+                                        gmsaCredentialSpecName:
+                                          type: string
+                                        hostProcess:
+                                          type: boolean
+                                        runAsUserName:
+                                          type: string
+                                startupProbe: *id012
+                                stdin:
+                                  type: boolean
+                                stdinOnce:
+                                  type: boolean
+                                terminationMessagePath:
+                                  type: string
+                                terminationMessagePolicy:
+                                  type: string
+                                tty:
+                                  type: boolean
+                                volumeDevices:
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      devicePath:
+                                        type: string
+                                      name:
+                                        type: string
                                 volumeMounts:
                                   type: array
-                                  description: Mounts of the pod's volumes.
                                   items:
                                     type: object
-                                    x-kubernetes-preserve-unknown-fields: true
                                     required:
                                     - name
                                     properties:
+                                      bindMountOptions:
+                                        type: array
+                                        items:
+                                          type: string
+                                      mountPath:
+                                        type: string
+                                      mountPropagation:
+                                        type: string
                                       name:
                                         type: string
-                                        description: Its name.
-                                name:
+                                      readOnly:
+                                        type: boolean
+                                      recursiveReadOnly:
+                                        type: string
+                                      subPath:
+                                        type: string
+                                      subPathExpr:
+                                        type: string
+                                workingDir:
                                   type: string
-                                  description: Its name.
-                          initContainers:
+                          dnsConfig: &id029
+                            type: object
+                            properties:
+                              nameservers:
+                                type: array
+                                items:
+                                  type: string
+                              options:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    name:
+                                      type: string
+                                    value:
+                                      type: string
+                              searches:
+                                type: array
+                                items:
+                                  type: string
+                          dnsPolicy: &id030
+                            type: string
+                          enableServiceLinks: &id031
+                            type: boolean
+                          evictionResponders: &id032
                             type: array
-                            description: Containers that run first.
                             items:
                               type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                              required:
-                              - name
                               properties:
                                 name:
                                   type: string
-                                  description: Its name.
-                          volumes:
+                                priority:
+                                  type: integer
+                          hostAliases: &id033
                             type: array
-                            description: The pod's volumes.
                             items:
                               type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                              required:
-                              - name
+                              properties:
+                                hostnames:
+                                  type: array
+                                  items:
+                                    type: string
+                                ip:
+                                  type: string
+                          hostIPC: &id034
+                            type: boolean
+                          hostNetwork: &id035
+                            type: boolean
+                          hostPID: &id036
+                            type: boolean
+                          hostUsers: &id037
+                            type: boolean
+                          hostname: &id038
+                            type: string
+                          hostnameOverride: &id039
+                            type: string
+                          imagePullSecrets: &id040
+                            type: array
+                            items: &id019
+                              type: object
                               properties:
                                 name:
                                   type: string
-                                  description: Its name.
-                          imagePullSecrets:
+                          initContainers: &id041
                             type: array
-                            description: Secrets for pulling the pod's images.
+                            items: *id013
+                          nodeName: &id042
+                            type: string
+                          nodeSelector: &id043
+                            type: object
+                            additionalProperties:
+                              type: string
+                          os: &id044
+                            type: object
+                            properties:
+                              name:
+                                type: string
+                          overhead: &id045
+                            type: object
+                            additionalProperties:
+                              x-kubernetes-preserve-unknown-fields: true
+                              pattern: ^\s*[+-]?[0-9.]+([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?\s*$
+                          preemptionPolicy: &id046
+                            type: string
+                          priority: &id047
+                            type: integer
+                          priorityClassName: &id048
+                            type: string
+                          readinessGates: &id049
+                            type: array
                             items:
                               type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                              required:
-                              - name
+                              properties:
+                                conditionType:
+                                  type: string
+                          resourceClaims: &id050
+                            type: array
+                            items:
+                              type: object
                               properties:
                                 name:
                                   type: string
-                                  description: Its name.
+                                resourceClaimName:
+                                  type: string
+                                resourceClaimTemplateName:
+                                  type: string
+                          resources: *id014
+                          restartPolicy: &id051
+                            type: string
+                          runtimeClassName: &id052
+                            type: string
+                          schedulerName: &id053
+                            type: string
+                          schedulingGates: &id054
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                name:
+                                  type: string
+                          schedulingGroup: &id055
+                            type: object
+                            properties:
+                              podGroupName:
+                                type: string
+                          securityContext: &id056
+                            type: object
+                            properties:
+                              appArmorProfile: *id015
+                              fsGroup:
+                                type: integer
+                              fsGroupChangePolicy:
+                                type: string
+                              runAsGroup:
+                                type: integer
+                              runAsNonRoot:
+                                type: boolean
+                              runAsUser:
+                                type: integer
+                              seLinuxChangePolicy:
+                                type: string
+                              seLinuxOptions: *id016
+                              seccompProfile: *id017
+                              supplementalGroups:
+                                type: array
+                                items:
+                                  type: integer
+                              supplementalGroupsPolicy:
+                                type: string
+                              sysctls:
+                                type: array
+                                items:
+                                  type: object
+                                  properties:
+                                    name:
+                                      type: string
+                                    value:
+                                      type: string
+                              windowsOptions: *id018
+                          serviceAccount: &id057
+                            type: string
+                          serviceAccountName: &id058
+                            type: string
+                          setHostnameAsFQDN: &id059
+                            type: boolean
+                          shareProcessNamespace: &id060
+                            type: boolean
+                          subdomain: &id061
+                            type: string
+                          terminationGracePeriodSeconds: &id062
+                            type: integer
+                          tolerations: &id063
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                effect:
+                                  type: string
+                                key:
+                                  type: string
+                                operator:
+                                  type: string
+                                tolerationSeconds:
+                                  type: integer
+                                value:
+                                  type: string
+                          topologySpreadConstraints: &id064
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                labelSelector: *id005
+                                matchLabelKeys:
+                                  type: array
+                                  items:
+                                    type: string
+                                maxSkew:
+                                  type: integer
+                                minDomains:
+                                  type: integer
+                                nodeAffinityPolicy:
+                                  type: string
+                                nodeTaintsPolicy:
+                                  type: string
+                                topologyKey:
+                                  type: string
+                                whenUnsatisfiable:
+                                  type: string
+                          volumes: &id065
+                            type: array
+                            items:
+                              type: object
+                              required:
+                              - name
+                              properties:
+                                awsElasticBlockStore:
+                                  type: object
+                                  properties:
+                                    fsType:
+                                      type: string
+                                    partition:
+                                      type: integer
+                                    readOnly:
+                                      type: boolean
+                                    volumeID:
+                                      type: string
+                                azureDisk:
+                                  type: object
+                                  properties:
+                                    cachingMode:
+                                      type: string
+                                    diskName:
+                                      type: string
+                                    diskURI:
+                                      type: string
+                                    fsType:
+                                      type: string
+                                    kind:
+                                      type: string
+                                    readOnly:
+                                      type: boolean
+                                azureFile:
+                                  type: object
+                                  properties:
+                                    readOnly:
+                                      type: boolean
+                                    secretName:
+                                      type: string
+                                    shareName:
+                                      type: string
+                                cephfs:
+                                  type: object
+                                  properties:
+                                    monitors:
+                                      type: array
+                                      items:
+                                        type: string
+                                    path:
+                                      type: string
+                                    readOnly:
+                                      type: boolean
+                                    secretFile:
+                                      type: string
+                                    secretRef: *id019
+                                    user:
+                                      type: string
+                                cinder:
+                                  type: object
+                                  properties:
+                                    fsType:
+                                      type: string
+                                    readOnly:
+                                      type: boolean
+                                    secretRef: *id019
+                                    volumeID:
+                                      type: string
+                                configMap:
+                                  type: object
+                                  properties:
+                                    defaultMode:
+                                      type: integer
+                                    defaultUser:
+                                      type: integer
+                                    items:
+                                      type: array
+                                      items: &id022
+                                        type: object
+                                        properties:
+                                          key:
+                                            type: string
+                                          mode:
+                                            type: integer
+                                          path:
+                                            type: string
+                                          user:
+                                            type: integer
+                                    name:
+                                      type: string
+                                    optional:
+                                      type: boolean
+                                csi:
+                                  type: object
+                                  properties:
+                                    driver:
+                                      type: string
+                                    fsType:
+                                      type: string
+                                    nodePublishSecretRef: *id019
+                                    readOnly:
+                                      type: boolean
+                                    volumeAttributes:
+                                      type: object
+                                      additionalProperties:
+                                        type: string
+                                downwardAPI:
+                                  type: object
+                                  properties:
+                                    defaultMode:
+                                      type: integer
+                                    defaultUser:
+                                      type: integer
+                                    items:
+                                      type: array
+                                      items: &id023
+                                        type: object
+                                        properties:
+                                          fieldRef: *id020
+                                          mode:
+                                            type: integer
+                                          path:
+                                            type: string
+                                          resourceFieldRef: *id021
+                                          user:
+                                            type: integer
+                                emptyDir:
+                                  type: object
+                                  properties:
+                                    medium:
+                                      type: string
+                                    mode:
+                                      type: integer
+                                    sizeLimit:
+                                      x-kubernetes-preserve-unknown-fields: true
+                                      pattern: ^\s*[+-]?[0-9.]+([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?\s*$
+                                ephemeral:
+                                  type: object
+                                  properties:
+                                    volumeClaimTemplate:
+                                      type: object
+                                      properties:
+                                        metadata:
+                                          type: object
+                                          properties:
+                                            annotations:
+                                              type: object
+                                              additionalProperties:
+                                                type: string
+                                            creationTimestamp:
+                                              type: string
+                                            deletionGracePeriodSeconds:
+                                              type: integer
+                                            deletionTimestamp:
+                                              type: string
+                                            finalizers:
+                                              type: array
+                                              items:
+                                                type: string
+                                            generateName:
+                                              type: string
+                                            generation:
+                                              type: integer
+                                            labels:
+                                              type: object
+                                              additionalProperties:
+                                                type: string
+                                            managedFields:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  apiVersion:
+                                                    type: string
+                                                  fieldsType:
+                                                    type: string
+                                                  fieldsV1:
+                                                    x-kubernetes-preserve-unknown-fields: true
+                                                  manager:
+                                                    type: string
+                                                  operation:
+                                                    type: string
+                                                  subresource:
+                                                    type: string
+                                                  time:
+                                                    type: string
+                                            name:
+                                              type: string
+                                            namespace:
+                                              type: string
+                                            ownerReferences:
+                                              type: array
+                                              items:
+                                                type: object
+                                                properties:
+                                                  apiVersion:
+                                                    type: string
+                                                  blockOwnerDeletion:
+                                                    type: boolean
+                                                  controller:
+                                                    type: boolean
+                                                  kind:
+                                                    type: string
+                                                  name:
+                                                    type: string
+                                                  uid:
+                                                    type: string
+                                            resourceVersion:
+                                              type: string
+                                            selfLink:
+                                              type: string
+                                            uid:
+                                              type: string
+                                        spec:
+                                          type: object
+                                          properties:
+                                            accessModes:
+                                              type: array
+                                              items:
+                                                type: string
+                                            dataSource:
+                                              type: object
+                                              properties:
+                                                apiGroup:
+                                                  type: string
+                                                kind:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                            dataSourceRef:
+                                              type: object
+                                              properties:
+                                                apiGroup:
+                                                  type: string
+                                                kind:
+                                                  type: string
+                                                name:
+                                                  type: string
+                                                namespace:
+                                                  type: string
+                                            resources:
+                                              type: object
+                                              properties:
+                                                limits:
+                                                  type: object
+                                                  additionalProperties:
+                                                    x-kubernetes-preserve-unknown-fields: true
+                                                    pattern: ^\s*[+-]?[0-9.]+([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?\s*$
+                                                requests:
+                                                  type: object
+                                                  additionalProperties:
+                                                    x-kubernetes-preserve-unknown-fields: true
+                                                    pattern: ^\s*[+-]?[0-9.]+([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?\s*$
+                                            selector: *id005
+                                            storageClassName:
+                                              type: string
+                                            volumeAttributesClassName:
+                                              type: string
+                                            volumeMode:
+                                              type: string
+                                            volumeName:
+                                              type: string
+                                fc:
+                                  type: object
+                                  properties:
+                                    fsType:
+                                      type: string
+                                    lun:
+                                      type: integer
+                                    readOnly:
+                                      type: boolean
+                                    targetWWNs:
+                                      type: array
+                                      items:
+                                        type: string
+                                    wwids:
+                                      type: array
+                                      items:
+                                        type: string
+                                flexVolume:
+                                  type: object
+                                  properties:
+                                    driver:
+                                      type: string
+                                    fsType:
+                                      type: string
+                                    options:
+                                      type: object
+                                      additionalProperties:
+                                        type: string
+                                    readOnly:
+                                      type: boolean
+                                    secretRef: *id019
+                                flocker:
+                                  type: object
+                                  properties:
+                                    datasetName:
+                                      type: string
+                                    datasetUUID:
+                                      type: string
+                                gcePersistentDisk:
+                                  type: object
+                                  properties:
+                                    fsType:
+                                      type: string
+                                    partition:
+                                      type: integer
+                                    pdName:
+                                      type: string
+                                    readOnly:
+                                      type: boolean
+                                gitRepo:
+                                  type: object
+                                  properties:
+                                    directory:
+                                      type: string
+                                    repository:
+                                      type: string
+                                    revision:
+                                      type: string
+                                glusterfs:
+                                  type: object
+                                  properties:
+                                    endpoints:
+                                      type: string
+                                    path:
+                                      type: string
+                                    readOnly:
+                                      type: boolean
+                                hostPath:
+                                  type: object
+                                  properties:
+                                    path:
+                                      type: string
+                                    type:
+                                      type: string
+                                image:
+                                  type: object
+                                  properties:
+                                    pullPolicy:
+                                      type: string
+                                    reference:
+                                      type: string
+                                iscsi:
+                                  type: object
+                                  properties:
+                                    chapAuthDiscovery:
+                                      type: boolean
+                                    chapAuthSession:
+                                      type: boolean
+                                    fsType:
+                                      type: string
+                                    initiatorName:
+                                      type: string
+                                    iqn:
+                                      type: string
+                                    iscsiInterface:
+                                      type: string
+                                    lun:
+                                      type: integer
+                                    portals:
+                                      type: array
+                                      items:
+                                        type: string
+                                    readOnly:
+                                      type: boolean
+                                    secretRef: *id019
+                                    targetPortal:
+                                      type: string
+                                name:
+                                  type: string
+                                nfs:
+                                  type: object
+                                  properties:
+                                    path:
+                                      type: string
+                                    readOnly:
+                                      type: boolean
+                                    server:
+                                      type: string
+                                persistentVolumeClaim:
+                                  type: object
+                                  properties:
+                                    claimName:
+                                      type: string
+                                    readOnly:
+                                      type: boolean
+                                photonPersistentDisk:
+                                  type: object
+                                  properties:
+                                    fsType:
+                                      type: string
+                                    pdID:
+                                      type: string
+                                portworxVolume:
+                                  type: object
+                                  properties:
+                                    fsType:
+                                      type: string
+                                    readOnly:
+                                      type: boolean
+                                    volumeID:
+                                      type: string
+                                projected:
+                                  type: object
+                                  properties:
+                                    defaultMode:
+                                      type: integer
+                                    defaultUser:
+                                      type: integer
+                                    sources:
+                                      type: array
+                                      items:
+                                        type: object
+                                        properties:
+                                          clusterTrustBundle:
+                                            type: object
+                                            properties:
+                                              labelSelector: *id005
+                                              name:
+                                                type: string
+                                              optional:
+                                                type: boolean
+                                              path:
+                                                type: string
+                                              signerName:
+                                                type: string
+                                              user:
+                                                type: integer
+                                          configMap:
+                                            type: object
+                                            properties:
+                                              items:
+                                                type: array
+                                                items: *id022
+                                              name:
+                                                type: string
+                                              optional:
+                                                type: boolean
+                                          downwardAPI:
+                                            type: object
+                                            properties:
+                                              items:
+                                                type: array
+                                                items: *id023
+                                          podCertificate:
+                                            type: object
+                                            properties:
+                                              certificateChainPath:
+                                                type: string
+                                              credentialBundlePath:
+                                                type: string
+                                              keyPath:
+                                                type: string
+                                              keyType:
+                                                type: string
+                                              maxExpirationSeconds:
+                                                type: integer
+                                              signerName:
+                                                type: string
+                                              user:
+                                                type: integer
+                                              userAnnotations:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                          secret:
+                                            type: object
+                                            properties:
+                                              items:
+                                                type: array
+                                                items: *id022
+                                              name:
+                                                type: string
+                                              optional:
+                                                type: boolean
+                                          serviceAccountToken:
+                                            type: object
+                                            properties:
+                                              audience:
+                                                type: string
+                                              expirationSeconds:
+                                                type: integer
+                                              path:
+                                                type: string
+                                              user:
+                                                type: integer
+                                quobyte:
+                                  type: object
+                                  properties:
+                                    group:
+                                      type: string
+                                    readOnly:
+                                      type: boolean
+                                    registry:
+                                      type: string
+                                    tenant:
+                                      type: string
+                                    user:
+                                      type: string
+                                    volume:
+                                      type: string
+                                rbd:
+                                  type: object
+                                  properties:
+                                    fsType:
+                                      type: string
+                                    image:
+                                      type: string
+                                    keyring:
+                                      type: string
+                                    monitors:
+                                      type: array
+                                      items:
+                                        type: string
+                                    pool:
+                                      type: string
+                                    readOnly:
+                                      type: boolean
+                                    secretRef: *id019
+                                    user:
+                                      type: string
+                                scaleIO:
+                                  type: object
+                                  properties:
+                                    fsType:
+                                      type: string
+                                    gateway:
+                                      type: string
+                                    protectionDomain:
+                                      type: string
+                                    readOnly:
+                                      type: boolean
+                                    secretRef: *id019
+                                    sslEnabled:
+                                      type: boolean
+                                    storageMode:
+                                      type: string
+                                    storagePool:
+                                      type: string
+                                    system:
+                                      type: string
+                                    volumeName:
+                                      type: string
+                                secret:
+                                  type: object
+                                  properties:
+                                    defaultMode:
+                                      type: integer
+                                    defaultUser:
+                                      type: integer
+                                    items:
+                                      type: array
+                                      items: *id022
+                                    optional:
+                                      type: boolean
+                                    secretName:
+                                      type: string
+                                storageos:
+                                  type: object
+                                  properties:
+                                    fsType:
+                                      type: string
+                                    readOnly:
+                                      type: boolean
+                                    secretRef: *id019
+                                    volumeName:
+                                      type: string
+                                    volumeNamespace:
+                                      type: string
+                                vsphereVolume:
+                                  type: object
+                                  properties:
+                                    fsType:
+                                      type: string
+                                    storagePolicyID:
+                                      type: string
+                                    storagePolicyName:
+                                      type: string
+                                    volumePath:
+                                      type: string
                 x-kubernetes-validations:
                 - rule: '!has(dyn(self).env) || !(has(dyn(self).env.ROLLYARD_ARTIFACTS) || has(dyn(self).env.ROLLYARD_ATTEMPT)
                     || has(dyn(self).env.ROLLYARD_INPUT) || has(dyn(self).env.ROLLYARD_INPUT_FILE) || has(dyn(self).env.ROLLYARD_MODEL)
@@ -643,91 +1816,60 @@ spec:
                         properties:
                           labels:
                             type: object
-                            description: Labels for the pods.
-                            additionalProperties:
+                            additionalProperties: &id024
                               type: string
+                            description: Labels for the pods.
                           annotations:
                             type: object
+                            additionalProperties: *id024
                             description: Annotations for the pods.
-                            additionalProperties:
-                              type: string
                       spec:
                         type: object
-                        description: Any fields of a pod's spec.
-                        x-kubernetes-preserve-unknown-fields: true
+                        description: 'Any fields of a pod''s spec: see `kubectl explain pod.spec`. The container named `agent`
+                          is merged into ours, and others are sidecars.'
                         properties:
-                          containers:
-                            type: array
-                            description: The one named `agent` is merged into ours. Others are sidecars.
-                            items:
-                              type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                              required:
-                              - name
-                              properties:
-                                env:
-                                  type: array
-                                  description: Variables, such as those from Secrets.
-                                  items:
-                                    type: object
-                                    x-kubernetes-preserve-unknown-fields: true
-                                    required:
-                                    - name
-                                    properties:
-                                      name:
-                                        type: string
-                                        description: Its name.
-                                volumeMounts:
-                                  type: array
-                                  description: Mounts of the pod's volumes.
-                                  items:
-                                    type: object
-                                    x-kubernetes-preserve-unknown-fields: true
-                                    required:
-                                    - name
-                                    properties:
-                                      name:
-                                        type: string
-                                        description: Its name.
-                                name:
-                                  type: string
-                                  description: Its name.
-                          initContainers:
-                            type: array
-                            description: Containers that run first.
-                            items:
-                              type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                              required:
-                              - name
-                              properties:
-                                name:
-                                  type: string
-                                  description: Its name.
-                          volumes:
-                            type: array
-                            description: The pod's volumes.
-                            items:
-                              type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                              required:
-                              - name
-                              properties:
-                                name:
-                                  type: string
-                                  description: Its name.
-                          imagePullSecrets:
-                            type: array
-                            description: Secrets for pulling the pod's images.
-                            items:
-                              type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                              required:
-                              - name
-                              properties:
-                                name:
-                                  type: string
-                                  description: Its name.
+                          activeDeadlineSeconds: *id025
+                          affinity: *id026
+                          automountServiceAccountToken: *id027
+                          containers: *id028
+                          dnsConfig: *id029
+                          dnsPolicy: *id030
+                          enableServiceLinks: *id031
+                          evictionResponders: *id032
+                          hostAliases: *id033
+                          hostIPC: *id034
+                          hostNetwork: *id035
+                          hostPID: *id036
+                          hostUsers: *id037
+                          hostname: *id038
+                          hostnameOverride: *id039
+                          imagePullSecrets: *id040
+                          initContainers: *id041
+                          nodeName: *id042
+                          nodeSelector: *id043
+                          os: *id044
+                          overhead: *id045
+                          preemptionPolicy: *id046
+                          priority: *id047
+                          priorityClassName: *id048
+                          readinessGates: *id049
+                          resourceClaims: *id050
+                          resources: *id014
+                          restartPolicy: *id051
+                          runtimeClassName: *id052
+                          schedulerName: *id053
+                          schedulingGates: *id054
+                          schedulingGroup: *id055
+                          securityContext: *id056
+                          serviceAccount: *id057
+                          serviceAccountName: *id058
+                          setHostnameAsFQDN: *id059
+                          shareProcessNamespace: *id060
+                          subdomain: *id061
+                          terminationGracePeriodSeconds: *id062
+                          tolerations: *id063
+                          topologySpreadConstraints: *id064
+                          volumes: *id065
               agentLightning:
                 description: Give the agent Agent Lightning's variables, and let that project's trainer drive the job. By
                   default, neither.
@@ -776,91 +1918,60 @@ spec:
                     properties:
                       labels:
                         type: object
-                        description: Labels for the pods.
-                        additionalProperties:
+                        additionalProperties: &id066
                           type: string
+                        description: Labels for the pods.
                       annotations:
                         type: object
+                        additionalProperties: *id066
                         description: Annotations for the pods.
-                        additionalProperties:
-                          type: string
                   spec:
                     type: object
-                    description: Any fields of a pod's spec.
-                    x-kubernetes-preserve-unknown-fields: true
+                    description: 'Any fields of a pod''s spec: see `kubectl explain pod.spec`. The container named `agent`
+                      is merged into ours, and others are sidecars.'
                     properties:
-                      containers:
-                        type: array
-                        description: The one named `agent` is merged into ours. Others are sidecars.
-                        items:
-                          type: object
-                          x-kubernetes-preserve-unknown-fields: true
-                          required:
-                          - name
-                          properties:
-                            env:
-                              type: array
-                              description: Variables, such as those from Secrets.
-                              items:
-                                type: object
-                                x-kubernetes-preserve-unknown-fields: true
-                                required:
-                                - name
-                                properties:
-                                  name:
-                                    type: string
-                                    description: Its name.
-                            volumeMounts:
-                              type: array
-                              description: Mounts of the pod's volumes.
-                              items:
-                                type: object
-                                x-kubernetes-preserve-unknown-fields: true
-                                required:
-                                - name
-                                properties:
-                                  name:
-                                    type: string
-                                    description: Its name.
-                            name:
-                              type: string
-                              description: Its name.
-                      initContainers:
-                        type: array
-                        description: Containers that run first.
-                        items:
-                          type: object
-                          x-kubernetes-preserve-unknown-fields: true
-                          required:
-                          - name
-                          properties:
-                            name:
-                              type: string
-                              description: Its name.
-                      volumes:
-                        type: array
-                        description: The pod's volumes.
-                        items:
-                          type: object
-                          x-kubernetes-preserve-unknown-fields: true
-                          required:
-                          - name
-                          properties:
-                            name:
-                              type: string
-                              description: Its name.
-                      imagePullSecrets:
-                        type: array
-                        description: Secrets for pulling the pod's images.
-                        items:
-                          type: object
-                          x-kubernetes-preserve-unknown-fields: true
-                          required:
-                          - name
-                          properties:
-                            name:
-                              type: string
-                              description: Its name.
+                      activeDeadlineSeconds: *id025
+                      affinity: *id026
+                      automountServiceAccountToken: *id027
+                      containers: *id028
+                      dnsConfig: *id029
+                      dnsPolicy: *id030
+                      enableServiceLinks: *id031
+                      evictionResponders: *id032
+                      hostAliases: *id033
+                      hostIPC: *id034
+                      hostNetwork: *id035
+                      hostPID: *id036
+                      hostUsers: *id037
+                      hostname: *id038
+                      hostnameOverride: *id039
+                      imagePullSecrets: *id040
+                      initContainers: *id041
+                      nodeName: *id042
+                      nodeSelector: *id043
+                      os: *id044
+                      overhead: *id045
+                      preemptionPolicy: *id046
+                      priority: *id047
+                      priorityClassName: *id048
+                      readinessGates: *id049
+                      resourceClaims: *id050
+                      resources: *id014
+                      restartPolicy: *id051
+                      runtimeClassName: *id052
+                      schedulerName: *id053
+                      schedulingGates: *id054
+                      schedulingGroup: *id055
+                      securityContext: *id056
+                      serviceAccount: *id057
+                      serviceAccountName: *id058
+                      setHostnameAsFQDN: *id059
+                      shareProcessNamespace: *id060
+                      subdomain: *id061
+                      terminationGracePeriodSeconds: *id062
+                      tolerations: *id063
+                      topologySpreadConstraints: *id064
+                      volumes: *id065
             x-kubernetes-validations:
             - rule: has(self.config.command) || has(self.tasks.commandField) || self.tasks.oracle || has(self.rescoreOf)
               message: config.command is required, unless tasks.commandField names each row's own
@@ -997,7 +2108,7 @@ spec:
                     description: Every rollout added so far.
                     type: integer
                   queued:
-                    description: Waiting for an attempt.
+                    description: Waiting for an attempt, or for room in the cluster for its pod.
                     type: integer
                   running:
                     description: With a live attempt, whose pod may still be starting.

@@ -18,6 +18,9 @@
   resources: [configmaps]
   verbs: [get, create]
 - apiGroups: [""]
+  resources: [limitranges]
+  verbs: [list]
+- apiGroups: [""]
   resources: [events]
   verbs: [create, list]
 # This role owns the sandboxes that no job does, so that Kubernetes removes them with the release.

@@ -12,6 +12,7 @@ from rollyard_operator.pod_parts import (
     ROLLOUT_ANNOTATION,
     SANDBOX_LABEL,
     Owner,
+    OwnResources,
     add_volume,
     append,
     from_template,
@@ -97,5 +98,5 @@ def _entrypoint(agent: JsonObject, container: Container) -> JsonObject:
         # Only these can have a request below their limit. A device, such as a GPU, stays with the entrypoint.
         shareable = ("cpu", "memory", "ephemeral-storage")
         limits = {name: limit for name, limit in resources.get("limits", {}).items() if name in shareable}
-        agent["resources"] = {"requests": dict.fromkeys(limits, "0"), "limits": limits}
+        agent["resources"] = OwnResources(requests=dict.fromkeys(limits, "0"), limits=limits)
     return entrypoint

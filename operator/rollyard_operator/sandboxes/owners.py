@@ -30,8 +30,7 @@ class Owners:
 
     async def _job(self, namespace: str, job_id: str) -> Owner | None:
         jobs = await self._cluster.items(route(PLURAL, namespace))
-        names = {job["metadata"]["uid"]: job["metadata"]["name"] for job in jobs}
-        return Owner(names[job_id], namespace, job_id) if job_id in names else None
+        return next((Owner.of(job["metadata"], namespace) for job in jobs if job["metadata"]["uid"] == job_id), None)
 
     async def _role(self, namespace: str) -> JsonObject:
         collection = f"namespaces/{namespace}/roles" if self._settings.namespaces else "clusterroles"

@@ -227,7 +227,7 @@ class SandboxReconciler:
     async def _await_start(self, sandbox: WantedSandbox, pod: JsonObject, progress: _Progress) -> float | None:
         now, name = time.monotonic(), pod["metadata"]["name"]
         if problem := verdicts.obstacle(pod):
-            if problem.reason == "Unschedulable" or progress.stuck_since is None:
+            if problem.reason in verdicts.UNSCHEDULED or progress.stuck_since is None:
                 progress.stuck_since = now
             waited = now - progress.stuck_since
             hopeless = verdicts.is_hopeless(problem, waited) or verdicts.cannot_be_pulled(problem, waited)
@@ -235,7 +235,7 @@ class SandboxReconciler:
                 # Its job decides, since it can tell a missing image from an outage or one node's fault.
                 hopeless = False
             self._report(sandbox.id, "refused" if hopeless else "waiting", problem.message)
-            return None if hopeless or problem.reason == "Unschedulable" else _RETRY_SECONDS
+            return None if hopeless or problem.reason in verdicts.UNSCHEDULED else _RETRY_SECONDS
 
         address = daemon_address(pod)
         if address and await self._answers(address, sandbox.secret):

@@ -20,6 +20,7 @@ from rollyard.schemas.runner import (
     Report,
     Reports,
     Scope,
+    Waiting,
 )
 
 
@@ -65,6 +66,9 @@ class RunnerClient:
         for start in range(0, len(faults), MAX_BATCH):
             batch = ImageFaults(faults=faults[start : start + MAX_BATCH])
             await self._transport.request("POST", self._path("image-faults"), batch)
+
+    async def set_waiting(self, waiting: Waiting) -> Job:
+        return await self._transport.fetch(Job, "PUT", self._path("waiting"), waiting)
 
     async def fail_job(self, message: str) -> Job:
         """End a job that cannot run. Its unfinished rollouts fail as `infrastructure`, with this message."""

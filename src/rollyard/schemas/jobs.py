@@ -62,6 +62,8 @@ class Usage(Reply):
 class StageLoad(Reply):
     queued: int
     running: int
+    waiting: int = 0
+    """The part of `queued` whose attempts are leased, and wait for a pod or for a node."""
 
 
 class Consumer(Reply):

@@ -139,6 +139,14 @@ class Finished(Reply):
     """Attempts that were over already. Their reports changed nothing."""
 
 
+class Waiting(Request):
+    """What waits for room in the cluster. It replaces what was said before."""
+
+    attempts: dict[Stage, Annotated[int, Field(ge=0, le=2**31)]] = {}
+    """How many live attempts have no pod, or one that has no node."""
+    message: str | None = Field(None, max_length=4096)
+
+
 class JobFailure(Request):
     message: str = Field(min_length=1)
 

@@ -38,7 +38,7 @@ class RolloutCounts(_Observed):
     total: int
     """Every rollout added so far."""
     queued: int
-    """Waiting for an attempt."""
+    """Waiting for an attempt, or for room in the cluster for its pod."""
     running: int
     """With a live attempt, whose pod may still be starting."""
     succeeded: int

@@ -18,6 +18,7 @@ from rollyard.schemas.runner import (
     Leases,
     LiveAttempts,
     Reports,
+    Waiting,
 )
 from rollyard.server.access import ADMIN, Caller, NamedJob, Shared, Team, router
 from rollyard.server.leases import lease
@@ -83,6 +84,13 @@ async def report_endings(found: NamedJob, batch: Reports, caller: Caller, shared
     for attempt in reports:
         shared.memory.forget(attempt)
     return json_reply({"refused": await shared.store.attempts.finish(found, reports)})
+
+
+@trainer.put("/jobs/{job}/waiting")
+async def set_waiting(found: NamedJob, waiting: Waiting, shared: Shared) -> Job:
+    """Say how many live attempts wait for room in the cluster, and why. They are counted as queued."""
+    await shared.store.jobs.set_waiting(found, waiting.attempts, without_keys(waiting.message or ""))
+    return await shared.store.statuses.of(found)
 
 
 @trainer.post("/jobs/{job}/fail")

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
+from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import JOB_ID, JobChange, NewJob
 from rollyard.schemas.spec import MUTABLE_FIELDS, JobSpec
@@ -189,6 +190,10 @@ class Jobs:
             pairs += ["suspend", int(change.suspend)]
         if pairs:
             await self._link.run(_CHANGE, job.id, *pairs)
+
+    async def set_waiting(self, job: StoredJob, attempts: dict[Stage, int], message: str) -> None:
+        counts = ("no_room.agent", attempts.get("agent", 0), "no_room.verifier", attempts.get("verifier", 0))
+        await self._link.run(_CHANGE, job.id, "no_room", message, *counts)
 
     async def close(self, job: StoredJob) -> None:
         await self._link.run(_CHANGE, job.id, "closed", 1)

@@ -41,6 +41,7 @@ class Statuses:
         if not status.finished:
             tasks_refused = "tasks_refused" in fields and not status.closed
             status.message = status.message or await self._obstacle(job, tasks_refused) or raised_alarm(fields)
+            status.message = status.message or fields.get("no_room") or None
         if "archive_error" in fields:
             problem = f"rollouts cannot be archived: {fields['archive_error']}"
             status.message = f"{status.message}; {problem}" if status.message else problem
@@ -63,8 +64,8 @@ class Statuses:
 
 def _stage_loads(sizes: list[int]) -> dict[Stage, StageLoad]:
     return {
-        "agent": StageLoad(queued=sizes[0], running=sizes[1]),
-        "verifier": StageLoad(queued=sizes[2], running=sizes[3]),
+        "agent": StageLoad(queued=sizes[0] + sizes[4], running=sizes[1] - sizes[4], waiting=sizes[4]),
+        "verifier": StageLoad(queued=sizes[2] + sizes[5], running=sizes[3] - sizes[5], waiting=sizes[5]),
     }
 
 

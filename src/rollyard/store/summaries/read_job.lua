@@ -6,6 +6,10 @@ for _, stage in ipairs({'agent', 'verifier'}) do
   table.insert(sizes, redis.call('ZCARD', K['leases_' .. stage]))
 end
 sizes[1] = sizes[1] + setting('waiting')
+-- The operator's count may be a moment old, so it can be more than the attempts that are live.
+for i, stage in ipairs({'agent', 'verifier'}) do
+  table.insert(sizes, math.min(setting('no_room.' .. stage), sizes[2 * i]))
+end
 -- Each consumer's name and entry, and how many groups of its split have not started.
 local consumers = {}
 local entries = redis.call('HGETALL', K.consumers)
