@@ -52,6 +52,19 @@ async def test_nothing_shows_without_the_key_and_no_link_keeps_it(page, admin):
     assert page.url.endswith(f"#/jobs/{job.name}")
 
 
+@pytest.mark.long
+async def test_a_teams_key_shows_only_the_teams_jobs(page, admin):
+    theirs = await Driver.start(admin)
+    made = await admin.create_key("viewer", role="read", namespace=f"team-{theirs.name}")
+    ours = await admin.create_job("ours", (await theirs.status()).spec, namespace=made.namespace)
+    await page.goto(f"#/?key={viewer_key(made.key)}")
+    await expect(page.locator("tbody tr")).to_have_count(1)
+    await page.get_by_role("link", name=ours.name).click()
+    await expect(page.get_by_role("heading", name=ours.name)).to_be_visible()
+    await page.goto(f"#/jobs/{theirs.id}")
+    await expect(page.locator("main")).to_contain_text("here is no job")
+
+
 async def test_from_the_jobs_to_why_a_rollout_failed_by_keyboard_alone(unlocked, admin):
     page, job = unlocked, await graded_job(admin)
     await expect(page.locator("tbody tr").first).to_contain_text(f"{job.name}Complete60 of 607")

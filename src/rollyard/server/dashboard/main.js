@@ -103,7 +103,7 @@ const keyView = () => ({
   title: "Key",
   content: h("form.panel.narrow", { "data-action": "unlock" },
     h("h1", "This server needs its key"),
-    note("Run ", h("code", "rollyard ui"), " for a link that holds one, or enter the read key or the admin key."),
+    note("Run ", h("code", "rollyard ui"), " for a link that holds one, or enter your team's key, the read key or the admin key."),
     h("label", "Key", h("input", { name: "key", type: "password", autocomplete: "off", required: "" })),
     h("button", "Open"),
     currentKey() && h("p.bad", { role: "alert" }, "That key is wrong.")),
