@@ -339,7 +339,8 @@ def test_the_chart_keeps_up_with_the_package():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
     model = json.loads((CHART / "values.schema.json").read_text())["definitions"]["model"]["properties"]
     assert set(model["engine"]["enum"]) == set(get_args(Engine))
-    assert model.keys() - {"apiKeySecret"} == Model.model_json_schema()["properties"].keys() - {"apiKey", "apiKeyEnv"}
+    not_values = {"apiKey", "apiKeyEnv", "namespace"}
+    assert model.keys() - {"apiKeySecret"} == Model.model_json_schema()["properties"].keys() - not_values
 
 
 def test_each_service_monitor_reaches_a_port_of_its_own_pods():

@@ -65,6 +65,7 @@ spec:
             {{- if eq 1 (include "rollyard.namespaces" . | fromJsonArray | len) }}
             - {name: ROLLYARD_DEFAULT_NAMESPACE, value: {{ quote .Release.Namespace }}}
             {{- end }}
+            - {name: ROLLYARD_RELEASE_NAMESPACE, value: {{ quote .Release.Namespace }}}
             - name: ROLLYARD_MODELS
               value: {{ include "rollyard.literal" (include "rollyard.models" .) }}
             {{- range $index, $model := .Values.models }}

@@ -20,7 +20,7 @@ from rollyard.schemas.spec import JobSpec
 
 _CONNECT_SECONDS = 5
 # Shown only if a model has one.
-_OPTIONAL_COLUMNS = ("ADAPTER", "TOKENIZER", "ROUTED EXPERTS")
+_OPTIONAL_COLUMNS = ("NAMESPACE", "ADAPTER", "TOKENIZER", "ROUTED EXPERTS")
 _HOW = "pass --model-url URL, or --local-model NAME (`stub` needs no download)"
 
 
@@ -40,8 +40,11 @@ def as_the_server_finds(tokenizer: str | None) -> str | None:
 
 def add(server: Server, model: Model, check: bool, as_json: bool) -> None:
     with server.store(create=True) as store:
-        store.add_model(model, check=check)
-    report(as_json, _shown(model), f"Registered model {model.name} at {', '.join(model.endpoints)}.")
+        store.add_model(model.model_copy(update={"namespace": server.namespace}), check=check)
+        # The server decides whose it is.
+        model = next((listed for listed in store.list_models() if listed.name == model.name), model)
+    where = f" in namespace {model.namespace}" if model.namespace else ""
+    report(as_json, _shown(model), f"Registered model {model.name}{where} at {', '.join(model.endpoints)}.")
 
 
 def list_models(server: Server, as_json: bool) -> None:
@@ -60,6 +63,7 @@ def list_models(server: Server, as_json: bool) -> None:
 def _row(model: Model) -> dict[str, str | None]:
     return {
         "NAME": model.name,
+        "NAMESPACE": model.namespace,
         "ENGINE": model.engine,
         "SERVED NAME": model.served_name,
         "ADAPTER": model.adapter,
@@ -104,8 +108,10 @@ class ModelFlags:
         """While entered, the job's models are registered and were seen to answer. The flags describe its first.
 
         With `awaits_trainer` and no flag, the policy is left for a trainer to register once its engines are up.
+        `server` is in the job's namespace. A model of that namespace stays its own, and a new one is the store's.
         """
-        registered = {model.name: model for model in store.list_models()} if spec.model_names else {}
+        listed = store.list_models(namespace=server.namespace) if spec.model_names else []
+        registered = {model.name: model for model in listed}
         with ExitStack() as held:
             first = None
             names = spec.model_names
@@ -129,16 +135,17 @@ class ModelFlags:
     def _provide_first(
         self, server: Server, store: RolloutStore, name: str, current: Model | None, held: ExitStack
     ) -> Model:
+        owner = current.namespace if current else None
         if self.local:
             _check_replaceable(server, store, current)
             url = held.enter_context(_served(self.local, server.data_dir))
-            return held.enter_context(_registered(store, self._at(name, url)))
+            return held.enter_context(_registered(store, self._at(name, url, owner)))
         if not self.url:
             if current is None:
                 raise RollyardError(f"the job's model {name!r} is not registered; {_HOW}")
             _check_reachable(server, current, _HOW)
             return current
-        model = self._at(name, self.url)
+        model = self._at(name, self.url, owner)
         if current and current.endpoints == model.endpoints:
             _check_reachable(server, current, _HOW)
             model = checked(**current.model_dump(by_alias=False) | self._given())
@@ -150,8 +157,8 @@ class ModelFlags:
             store.add_model(model)
         return model
 
-    def _at(self, name: str, url: str) -> Model:
-        return checked(name=name, endpoints=[url], **self._given())
+    def _at(self, name: str, url: str, namespace: str | None = None) -> Model:
+        return checked(name=name, namespace=namespace, endpoints=[url], **self._given())
 
     def _given(self) -> dict[str, str]:
         fields = {"engine": self.engine, "tokenizer": as_the_server_finds(self.tokenizer), "adapter": self.adapter}
@@ -169,7 +176,7 @@ def _registered(store: RolloutStore, model: Model) -> Iterator[Model]:
         yield model
     finally:
         with suppress(RollyardError):
-            store.remove_model(model.name)
+            store.remove_model(model.name, namespace=model.namespace)
 
 
 @contextmanager
@@ -187,10 +194,13 @@ def _check_replaceable(server: Server, store: RolloutStore, current: Model | Non
         return
     where = f"the model {current.name!r} is already registered at {', '.join(current.endpoints)}"
     if server.url is not None:
-        remove = server.command("model", "remove", current.name)
-        raise RollyardError(f"{where}; drop the flag to use it, or first run `{remove}`")
+        cure = server.command("model", "remove", current.name)
+        if server.namespace and not current.namespace:
+            cure = server.command("model", "add", current.name, "URL")
+            raise RollyardError(f"{where}; drop the flag, and to give the namespace its own, first run `{cure}`")
+        raise RollyardError(f"{where}; drop the flag to use it, or first run `{cure}`")
     for other in store.list_jobs():
-        uses_it = current.name in other.spec.model_names
+        uses_it = current.name in other.spec.model_names and current.namespace in (None, other.namespace)
         if uses_it and other.counts.running and any(map(_answers, current.endpoints)):
             raise RollyardError(f"{where}, and job {other.name} is using it; wait, or pass another --data-dir")
 

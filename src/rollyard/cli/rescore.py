@@ -31,7 +31,7 @@ def rescore_job(server: Server, name: str, job_file: Path, model: ModelFlags, re
     workdir = job_file.absolute().parent
     job: Job | None = None
     try:
-        # With no namespace, since the jobs of them all share the models.
+        # With no namespace, so that the jobs of them all share a model that this run registers.
         with server.locate() as (url, key), RolloutStore(server.in_namespace(None).client(url, key)) as store:
             with RolloutStore(server.client(url, key)) as in_namespace:
                 old, job = _find_jobs(in_namespace, name, given, resume)

@@ -45,13 +45,14 @@ def run_job(server: Server, job_file: Path, model: ModelFlags, out: Path | None,
     try:
         with (
             server.locate(create=not resume) as (url, key),
-            # With no namespace, since the jobs of them all share the models.
+            # With no namespace, so that the jobs of them all share a model that this run registers.
             RolloutStore(server.in_namespace(None).client(url, key)) as store,
         ):
             if resume:
                 job, tasks = find_job(store, job_file, manifest, server.namespace)
             if job is None or not job.finished:
-                with model.provide(server, store, spec, awaits_trainer=_awaits_trainer(spec, job)):
+                beside_job = server.in_namespace(job.namespace if job else namespace)
+                with model.provide(beside_job, store, spec, awaits_trainer=_awaits_trainer(spec, job)):
                     job = job or store.create_job(manifest.metadata.name, spec, namespace=namespace)
                     if tasks is not None and not job.closed:
                         upload(store, job.job_id, tasks, keep_open=spec.tasks.keep_open)

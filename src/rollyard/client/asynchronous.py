@@ -357,15 +357,20 @@ class AsyncRolloutStore:
         """Register a model, replacing one of the same name. With `check`, the server must reach every endpoint."""
         await self._transport.request("POST", path("registry"), model, {"check": check})
 
-    async def list_models(self) -> list[Model]:
-        return await self._transport.fetch(list[Model], "GET", path("registry"))
+    async def list_models(self, *, namespace: str | None = None) -> list[Model]:
+        """Those that a job of the namespace can call. Here and below, the default is the store's own namespace."""
+        return await self._transport.fetch(list[Model], "GET", path("registry"), query=self._in(namespace))
 
-    async def remove_model(self, name: str) -> None:
-        await self._transport.request("DELETE", path("registry", name))
+    async def remove_model(self, name: str, *, namespace: str | None = None) -> None:
+        await self._transport.request("DELETE", path("registry", name), query=self._in(namespace))
 
-    async def get_policy_version(self, model: str) -> int:
+    async def get_policy_version(self, model: str, *, namespace: str | None = None) -> int:
         """The last version that `updating_weights` committed, or 0."""
-        return (await self._transport.fetch(PolicyVersion, "GET", path("registry", model, "version"))).version
+        route = path("registry", model, "version")
+        return (await self._transport.fetch(PolicyVersion, "GET", route, query=self._in(namespace))).version
+
+    def _in(self, namespace: str | None) -> dict[str, str | None]:
+        return {"namespace": namespace or self._transport.namespace}
 
     def updating_weights(
         self,
@@ -375,6 +380,7 @@ class AsyncRolloutStore:
         rolled_back: bool = False,
         timeout: float | None = None,
         interrupt: bool = False,
+        namespace: str | None = None,
     ) -> AbstractAsyncContextManager[None]:
         """Load new weights inside this block. Calls to the model are held, and those in flight have ended.
 
@@ -387,7 +393,7 @@ class AsyncRolloutStore:
         """
         with checked():
             end = UpdateEnd(version=version, rolled_back=rolled_back)
-        return updating(self._transport, model, end, timeout, interrupt=interrupt)
+        return updating(self._transport, model, end, timeout, self._in(namespace), interrupt=interrupt)
 
 
 def _chunks(tasks: Iterable[Task | Mapping[str, Any]]) -> Iterator[list[Task]]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
 from rollyard.client.deadline import Deadline
@@ -15,13 +15,19 @@ _ABANDON_SECONDS = 5
 
 @asynccontextmanager
 async def updating(
-    transport: Transport, model: str, end: UpdateEnd, timeout: float | None, *, interrupt: bool
+    transport: Transport,
+    model: str,
+    end: UpdateEnd,
+    timeout: float | None,
+    query: Mapping[str, str | None],
+    *,
+    interrupt: bool,
 ) -> AsyncIterator[None]:
     route = path("registry", model, "updates", uuid.uuid4().hex)
 
     async def hold(wait: float = 0) -> UpdateState:
         asked = UpdateHold(wait_seconds=wait, interrupt=interrupt, **end.model_dump())
-        return await transport.fetch(UpdateState, "PUT", route, asked)
+        return await transport.fetch(UpdateState, "PUT", route, asked, query)
 
     async def keep_holding(pause: float) -> None:
         while True:
@@ -43,6 +49,6 @@ async def updating(
     except BaseException:
         # Only to release the calls sooner than the hold's lapse would.
         with suppress(RollyardError, TimeoutError):
-            await asyncio.wait_for(transport.request("POST", f"{route}/end", UpdateEnd()), _ABANDON_SECONDS)
+            await asyncio.wait_for(transport.request("POST", f"{route}/end", UpdateEnd(), query), _ABANDON_SECONDS)
         raise
-    await transport.request("POST", f"{route}/end", end)
+    await transport.request("POST", f"{route}/end", end, query)

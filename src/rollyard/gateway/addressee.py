@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.spec import AuxiliaryModel, JobSpec, ModelUse
+from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.models.registry import Registry
 from rollyard.store.redis.link import with_retries
 from rollyard.store.steps.model_calls import Role
@@ -22,8 +23,9 @@ def own_model(spec: JobSpec, stage: Stage) -> Addressee | None:
     return Addressee(use, "policy" if use is spec.model else "verifier") if use else None
 
 
-async def find(registry: Registry, spec: JobSpec, own: Addressee, name: object, *, for_compaction: bool) -> Addressee:
+async def find(registry: Registry, job: StoredJob, own: Addressee, name: object, *, for_compaction: bool) -> Addressee:
     """`name` is the request's `model`. Most agents send one of their makers', which means nothing here."""
+    spec = job.spec
     if for_compaction and own.role == "policy":
         for model in spec.auxiliary_models:
             if "compaction" in model.answers_to:
@@ -32,7 +34,7 @@ async def find(registry: Registry, spec: JobSpec, own: Addressee, name: object, 
         return own
     if other := _auxiliary(spec.auxiliary_models, name, own):
         return _to_auxiliary(other)
-    if await with_retries(registry.was_registered, name):
+    if await with_retries(registry.was_registered, name, job.namespace):
         raise RollyardError(
             f"model {name} is registered, but is not this job's: ask for {own.use.name}, or list it in auxiliaryModels"
         )

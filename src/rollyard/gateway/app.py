@@ -23,8 +23,8 @@ from rollyard.gateway.upstream import Upstream
 from rollyard.gateway.visit import Visit, caller_of
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError
-from rollyard.schemas.spec import JobSpec
 from rollyard.store.jobs import credentials
+from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import with_retries
 from rollyard.store.steps.model_calls import Caller
@@ -33,7 +33,7 @@ from rollyard.store.store import Store
 
 class _Identity(NamedTuple):
     attempt: AttemptId
-    spec: JobSpec
+    job: StoredJob
     own_model: Addressee
 
 
@@ -74,15 +74,15 @@ class Gateway:
     async def _identify(self, key: str) -> _Identity:
         grant = await credentials.verify(self._store.jobs, key)
         if grant.scope == "model" and (own := addressee.own_model(grant.job.spec, grant.attempt.stage)):
-            return _Identity(grant.attempt, grant.job.spec, own)
+            return _Identity(grant.attempt, grant.job, own)
         raise RollyardError("model calls need the attempt's OPENAI_API_KEY", ErrorCode.FORBIDDEN)
 
     async def _look_up(self, method: str, request: _Request) -> Reply:
-        attempt, spec, own = await self._identify(request.key)
+        attempt, job, own = await self._identify(request.key)
         if method != "GET" or not request.path.startswith(routes.MODELS):
             raise _unsupported(method, request.path)
         await with_retries(self._store.reader.live, attempt)
-        names = list(dict.fromkeys([own.use.name, *(other.name for other in spec.auxiliary_models)]))
+        names = list(dict.fromkeys([own.use.name, *(other.name for other in job.spec.auxiliary_models)]))
         if request.path == routes.MODELS:
             return Reply(200, jsontext.dumps(model_list(names)))
         asked = request.path.removeprefix(f"{routes.MODELS}/")
@@ -128,9 +128,9 @@ class Gateway:
                 raise RollyardError("the body must be a JSON object")
             routes.check_query(request.route, request.query)
             sent = parsed | request.route.fields
-            for_compaction = bool(identity.spec.auxiliary_models) and routes.is_for_compaction(request.headers)
+            for_compaction = bool(identity.job.spec.auxiliary_models) and routes.is_for_compaction(request.headers)
             to = await addressee.find(
-                self._store.registry, identity.spec, to, sent.get("model"), for_compaction=for_compaction
+                self._store.registry, identity.job, to, sent.get("model"), for_compaction=for_compaction
             )
             if request.route.returns_token_ids and to.role == "policy":
                 sent["return_token_ids"] = True

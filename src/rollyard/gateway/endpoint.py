@@ -221,7 +221,7 @@ def without_key(model: Model, content: bytes) -> bytes:
 
 def _naming(model: Model) -> _Naming:
     """All that decides what an endpoint calls the model."""
-    return model.name, model.engine, model.served_name, model.adapter
+    return model.name, model.namespace, model.engine, model.served_name, model.adapter
 
 
 def _api_key(model: Model) -> str | None:

@@ -27,25 +27,32 @@ class Flights:
         self._store = store
         self._gate = store.replicas.gate
         self._name = name
+        self._full_name = ""
 
     async def registered_model(self) -> Model:
+        """To be called before the first flight."""
+        if not self._full_name:
+            bound = await with_retries(self._store.bindings.bind, self.attempt.job_id, self._name)
+            if not bound:
+                raise ModelFailure(f"model {self._name!r} is not registered")
+            self._full_name = bound
         # A trainer may register another adapter or endpoint as part of an update.
-        self.model = await with_retries(self._store.registry.get, self._name, read_since=self._gate.changed_at)
+        self.model = await with_retries(self._store.registry.get, self._full_name, read_since=self._gate.changed_at)
         if not self.model:
-            raise ModelFailure(f"model {self._name!r} is not registered")
+            raise ModelFailure(f"model {self._full_name!r} is not registered")
         return self.model
 
     @asynccontextmanager
     async def next(self) -> AsyncIterator[tuple[Flight, Model]]:
         """The flight's `problem` is known once the block has ended."""
-        flight = self._gate.enter(self._name) or await self._wait_for_weights()
+        flight = self._gate.enter(self._full_name) or await self._wait_for_weights()
         self.version = flight.weights.version
         self.started_at = self.started_at or time.monotonic()
         try:
             yield flight, await self.registered_model()
-            await self._gate.check(self._name, flight)
+            await self._gate.check(self._full_name, flight)
         finally:
-            self._gate.leave(self._name, flight)
+            self._gate.leave(self._full_name, flight)
 
     async def _wait_for_weights(self) -> Flight:
         calls = self._store.calls
@@ -53,11 +60,11 @@ class Flights:
             await calls.stop_clock(self.attempt, _HOLD_SECONDS)
             renew_at = time.monotonic() + _HOLD_SECONDS / 2
             while (left := renew_at - time.monotonic()) > 0:
-                if flight := self._gate.enter(self._name):
+                if flight := self._gate.enter(self._full_name):
                     try:
                         await calls.stop_clock(self.attempt, 0)
                     except BaseException:
-                        self._gate.leave(self._name, flight)
+                        self._gate.leave(self._full_name, flight)
                         raise
                     return flight
                 await self._gate.changed(left)

@@ -45,7 +45,7 @@ def count_ejection_ended(model: str) -> None:
 
 
 def count_call(model: str, seconds: float, usage: dict[str, int], *, failed: bool, trainable: bool) -> None:
-    """`model` is empty if it is not registered."""
+    """`model` is a full name, or empty if it is not registered."""
     meters = _meters_of(model)
     meters.seconds.observe(seconds)
     for name, tokens in usage.items():

@@ -62,7 +62,7 @@ class Pipeline:
         if not ask.refusal:
             failed = bool(outcome.problem and outcome.problem.faulted)
             trainable = not is_policys or all(step["trainable"] for step in steps)
-            name = ask.to.use.name if flights.model else ""
+            name = flights.model.full_name if flights.model else ""
             metrics.count_call(name, seconds or 0, usage, failed=failed, trainable=trainable)
         versions = [pair for choice in sampled.choices for pair in choice.versions.items()] if sampled else []
         to_keep = b"" if ask.to.role == "auxiliary" else outcome.to_keep

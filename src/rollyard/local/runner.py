@@ -46,7 +46,8 @@ class LocalRunner:
 async def local_runner(store: Store, job: Job, workdir: Path) -> AsyncIterator[LocalRunner]:
     """Run both stages of the job while entered. Leaving stops every attempt and gives it back to the queue."""
     client = store._runner_client(job.job_id)
-    withheld = {"PATH", *(model.api_key_env for model in await store.list_models())}
+    models = [*await store.list_models(), *await store.list_models(namespace=job.namespace)]
+    withheld = {"PATH", *(model.api_key_env for model in models)}
     inherited = {
         name: value
         for name, value in os.environ.items()

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
-from rollyard.schemas.base import Manifest, ModelName, Reply, Request
+from rollyard.schemas.base import Manifest, ModelName, Namespace, Reply, Request
 from rollyard.schemas.records import LogprobsKind
 from rollyard.schemas.runner import Wait
 
@@ -20,6 +20,11 @@ def _base_url(url: str) -> str:
     if parts.username or parts.password:
         raise ValueError("must hold no credentials: use apiKey or apiKeyEnv")
     return parts._replace(path=parts.path or "/v1").geturl()
+
+
+def full_name(name: str, namespace: str | None) -> str:
+    """Tells apart the models of one name, in Redis, the log and the metrics. No model's own name has a slash."""
+    return f"{namespace}/{name}" if namespace else name
 
 
 class Model(Manifest):
@@ -44,6 +49,12 @@ class Model(Manifest):
     """The endpoint's key. It is kept in Redis and never shown."""
     api_key_env: str | None = None
     """In place of apiKey: the variable in the server's environment that holds the key."""
+    namespace: Namespace | None = None
+    """The team whose model it is. One with none is the release's, which jobs of any namespace can call."""
+
+    @property
+    def full_name(self) -> str:
+        return full_name(self.name, self.namespace)
 
     @model_validator(mode="after")
     def _takes_ids(self) -> Self:

@@ -45,6 +45,10 @@ class Settings(BaseSettings):
     models: list[Model] = []
     default_namespace: str | None = None
     """Of the jobs that were given none. Only for a server whose jobs are all of one namespace."""
+    release_namespace: str | None = None
+    """Where the server runs. To the admin key, the models of this namespace are the release's."""
+    team_tokenizers: list[str] = []
+    """Those that a team's model may name, beside the ones that the release's models have."""
     lease_seconds: float = Field(30, ge=0.5)
     archive_url: str | None = Field(None, repr=False, pattern=r"^(/|file:///|s3://)")
     archive_after_seconds: float = Field(600, ge=0)
@@ -80,6 +84,13 @@ class Settings(BaseSettings):
     @classmethod
     def _split_at_commas(cls, roles: object) -> object:
         return [role.strip() for role in roles.split(",")] if isinstance(roles, str) else roles
+
+    @field_validator("models")
+    @classmethod
+    def _models_are_the_releases(cls, models: list[Model]) -> list[Model]:
+        if any(model.namespace for model in models):
+            raise ValueError("these are the release's models; register a namespace's with `rollyard model add -n`")
+        return models
 
     @model_validator(mode="after")
     def _local_sandboxes_are_private(self) -> Self:

@@ -12,6 +12,7 @@ from rollyard.store.attempts.leases import Attempts
 from rollyard.store.attempts.polls import Polls
 from rollyard.store.consumers.batches import Consumers
 from rollyard.store.jobs.lifecycle import Jobs
+from rollyard.store.models.bindings import Bindings
 from rollyard.store.models.registry import Registry
 from rollyard.store.models.weights import Updates
 from rollyard.store.reading.queries import Queries
@@ -54,7 +55,8 @@ class Store:
         self._shares = Shares(self.link, self.wakes, identity.replica_id, duties, pause_seconds, identity.replaces)
         self.registry = Registry(self.link)
         self.jobs = Jobs(self.link, default_namespace)
-        self.statuses = Statuses(self.link, self.jobs, self.registry)
+        self.bindings = Bindings(self.link, self.jobs, self.registry)
+        self.statuses = Statuses(self.link, self.jobs, self.bindings)
         archive = Archive(self.link, keeping.archive_url)
         self.reader = Reader(self.link, archive)
         self.archiver = Archiver(self.link, self.jobs, self.reader, archive, self._shares, keeping, lease_seconds)
@@ -78,7 +80,9 @@ class Store:
         )
         self.polls = Polls(self.wakes)
         self.queries = Queries(self.jobs, self.reader, self.wakes)
-        self.consumers = Consumers(self.link, self.jobs, self.reader, self.updates, self.replicas, lease_seconds)
+        self.consumers = Consumers(
+            self.link, self.jobs, self.reader, self.bindings, self.updates, self.replicas, lease_seconds
+        )
         self.summaries = Summaries(self.reader)
         self.team_keys = TeamKeys(self.link)
         self.recorder = Recorder(self.link)

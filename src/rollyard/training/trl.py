@@ -52,6 +52,7 @@ class GRPORollouts:
         self._store = store
         self._job = found.job_id
         self._model = found.spec.model.name
+        self._namespace = found.namespace
         self._load_weights = load_weights
         self._timeout = timeout
         self._whole_episodes = whole_episodes
@@ -122,8 +123,10 @@ class GRPORollouts:
         hold: AbstractContextManager[None] = nullcontext()
         if trainer.accelerator.is_main_process:
             # Only a checkpoint starts above step 0. A new run that is behind has more likely taken another's model.
-            resumed = 0 < step < self._store.get_policy_version(self._model)
-            hold = self._store.updating_weights(self._model, version=step, rolled_back=resumed)
+            resumed = 0 < step < self._store.get_policy_version(self._model, namespace=self._namespace)
+            hold = self._store.updating_weights(
+                self._model, version=step, rolled_back=resumed, namespace=self._namespace
+            )
         with hold:
             if self._load_weights:
                 trainer.accelerator.wait_for_everyone()

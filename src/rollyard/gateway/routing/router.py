@@ -70,7 +70,7 @@ class Router:
 
         A call that generates comes with a `probe`. No other says anything about an endpoint's health.
         """
-        ejections = self._ejections.get(model.name)
+        ejections = self._ejections.get(model.full_name)
         if not ejections or not probe:
             return await self._fail_over(model, placement, ask, interrupted, generates=bool(probe))
         ejections.keep_only(model.endpoints)
@@ -85,7 +85,7 @@ class Router:
         try:
             if not (placement and placement.endpoint):
                 # An engine that has recovered between two batches should have its share of the second.
-                running = [task for url in model.endpoints if (task := self._probes.get((model.name, url)))]
+                running = [task for url in model.endpoints if (task := self._probes.get((model.full_name, url)))]
                 await _wait_briefly(running, interrupted)
             answered = await self._fail_over(model, placement, ask, interrupted, generates=True)
             await _wait_briefly(probes, interrupted)
@@ -112,7 +112,7 @@ class Router:
                 known = self._get(first)
             elif len(model.endpoints) == 1 and not (placement and placement.endpoint):
                 known = self._get(urls[0])
-                self._only_endpoints[model.name] = known.id
+                self._only_endpoints[model.full_name] = known.id
             else:
                 known = await self._choose(model, urls, placement, interrupted)
             url, sent_at = known.endpoint.url, time.monotonic()
@@ -123,7 +123,7 @@ class Router:
                 if len(model.endpoints) == 1 or not _may_be_endpoints_fault(model, error):
                     raise
                 if generates:
-                    ejections = self._ejections.setdefault(model.name, Ejections(model.name))
+                    ejections = self._ejections.setdefault(model.full_name, Ejections(model.full_name))
                     failures.append(ejections.note_failure(url, error))
                 if not isinstance(error, Unreachable):
                     errors.append(error)
@@ -142,7 +142,7 @@ class Router:
             return known.endpoint, answer
 
     def _note_answer(self, model: Model, url: str, sent_at: float, failures: list[Failure]) -> None:
-        if ejections := self._ejections.get(model.name):
+        if ejections := self._ejections.get(model.full_name):
             ejections.note_generation(url, sent_at)
             for failure in failures:
                 ejections.blame(failure)
@@ -155,11 +155,11 @@ class Router:
                     ejections.note_generation(url, sent_at, is_probe=True)
 
         def start(url: str) -> asyncio.Task[None]:
-            task = self._probes[model.name, url] = asyncio.create_task(run(url))
-            task.add_done_callback(lambda _: self._probes.pop((model.name, url)))
+            task = self._probes[model.full_name, url] = asyncio.create_task(run(url))
+            task.add_done_callback(lambda _: self._probes.pop((model.full_name, url)))
             return task
 
-        unprobed = {url for url in model.endpoints if (model.name, url) not in self._probes}
+        unprobed = {url for url in model.endpoints if (model.full_name, url) not in self._probes}
         started = []
         while url := ejections.take_due(unprobed):
             unprobed.remove(url)
@@ -170,7 +170,7 @@ class Router:
         self, model: Model, urls: list[str], placement: Placement | None, interrupted: asyncio.Event | None
     ) -> _Known:
         while True:
-            ejections = self._ejections.get(model.name) or Ejections(model.name)
+            ejections = self._ejections.get(model.full_name) or Ejections(model.full_name)
             own = self._own(urls, placement.endpoint) if placement and placement.endpoint else None
             if own:
                 if len(model.endpoints) == 1:
@@ -192,7 +192,9 @@ class Router:
             if not placement:
                 return _likeliest(usable, ejections)
             candidates = tuple(known.id for known in usable)
-            placement.endpoint = await self._placer.place(placement, candidates, self._only_endpoints.get(model.name))
+            placement.endpoint = await self._placer.place(
+                placement, candidates, self._only_endpoints.get(model.full_name)
+            )
 
     def _own(self, urls: list[str], endpoint_id: str) -> _Known | None:
         for url in urls:

@@ -94,16 +94,16 @@ class RolloutManager:
             self._take_over(version)
         else:
             # verl has loaded the weights by now, while no episode was running.
-            with self._store.updating_weights(self._model, version=version):
+            with self._store.updating_weights(self._model, version=version, namespace=self._job.namespace):
                 pass
         self._version = version
 
     def _take_over(self, version: int) -> None:
         """Make the model this run's engines, in place of those of a run that was killed."""
         store = self._store
-        current = 0
-        if any(model.name == self._model for model in store.list_models()):
-            current = store.get_policy_version(self._model)
+        namespace = self._job.namespace
+        old = next((model for model in store.list_models(namespace=namespace) if model.name == self._model), None)
+        current = store.get_policy_version(self._model, namespace=namespace) if old else 0
         if version == 0 and current > 0 and self._job.counts.total == 0:
             raise RollyardError(
                 f"model {self._model} is at version {current}, but this run and job {self._job.name} are both new, "
@@ -115,13 +115,14 @@ class RolloutManager:
             store.cancel_rollouts([rollout.id for rollout in left if rollout.group_id.startswith(GROUP_PREFIX)])
         model = Model(
             name=self._model,
+            namespace=old.namespace if old else None,
             endpoints=self._engines,
             engine=self._config["actor_rollout_ref"]["rollout"]["name"],
             tokenizer=self._settings.tokenizer,
             logprobs_kind=logprobs_kind(self._config),
         )
         store.add_model(model)
-        with store.updating_weights(self._model, version=version, rolled_back=True):
+        with store.updating_weights(self._model, version=version, rolled_back=True, namespace=namespace):
             pass
 
     def _run(self, batch: list[Prompt], validate: bool) -> dict[str, list[Rollout]]:

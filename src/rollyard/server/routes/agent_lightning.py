@@ -15,10 +15,11 @@ from rollyard.schemas.agent_lightning import ATTEMPT_ID, REWARD, ROOT, ModelServ
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError, explain
 from rollyard.schemas.records import Event, Result
-from rollyard.schemas.registry import Model
+from rollyard.schemas.registry import Model, full_name
 from rollyard.schemas.runner import StepBatch
 from rollyard.schemas.spec import AgentLightning
-from rollyard.server.access import ADMIN, Caller, Shared, router
+from rollyard.server import team_models
+from rollyard.server.access import ADMIN, Caller, Shared, Team, router
 from rollyard.server.agent_lightning.views import Episode, episode_events, event_view, rollout_view
 from rollyard.server.leases import attempt_input
 from rollyard.server.replies import json_reply
@@ -58,6 +59,18 @@ async def _target(job: str, grant: Caller, shared: Shared) -> _Target:
 
 
 Target = Annotated[_Target, Depends(_target)]
+
+
+async def _trained_model(target: Target, team: Team, shared: Shared) -> str:
+    """The full name of the model that the job's trainer pauses and registers."""
+    job, name = target.job, target.model
+    bound = await with_retries(shared.store.bindings.bound, job.id, name)
+    if team and bound == name:
+        raise team_models.not_yours(name)
+    return bound or full_name(name, await team_models.owner_of_entry(shared, name, job.namespace, team, insists=False))
+
+
+TrainedModel = Annotated[str, Depends(_trained_model)]
 
 
 @trainer.get(_BASE + "/healthz")
@@ -138,14 +151,20 @@ async def list_events(
 
 
 @trainer.post(_BASE + "/api/models", status_code=201)
-async def register_models(servers: list[ModelServer], target: Target, shared: Shared) -> list[JsonObject]:
+async def register_models(
+    servers: list[ModelServer], trained: TrainedModel, team: Team, shared: Shared
+) -> list[JsonObject]:
     """Makes these the endpoints of the job's model, as a new version of it."""
+    namespace, _, name = trained.rpartition("/")
     if len({server.model for server in servers}) != 1:
-        raise RollyardError(f"register one model, with all of its endpoints: it becomes the job's {target.model}")
+        raise RollyardError(f"register one model, with all of its endpoints: it becomes the job's {name}")
     try:
-        model = Model(name=target.model, endpoints=list(dict.fromkeys(server.endpoint for server in servers)))
+        endpoints = list(dict.fromkeys(server.endpoint for server in servers))
+        asked = Model(name=name, namespace=namespace or None, endpoints=endpoints)
     except ValidationError as error:
         raise RollyardError(explain(error.errors())) from None
+    model = await shared.store.trainer_models.with_old_settings(asked)
+    await team_models.check_entry(shared, model, team)
     version = await shared.store.trainer_models.register(model)
     return [server.model_dump() | {"version": version} for server in servers]
 
@@ -157,21 +176,21 @@ async def delete_models(_: Target) -> JsonObject:
 
 
 @trainer.post(_BASE + "/proxy/pause")
-async def pause(asked: NewPause, target: Target, shared: Shared) -> JsonObject:
-    await shared.store.trainer_models.pause(target.model, asked.reason or "", target.settings.max_pause_seconds)
-    return await get_pause(target, shared)
+async def pause(asked: NewPause, target: Target, trained: TrainedModel, shared: Shared) -> JsonObject:
+    await shared.store.trainer_models.pause(trained, asked.reason or "", target.settings.max_pause_seconds)
+    return await get_pause(trained, shared)
 
 
 @trainer.post(_BASE + "/proxy/resume")
-async def resume(target: Target, shared: Shared) -> JsonObject:
-    await shared.store.trainer_models.resume(target.model)
-    return await get_pause(target, shared)
+async def resume(trained: TrainedModel, shared: Shared) -> JsonObject:
+    await shared.store.trainer_models.resume(trained)
+    return await get_pause(trained, shared)
 
 
 @trainer.get(_BASE + "/proxy/state")
-async def get_pause(target: Target, shared: Shared) -> JsonObject:
+async def get_pause(trained: TrainedModel, shared: Shared) -> JsonObject:
     """Replicas say only whether they have drained, so `inflight` is 1 until all have, and then 0."""
-    pause, is_draining = await with_retries(shared.store.trainer_models.drain, target.model)
+    pause, is_draining = await with_retries(shared.store.trainer_models.drain, trained)
     paused = pause.seconds_left > 0
     reason = pause.reason if paused and pause.reason else None
     return {"paused": paused, "reason": reason, "inflight": int(is_draining), "retry_after_seconds": 0}

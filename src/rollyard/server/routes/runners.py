@@ -53,7 +53,7 @@ async def take_leases(
         # A lease given to a runner that has gone would be lost.
         if leaving.done():
             return None
-        lacks_model = await store.registry.first_missing(found.spec.model_names)
+        lacks_model = await store.bindings.first_missing(found)
         return await store.attempts.lease(found, [] if lacks_model else stages, asked)
 
     try:

@@ -71,18 +71,22 @@ class TrainerModels:
         await self._updates.release(model, pause.id, UpdateEnd(version=version))
         await self._change(model, "resume", pause.id, version or "")
 
-    async def register(self, asked: Model) -> int:
-        """Gives the model these endpoints, and keeps its other settings. Returns its version."""
-        old = await self._registry.get(asked.name, read_since=time.monotonic())
-        model = old.model_copy(update={"endpoints": asked.endpoints}) if old else asked
-        pause = await self._change(model.name, "read")
-        version = (await self._updates.current(model.name)).version
+    async def with_old_settings(self, asked: Model) -> Model:
+        """A registration gives the model its endpoints, and keeps the rest."""
+        old = await self._registry.get(asked.full_name, read_since=time.monotonic())
+        return old.model_copy(update={"endpoints": asked.endpoints}) if old else asked
+
+    async def register(self, model: Model) -> int:
+        """Returns its version."""
+        old = await self._registry.get(model.full_name, read_since=time.monotonic())
+        pause = await self._change(model.full_name, "read")
+        version = (await self._updates.current(model.full_name)).version
         if pause.seconds_left:
             await self._registry.put(model)
             return version
         if pause.version != version or model != old:
             version = await self._register_as_new_version(model)
-        await self._change(model.name, "forget", pause.id)
+        await self._change(model.full_name, "forget", pause.id)
         return version
 
     async def _register_as_new_version(self, model: Model) -> int:
@@ -90,14 +94,14 @@ class TrainerModels:
         end = UpdateEnd()
         try:
             for _ in range(_DRAIN_ROUNDS):
-                if await self._updates.hold(model.name, update_id, UpdateHold(wait_seconds=_ROUND_SECONDS)):
+                if await self._updates.hold(model.full_name, update_id, UpdateHold(wait_seconds=_ROUND_SECONDS)):
                     await self._registry.put(model)
-                    version = (await self._updates.current(model.name)).version + 1
+                    version = (await self._updates.current(model.full_name)).version + 1
                     end = UpdateEnd(version=version)
                     return version
         finally:
-            await self._updates.release(model.name, update_id, end)
-        message = f"model {model.name} still has calls in flight, or another update holds it; register again"
+            await self._updates.release(model.full_name, update_id, end)
+        message = f"model {model.full_name} still has calls in flight, or another update holds it; register again"
         raise RollyardError(message, ErrorCode.UNAVAILABLE)
 
     async def _change(self, model: str, action: str, *arguments: str | int) -> Pause:

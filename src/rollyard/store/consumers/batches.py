@@ -13,6 +13,7 @@ from rollyard.store.consumers.filters import filter_group
 from rollyard.store.consumers.ledger import MAX_RERUNS, Batch, Entry, Ledger
 from rollyard.store.consumers.reruns import Reruns
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob, missing_job
+from rollyard.store.models.bindings import Bindings
 from rollyard.store.models.weights import Updates, View
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
@@ -49,12 +50,20 @@ class _Seen(NamedTuple):
 
 class Consumers:
     def __init__(
-        self, link: Link, jobs: Jobs, reader: Reader, updates: Updates, replicas: Replicas, lease_seconds: float
+        self,
+        link: Link,
+        jobs: Jobs,
+        reader: Reader,
+        bindings: Bindings,
+        updates: Updates,
+        replicas: Replicas,
+        lease_seconds: float,
     ) -> None:
         self._link = link
         self._jobs = jobs
         self._reader = reader
         self._reruns = Reruns(link, reader)
+        self._bindings = bindings
         self._updates = updates
         self._replicas = replicas
         self._term_ms = int(lease_seconds * 1000)
@@ -138,7 +147,8 @@ class Consumers:
             ledger.batches[own_id].until_ms = now_ms + self._term_ms
 
     async def _choose(self, job: StoredJob, ledger: Ledger, seen: _Seen, asked: Take) -> None:
-        weights = await self._updates.current(job.spec.model.name) if job.spec.model else View()
+        policy = await self._bindings.policy(job)
+        weights = await self._updates.current(policy) if policy else View()
         chosen: list[Entry] = []
         stop = min(seen.last_receipt, ledger.cursor + _SCAN_PER_SWAP)
         most_reruns = ledger.rerun.total() + _RERUNS_PER_SWAP

@@ -2,6 +2,7 @@
 
 A call costs no trip to Redis here. Each replica dispatches from its own view of the weights, which is good for less
 time than the replica stays listed as alive, and a trainer waits until every listed replica has drained.
+A `model` here is a full name.
 """
 
 import asyncio

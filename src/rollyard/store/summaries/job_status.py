@@ -12,7 +12,7 @@ from rollyard.store.attempts.alarms import raised_alarm
 from rollyard.store.consumers.ledger import Ledger
 from rollyard.store.jobs.add_tasks import NO_ROOM_FOR_TASKS
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob, active_job_ids, missing_job
-from rollyard.store.models.registry import Registry
+from rollyard.store.models.bindings import Bindings
 from rollyard.store.reading.records import moment
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link, RedisFullError
@@ -22,10 +22,10 @@ _READ = Script("summaries/read_job")
 
 
 class Statuses:
-    def __init__(self, link: Link, jobs: Jobs, registry: Registry) -> None:
+    def __init__(self, link: Link, jobs: Jobs, bindings: Bindings) -> None:
         self._link = link
         self._jobs = jobs
-        self._registry = registry
+        self._bindings = bindings
 
     async def of(self, job: StoredJob) -> Job:
         pairs, sizes, consumers = await self._link.run(_READ, job.id)
@@ -53,8 +53,12 @@ class Statuses:
         return [_stage_loads(sizes) for _, sizes, _ in replies]
 
     async def _obstacle(self, job: StoredJob, tasks_refused: bool) -> str | None:
-        if name := await self._registry.first_missing(job.spec.model_names):
-            if job.spec.agent_lightning and job.spec.tasks.keep_open and name == job.spec.model_names[0]:
+        if name := await self._bindings.first_missing(job):
+            if (
+                job.spec.agent_lightning
+                and job.spec.tasks.keep_open
+                and name.rpartition("/")[2] == job.spec.model_names[0]
+            ):
                 return f"waiting for Agent Lightning's trainer to register model {name!r}"
             return f"model {name!r} is not registered; add it with `rollyard model add` or Helm's `models`"
         if tasks_refused:
