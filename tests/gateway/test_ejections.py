@@ -9,10 +9,19 @@ from prometheus_client import REGISTRY
 from structlog.testing import capture_logs
 
 from rollyard import Model
+from rollyard.gateway import metrics
 from rollyard.gateway.endpoint import Refused
 from rollyard.gateway.routing import ejections, router
 from tests.support.jobs import Driver, http
 from tests.support.upstream import HELLO, ScriptedModel, generate, until, vllm_reply
+
+
+@pytest.fixture(autouse=True)
+def _no_labels_left():
+    """A process has only so many, and another test counts them."""
+    yield
+    metrics._meters.clear()
+    metrics._seconds.clear()
 
 
 @pytest.fixture

@@ -144,7 +144,7 @@ async def test_a_job_stays_with_the_model_that_it_first_called(owners, replica):
     await episode(on_releases)
     await a.register()
     await a.commit(9)
-    assert len(await a.store.take_groups(on_releases.id, "t", 9, max_staleness=0)) == 2
+    assert len((await a.store.take_groups(on_releases.id, "t", 9, max_staleness=0)).groups) == 2
 
     assert await call(unstarted, waiting) == 200
     assert calls(owners) == [2, 1, 0]
@@ -174,10 +174,16 @@ async def test_a_rescoring_has_the_versions_of_the_model_that_sampled(owners):
     await episode(old)
     await a.register()
     await a.commit(9)
-    spec = {"model": {"name": a.name}, "rescoreOf": old.id, "verifier": VERIFIER, "config": {}, "tasks": {}}
+    spec = {
+        "model": {"name": a.name},
+        "rescoreOf": old.id,
+        "verifier": VERIFIER,
+        "config": {},
+        "tasks": {"keepOpen": True},
+    }
     new = Driver(a.store, await a.store.create_job("again", spec))
     await new.finish(await new.next(), {"reward": 2})
-    assert len(await a.store.take_groups(new.id, "t", 9, max_staleness=0)) == 1
+    assert len((await a.store.take_groups(new.id, "t", 9, max_staleness=0)).groups) == 1
 
 
 async def test_auxiliary_and_verifier_models_are_found_in_the_same_way(owners, model):
