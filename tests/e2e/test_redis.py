@@ -26,6 +26,14 @@ while not os.path.exists("/tmp/stop"):
     time.sleep(0.5)
 json.dump({"reward": calls}, open(os.environ["ROLLYARD_RESULT_FILE"], "w"))
 """
+RESTRICTED = {
+    "spec": {
+        "securityContext": {"runAsNonRoot": True, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [
+            {"name": "agent", "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}}
+        ],
+    }
+}
 READYZ = """
 import http.client
 
@@ -38,9 +46,9 @@ print(connection.getresponse().status)
 @pytest.fixture(scope="module")
 def release():
     values = "archive.volume.enabled=true,archive.afterSeconds=0,stubModel.enabled=true"
-    with installed("--set", values) as release:
-        release.create(manifest("early", 'echo \'{"reward": 7}\' > "$ROLLYARD_RESULT_FILE"'))
-        release.wait("early", succeeded=1)
+    with installed("--set", values, level="restricted") as release:
+        release.create(manifest("early", 'echo \'{"reward": 7}\' > "$ROLLYARD_RESULT_FILE"', podTemplate=RESTRICTED))
+        release.wait("early", phase="Complete")
         eventually(lambda: ".parquet" in in_server(release, "find", "/archive"), "the archive's file")
         release.helm("upgrade", "rollyard", CHART, "--reuse-values", "--set", "redis.replicated=true")
         settle(release)
@@ -73,7 +81,7 @@ def connected(release):
 
 def test_an_agent_loses_no_call_with_the_primarys_volume_and_waits_while_all_of_redis_is_away(release):
     config = {"command": ["python", "-c", AGENT], "maxAttempts": 1}
-    release.create(manifest("steady", config=config, model={"name": "policy"}))
+    release.create(manifest("steady", config=config, model={"name": "policy"}, podTemplate=RESTRICTED))
     (agent,) = (pod["metadata"]["name"] for pod in release.running_pods("steady", 1))
 
     def calls_go_on():
@@ -99,10 +107,10 @@ def test_an_agent_loses_no_call_with_the_primarys_volume_and_waits_while_all_of_
     calls_go_on()
 
     release.kubectl("exec", agent, "--", "touch", "/tmp/stop")
-    release.wait("steady", succeeded=1)
+    release.wait("steady", phase="Complete")
     with connected(release) as store:
         (rollout,) = store.iter_rollouts("steady")
-        assert (rollout.attempt, rollout.reward) == (1, len(store.get_rollout(rollout.rollout_id).steps))
+        assert (rollout.attempt, rollout.reward) == (1, len(rollout.steps))
         assert [each.reward for each in store.iter_rollouts("early")] == [7]
     settle(release)
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import signal
+import time
 from contextlib import asynccontextmanager, suppress
 
 import pytest
@@ -11,10 +12,11 @@ from rollyard import RollyardError
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link, with_retries
 from rollyard.store.redis.primary import Replication
+from rollyard.store.redis.scripts import Script
 from rollyard.store.redis.wakes import Wakes
 from tests.support.processes import eventually
 from tests.support.replicated_redis import PASSWORD, ReplicatedRedis
-from tests.support.servers import RedisProcess
+from tests.support.servers import RedisClusterProcesses, RedisProcess, free_port
 
 
 @asynccontextmanager
@@ -112,6 +114,50 @@ async def test_no_reply_shows_what_the_replica_lacks(pair):
 
 @pytest.mark.heavy
 @pytest.mark.long
+async def test_writes_follow_a_clusters_failovers(tmp_path):
+    script = Script("redis/probe_write")
+    flags = ["--repl-diskless-sync-delay", "0"]
+    (tmp_path / "spare").mkdir()
+    bus_port = free_port()
+    with (
+        RedisClusterProcesses(tmp_path, *flags) as cluster,
+        RedisProcess(tmp_path / "spare", *flags, "--cluster-enabled", "yes", "--cluster-port", str(bus_port)) as spare,
+    ):
+        first = cluster.nodes[0]  # It has the slot of the tag "b".
+
+        def promote(node, *how):
+            node.client.execute_command("CLUSTER FAILOVER", *how)
+            eventually(lambda: node.client.info("replication")["role"] == "master")
+
+        def is_in_sync(node):
+            return node.client.info("replication").get("master_link_status") == "up"
+
+        for node in cluster.nodes:
+            node.client.execute_command("CLUSTER MEET", "127.0.0.1", spare.port, bus_port)
+        eventually(lambda: spare.client.execute_command("CLUSTER INFO")["cluster_slots_ok"] == "16384")
+        spare.client.execute_command("CLUSTER REPLICATE", first.client.execute_command("CLUSTER MYID"))
+        eventually(lambda: is_in_sync(spare))
+        for node in cluster.nodes:
+            eventually(lambda node=node: "slave" in str(node.client.execute_command("CLUSTER NODES")))
+
+        # The URL's own node is the one that dies.
+        async with linked(spare.url, None) as link, asyncio.timeout(30):
+            await link.call("SADD", "{b}", "before")
+            promote(spare)
+            await with_retries(link.run, script, "b")
+            await with_retries(link.call, "SADD", "{b}", "planned")
+            eventually(lambda: is_in_sync(first))
+            assert spare.client.smembers("{b}") == {b"before", b"planned"}
+
+            spare.kill()
+            await link.check_writes()
+            promote(first, "TAKEOVER")
+            await with_retries(link.call, "SADD", "{b}", "unplanned")
+            assert first.client.sismember("{b}", "unplanned")
+
+
+@pytest.mark.heavy
+@pytest.mark.long
 async def test_nothing_acknowledged_is_lost_under_sentinel(tmp_path):
     acknowledged = set()
 
@@ -128,7 +174,15 @@ async def test_nothing_acknowledged_is_lost_under_sentinel(tmp_path):
 
     def cause_faults():
         writes_go_on()
-        # The old primary and the other replica go on for a moment after the promotion.
+        # Promoted behind the Sentinels' backs, as one is before they all know. The other replica still takes writes.
+        promoted = redis.replicas()[0]
+        time.sleep(1)  # For the link to hear of both replicas.
+        promoted.client.replicaof("NO", "ONE")
+        time.sleep(0.3)
+        assert set(acknowledged) <= promoted.client.smembers("numbers")
+        promoted.client.replicaof(redis.primary().host, promoted.client.config_get("port")["port"])
+        redis.wait_until_whole()
+
         redis.fail_over()
         writes_go_on()
         redis.wait_until_whole()

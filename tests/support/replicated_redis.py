@@ -121,7 +121,19 @@ class ReplicatedRedis(Restartable):
         eventually(lambda: self.primary() is not old)
 
     def wait_until_whole(self):
-        eventually(self._is_whole, seconds=90)
+        """The Sentinels look more often meanwhile. Faults meet them at their usual pace."""
+
+        def hurry_and_check():
+            self._set_pace(info_ms=300, hello_ms=300)
+            return self._is_whole()
+
+        eventually(hurry_and_check, seconds=90)
+        self._set_pace(info_ms=10_000, hello_ms=2000)
+
+    def _set_pace(self, info_ms, hello_ms):
+        for node in self.nodes:
+            with suppress(redis.ConnectionError, redis.TimeoutError):
+                node.sentinel.execute_command("SENTINEL", "DEBUG", "INFO-PERIOD", info_ms, "PUBLISH-PERIOD", hello_ms)
 
     def _states(self):
         states = []

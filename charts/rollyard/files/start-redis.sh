@@ -21,6 +21,9 @@ fi
 if [ -n "${replication:-}" ]; then
   replication="$replication
 masterauth \"$password\""
+elif [ -e unsynced ]; then
+  echo "this volume never got its primary's data: roll back to the release that had replicas" >&2
+  exit 1
 else
   # Left from a time with replicas. It would be out of date if they came back.
   rm -f sentinel.conf
