@@ -22,7 +22,7 @@ def job_status(old: JobStatus, job: Job, problem: Problem | None, *, loaded: boo
     elif job.phase == "Failed":
         # A job that could not run keeps the reason that the operator gave.
         if problem is None or problem.message != job.message:
-            problem = Problem("JobFailed", job.message or "no rollout succeeded")
+            problem = Problem(job.reason or "JobFailed", job.message or "no rollout succeeded")
     elif job.phase in ("Complete", "Suspended"):
         problem = None
     elif problem is None and job.message:

@@ -16,7 +16,8 @@ from rollyard.schemas.jobs import Job
 from rollyard.schemas.spec import JobSpec, RolloutJob
 from rollyard.tasks.jobfile import job_tasks, read_job_file
 
-_FROM_THE_FILE = ("verifier", "parallelism", "isolation", "sandboxes", "suspend", "ttl_seconds_after_finished")
+_FROM_THE_FILE = ["verifier", "parallelism", "isolation", "sandboxes", "suspend", "ttl_seconds_after_finished"]
+_FROM_THE_FILE += ["max_failed_rollouts"]
 _STAND_ALONE = "write a verifier that needs only the task, the agent's output, its artifacts and its transcript"
 
 

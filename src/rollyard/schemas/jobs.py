@@ -100,7 +100,9 @@ class Job(Reply):
     spec: JobSpec
     """With its current parallelism and suspend. Inline rows are left out: they are in the rollouts."""
     phase: Phase
-    """Complete once closed with every rollout final; Failed if then none succeeded, or if it could not run."""
+    """Complete once closed with every rollout final; Failed if none succeeded, too many failed, or it could not run."""
+    reason: str | None = None
+    """`MaxFailedRolloutsExceeded` if that limit stopped the job."""
     message: str | None
     """Why the job failed, or what it is waiting for."""
     closed: bool

@@ -92,9 +92,18 @@ class Consumers:
         if asked.id not in ledger.batches and asked.straggler_seconds is not None:
             await self._cancel_stragglers(job, asked.split, seen.now_ms - 1000 * asked.straggler_seconds)
         taken = await self._reply(job, ledger, seen, asked)
-        if taken.exhausted and not taken.groups and ledger.too_late:
-            raise _too_late(job, ledger)
+        if taken.exhausted and not taken.groups:
+            await self._check_not_given_up(job)
+            if ledger.too_late:
+                raise _too_late(job, ledger)
         return taken
+
+    async def _check_not_given_up(self, job: StoredJob) -> None:
+        """A trainer must not take a job that was stopped for its failures for the end of its data."""
+        stop = await self._link.fields(job.id, "job", ["stop_reason", "stop_message"])
+        if "stop_reason" in stop:
+            message = f"job {job.name} has no more groups: {stop['stop_message'].decode()}"
+            raise RollyardError(f"{message}; `rollyard show {job.id}` has the causes", ErrorCode.CONFLICT)
 
     async def renew(self, job: StoredJob, name: str, batch_id: str) -> None:
         def change(ledger: Ledger, now_ms: int) -> None:

@@ -38,7 +38,7 @@ for i, entry in ipairs(redis.call('HMGET', K.group_ids, unpack(group_ids))) do
   if earlier then
     if earlier ~= string.sub(task.digest, 1, #earlier) then return {'conflict', task.group_id} end
   elseif is_closed then
-    return {'closed'}
+    return {'closed', redis.call('HGET', K.job, 'stop_message') or ''}
   else
     task.position = position + #new
     new_by_id[task.group_id] = task

@@ -55,7 +55,8 @@ async def add_groups(link: Link, job: StoredJob, batch: TaskBatch) -> list[Added
         if verdict == b"missing":
             raise missing_job(job.id)
         if verdict == b"closed":
-            raise RollyardError(f"job {job.name} is closed, so it takes no more tasks", ErrorCode.CONFLICT)
+            why = f": {entries[0].decode()}" if entries[0] else ""
+            raise RollyardError(f"job {job.name} is closed, so it takes no more tasks{why}", ErrorCode.CONFLICT)
         if verdict == b"conflict":
             advice = "use a new one. Tasks before it may have been added"
             message = f"group_id {entries[0].decode()!r} was already added with other content; {advice}"

@@ -97,6 +97,8 @@ class Jobs:
             fields["namespace"] = namespace
         if namespace or self._default_namespace:
             fields["models"] = "{}"  # See models/bindings.py.
+        if spec.max_failed_rollouts is not None:
+            fields["max_failed"] = spec.max_failed_rollouts
         pairs = [part for pair in fields.items() for part in pair]
         stored_digest, stored_namespace, created_us = await self._link.run(_CREATE, new.job_id, *pairs)
         if namespace and stored_namespace and stored_namespace.decode() != namespace:

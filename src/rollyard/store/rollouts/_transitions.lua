@@ -179,13 +179,24 @@ local function count_rewards(entries)
   redis.call('HINCRBYFLOAT', K.job, 'reward_sum', digits(whole_sum))
 end
 
+-- Stops the job, as `jobs/stop_job.lua` does, once more rollouts than its limit have failed in attempts of its own.
+local function count_failures(count)
+  local most = count > 0 and tonumber(redis.call('HGET', K.job, 'max_failed'))
+  if not most then return end
+  local failed = redis.call('HINCRBY', K.job, 'own_failures', count)
+  if failed > most and redis.call('HSETNX', K.job, 'stopped', 'failed') == 1 then
+    local message = string.format('the job was stopped since its failed rollouts, %d, exceeded maxFailedRollouts: %d', failed, most)
+    redis.call('HSET', K.job, 'closed', 1, 'stop_message', message, 'stop_reason', 'MaxFailedRolloutsExceeded')
+  end
+end
+
 -- Ends live attempts. Each entry also has its `outcome` and `ending`, and a `failure` and a `reward` that may be empty.
 -- An outcome is passed, failed (the program's own fault), lost (anything else's) or released (nobody's).
 -- Restart is lost, with the agent's work lost too. Unrunnable is a failure that no retry could mend.
 local function end_attempts(entries)
   revoke_all(entries)
   local has_verifier = setting('budget_verifier') > 0
-  local endings, final = {}, {}
+  local endings, final, failures = {}, {}, 0
   for _, entry in ipairs(entries) do
     local number, rollout, outcome = entry.number, entry.rollout, entry.outcome
     append(endings, string.format('%s.%d', number, #rollout.tries), entry.ending)
@@ -206,7 +217,9 @@ local function end_attempts(entries)
       if entry.reward ~= '' then rollout.reward = entry.reward end
     end
     if rollout.state ~= 'queued' then append(final, entry) end
+    if rollout.state == 'failed' then failures = failures + 1 end
   end
+  count_failures(failures)
   call_with_all('HSET', K.data, endings)
   count_rewards(final)
   finalize_all(final)

@@ -92,6 +92,7 @@ def _from_fields(job: StoredJob, fields: dict[str, str], sizes: list[int]) -> Jo
         namespace=job.namespace,
         spec=job.spec.model_copy(update={"parallelism": count("parallelism"), "suspend": bool(count("suspend"))}),
         phase=phase,
+        reason=fields.get("stop_reason"),
         message=fields.get("stop_message") or (_why_none_succeeded(fields) if phase == "Failed" else None),
         closed=bool(count("closed")),
         counts=counts,
