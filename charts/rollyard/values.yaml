@@ -56,6 +56,11 @@ archive:
   afterSeconds: 600
 # Delete a job and its rollouts, archived ones too, this long after it ends. By default they are kept.
 retentionSeconds: null
+# What the jobs of each namespace may hold in Redis, such as {memory: 1Gi, jobs: 200}. By default there is no limit.
+quotas:
+  default: {}
+  # By namespace. Each overrides the fields of `default` that it has.
+  namespaces: {}
 
 # Of the server and the operator: debug, info, warning or error.
 logLevel: info

@@ -31,6 +31,7 @@ def job_status(old: JobStatus, job: Job, problem: Problem | None, *, loaded: boo
         "job_id": job.job_id,
         "progress": f"{counts.finished}/{counts.total}",
         "counts": RolloutCounts(**counts.model_dump()),
+        "kept": job.kept if job.spec.keep_successes_of else None,
         "mean_reward": None if job.mean_reward is None else float(f"{job.mean_reward:.4g}"),
         "last_error": displayable(f"{error.kind}: {error.message}") if error else None,
         "completion_time": job.finished_at.replace(microsecond=0) if job.finished_at else None,

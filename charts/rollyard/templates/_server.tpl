@@ -87,6 +87,11 @@ spec:
               value: {{ include "rollyard.literal" (.Values.archive.url | default "/archive") }}
             - {name: ROLLYARD_ARCHIVE_AFTER_SECONDS, value: {{ toJson .Values.archive.afterSeconds | quote }}}
             {{- end }}
+            {{- $quotas := .Values.quotas | default dict }}
+            {{- if or $quotas.default $quotas.namespaces }}
+            - name: ROLLYARD_QUOTAS
+              value: {{ include "rollyard.literal" (toJson $quotas) }}
+            {{- end }}
             {{- if not (kindIs "invalid" .Values.retentionSeconds) }}
             - {name: ROLLYARD_RETENTION_SECONDS, value: {{ toJson .Values.retentionSeconds | quote }}}
             {{- end }}

@@ -12,7 +12,7 @@ from rollyard.schemas.spec import MUTABLE_FIELDS, JobSpec, Metadata, RolloutJob
 from rollyard.tasks.jobfile import job_tasks
 
 _SOURCE = {"file", "inline", "config_map", "limit", "keep_open"}
-_START_AGAIN = "undo that, or drop --resume to start a new job"
+_START_AGAIN = "undo that, or drop --resume to start a new job, in which spec.keepSuccessesOf can name this one"
 
 
 def find_job(

@@ -40,6 +40,8 @@ def retry_job(server: Server, name: str, job_file: Path | None, as_json: bool) -
         if not old.finished:
             note(f"warning: job {old.name} has not finished; only the tasks that have failed so far are retried")
         manifest = without_source(given or _manifest_of(old))
+        # Each of these tasks has a failed rollout, so none could be kept.
+        manifest.spec.keep_successes_of = None
         if server.is_cluster:
             # The old RolloutJob may still have the name. Elsewhere it is kept, for `run --resume` to find.
             manifest.metadata.name = f"{manifest.metadata.name[:52].rstrip('-.')}-retry-{secrets.token_hex(2)}"

@@ -28,6 +28,7 @@ def say_rollout(rollout: Rollout, attempts: list[AttemptRecord]) -> None:
     if rollout.verifier_output is not None:
         rows.append(("Verifier output", _brief(rollout.verifier_output)))
     extras = {"Metrics": rollout.metrics, "Artifacts": rollout.artifacts, "Excluded": rollout.excluded}
+    extras["Kept from"] = rollout.kept_from
     rows += [(name, _brief(value)) for name, value in extras.items() if value]
     if rollout.truncated:
         rows.append(("Truncated", "a length limit cut a reply"))

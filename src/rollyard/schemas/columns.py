@@ -84,6 +84,7 @@ SCHEMA = pa.schema(
         "sequence": pa.int64(),
         "finished_at": pa.timestamp("us", "UTC"),
         "excluded": pa.string(),
+        "kept_from": pa.string(),
         "steps": pa.list_(_STEP),
     }
 )

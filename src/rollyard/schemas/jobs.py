@@ -107,6 +107,8 @@ class Job(Reply):
     """Why the job failed, or what it is waiting for."""
     closed: bool
     counts: Counts
+    kept: int = 0
+    """How many of the rollouts that succeeded were copied from the job of `keepSuccessesOf`."""
     stages: dict[Stage, StageLoad]
     rewarded: int
     """How many rollouts have a reward."""

@@ -179,6 +179,8 @@ class Rollout(Deferring):
     finished_at: datetime | None = None
     excluded: str | None = None
     """Why it must not be trained on, if `exclude_rollout` was called for it."""
+    kept_from: str | None = None
+    """The id of the earlier job's rollout that really ran, if `keepSuccessesOf` copied this one."""
     steps: list[Step]
     """The last agent attempt's steps; empty when they were not asked for."""
 

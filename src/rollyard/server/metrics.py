@@ -15,6 +15,7 @@ from rollyard.schemas.base import Stage
 from rollyard.schemas.errors import RollyardError
 from rollyard.server import worker_metrics
 from rollyard.server.workers import Worker
+from rollyard.store.quotas.meter import Use
 from rollyard.store.store import Store
 
 # A scrape needs no key, so a flood of them must not reach Redis.
@@ -51,6 +52,7 @@ class Metrics:
         with suppress(RollyardError, TimeoutError):
             async with asyncio.timeout(_TIMEOUT_SECONDS):
                 gauges = [*await self._loads(), await self._sandboxes(), *await self._memory()]
+                gauges += await self._namespaces()
         up = GaugeMetricFamily("rollyard_redis_up", "Whether all of Redis answers.", 1 if gauges else 0)
         return [*gauges, up]
 
@@ -68,6 +70,23 @@ class Metrics:
         for state in ("queued", "starting", "running"):
             gauge.add_metric([state], await self._store.sandboxes.records.count(state))
         return gauge
+
+    async def _namespaces(self) -> list[GaugeMetricFamily]:
+        meter = self._store.meter
+        memory = GaugeMetricFamily("rollyard_namespace_memory_bytes", "What its jobs hold in Redis.", labels=["team"])
+        memory_limit = GaugeMetricFamily("rollyard_namespace_memory_limit_bytes", "Its quota, if set.", labels=["team"])
+        jobs = GaugeMetricFamily("rollyard_namespace_jobs", "Its jobs, finished ones included.", labels=["team"])
+        jobs_limit = GaugeMetricFamily("rollyard_namespace_jobs_limit", "Its quota of jobs, if set.", labels=["team"])
+        # The label is not `namespace`, which Prometheus sets to the server's own.
+        for namespace, use in (dict.fromkeys(meter.quotas.namespaces, Use()) | await meter.measure()).items():
+            quota = meter.quotas.of(namespace)
+            memory.add_metric([namespace], use.memory)
+            jobs.add_metric([namespace], use.jobs)
+            if quota.memory is not None:
+                memory_limit.add_metric([namespace], quota.memory)
+            if quota.jobs is not None:
+                jobs_limit.add_metric([namespace], quota.jobs)
+        return [memory, memory_limit, jobs, jobs_limit]
 
     async def _memory(self) -> list[GaugeMetricFamily]:
         used = GaugeMetricFamily("rollyard_redis_memory_bytes", "Memory that Redis uses.", labels=["shard"])

@@ -33,6 +33,7 @@ class Services:
             settings.default_namespace,
             offer,
             Identity(worker.replica_id, settings.roles, separate_gateway, worker.replaces, worker.place),
+            settings.quotas,
         )
         self.upstream = Upstream(self.store.placements)
         self.renderers = Renderers()

@@ -8,6 +8,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from rollyard.common.logs import Level
 from rollyard.local.network import is_loopback
+from rollyard.schemas.quotas import Quotas
 from rollyard.schemas.registry import Model
 from rollyard.schemas.spec import Sandboxes
 from rollyard.store.redis.primary import Replication
@@ -53,6 +54,8 @@ class Settings(BaseSettings):
     archive_url: str | None = Field(None, repr=False, pattern=r"^(/|file:///|s3://)")
     archive_after_seconds: float = Field(600, ge=0)
     retention_seconds: float | None = Field(None, ge=0)
+    quotas: Quotas = Quotas()
+    """What the jobs of each namespace may hold in Redis."""
     sandbox_provider: Literal["operator", "local"] = "operator"
     """`local`: the server starts sandboxes itself, as processes with no isolation."""
     sandboxes: Sandboxes | None = None

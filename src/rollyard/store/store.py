@@ -4,6 +4,8 @@ import asyncio
 from contextlib import suppress
 
 from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.jobs import NewJob
+from rollyard.schemas.quotas import Quotas
 from rollyard.schemas.registry import Model
 from rollyard.store.agent_lightning.models import TrainerModels
 from rollyard.store.agent_lightning.rollouts import TrainerRollouts
@@ -15,6 +17,7 @@ from rollyard.store.jobs.lifecycle import Jobs
 from rollyard.store.models.bindings import Bindings
 from rollyard.store.models.registry import Registry
 from rollyard.store.models.weights import Updates
+from rollyard.store.quotas.meter import Meter
 from rollyard.store.reading.queries import Queries
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
@@ -46,8 +49,10 @@ class Store:
         default_namespace: str | None,
         offer: Offer,
         identity: Identity,
+        quotas: Quotas,
     ) -> None:
         self.link = link
+        self._default_namespace = default_namespace
         self.wakes = Wakes(self.link)
         self._roles = identity.roles
         duties = _duties(identity, keeping)
@@ -57,6 +62,7 @@ class Store:
         self.jobs = Jobs(self.link, default_namespace)
         self.bindings = Bindings(self.link, self.jobs, self.registry)
         self.statuses = Statuses(self.link, self.jobs, self.bindings)
+        self.meter = Meter(self.link, self._shares, quotas, default_namespace)
         archive = Archive(self.link, keeping.archive_url)
         self.reader = Reader(self.link, archive)
         self.archiver = Archiver(self.link, self.jobs, self.reader, archive, self._shares, keeping, lease_seconds)
@@ -107,6 +113,21 @@ class Store:
         await self.replicas.sync()
         await self._shares.check_in()
 
+    async def create_job(self, new: NewJob, namespace: str | None) -> None:
+        """A repeat is only compared with the job, since its quota or its source may have changed since."""
+        home = namespace or self._default_namespace
+        if await self.jobs.is_kept(new.job_id):
+            await self.jobs.create(new, namespace, {})
+            return
+        await self.copier.check(new.spec, home)
+        keeping: dict[str, str | int] = {}
+        if new.spec.keep_successes_of:
+            keeping = {"keeps_from": " ".join(await self.copier.successes.choose_sources(new, home)), "checked": 0}
+        async with self.meter.admitting(home) as quota:
+            await self.jobs.create(new, namespace, keeping | quota)
+        if new.spec.rescore_of or new.spec.keep_successes_of:
+            self.copier.consider({new.job_id})
+
     async def maintain(self) -> None:
         work = [
             self.wakes.listen(),
@@ -116,6 +137,7 @@ class Store:
         ]
         if "upkeep" in self._roles:
             work += [each.run_forever() for each in (self._reaper, self.archiver, self.copier, self._sandbox_upkeep)]
+            work.append(self.meter.run_forever())
         await asyncio.gather(*work)
 
     def stop(self) -> None:

@@ -73,6 +73,7 @@ const outcome = (rollout) => panel("Result",
     ["Reward", figure(rollout.reward)],
     ["Version", rollout.policy_version ?? "–"],
     ["Split", brief(rollout.split, 24)]),
+  rollout.kept_from && h("p.text", `Kept from an earlier job's rollout ${rollout.kept_from}`),
   rollout.excluded && h("p.warning.text", `Excluded from training: ${rollout.excluded}`),
   fields({
     "stop reason": rollout.stop_reason ?? "–",

@@ -24,10 +24,7 @@ async def create_job(new: NewJob, team: Team, shared: Shared, namespace: InNames
     """Create an empty, open job. Inline rows are not added: send them as tasks."""
     if team:
         await check_team_job(new, team.namespace, shared)
-    await shared.store.copier.check(new.spec, namespace or shared.settings.default_namespace)
-    await shared.store.jobs.create(new, namespace)
-    if new.spec.rescore_of:
-        shared.store.copier.consider({new.job_id})
+    await shared.store.create_job(new, namespace)
     return await shared.store.statuses.of(await shared.store.jobs.find(new.job_id, None))
 
 

@@ -22,6 +22,8 @@ class Facts(NamedTuple):
     """How long its clock was stopped for weight updates or for sandboxes to start."""
     capped: bool = False
     """A cap or a limit refused one of its model calls."""
+    over_quota: bool = False
+    """Its namespace's quota refused a model call or a post."""
     calls: Sequence[Call] = ()
     has_unrecorded_call: bool = False
     """A replica holds a call of its that is not among `calls`, or not as it now stands."""

@@ -14,6 +14,7 @@ from rollyard.schemas.results import read_result
 from rollyard.schemas.spec import JobSpec
 from rollyard.store.attempts.facts import Facts
 from rollyard.store.attempts.fairness import hindrance
+from rollyard.store.quotas.messages import AT_CEILING
 from rollyard.store.sandboxes.state import SandboxFault
 from rollyard.store.steps.call import Call
 
@@ -51,6 +52,8 @@ def judge(facts: Facts, spec: JobSpec) -> Verdict:
         return _failure(facts, "lost", "infrastructure", report.message or "the attempt was lost")
     if report.ending == "unrunnable":
         return _failure(facts, "unrunnable", "infrastructure", report.message or "its task cannot run")
+    if facts.over_quota:
+        return _failure(facts, "lost", "infrastructure", AT_CEILING)
     has_model = bool(spec.model_of(facts.stage))
     if unfair := hindrance(facts, _timeout_seconds(facts, spec), has_model=has_model):
         return _failure(facts, "lost", unfair.kind, unfair.cause, unfair.advice)

@@ -1,10 +1,12 @@
 -- Starts up to `limit` attempts of the given stages. A term of 0 never expires.
 -- While attempts leased under `token` are live, it returns those instead.
 -- Returns whether the job is over; at most how many more attempts could start; and each rollout's number and state.
+-- With `needs_room`, it returns nothing if the job's namespace has reached its quota.
 -- keys: job rollouts notes waiting queue_agent queue_verifier delayed_agent delayed_verifier leases_agent leases_verifier
 -- include: rollouts/_state rollouts/_transitions
 local limit, term, token = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3]
 local shares_container = ARGV[4] == '1'
+local needs_room = ARGV[5] == 'needs_room'
 if redis.call('EXISTS', K.job) == 0 or setting('finished_at') > 0 then return {1, 0, {}} end
 
 local function queued()
@@ -24,6 +26,9 @@ for _, stage in ipairs({'agent', 'verifier'}) do
   end
 end
 if queued() == 0 then return {0, 0, {}} end
+local at_quota, at_ceiling = quota_reached()
+if at_ceiling then return {0, 0, {}} end
+if at_quota and needs_room then return false end
 
 -- The first `wanted` waiting groups of each split, as far as its consumers allow, in the queue's order.
 local function allowed_groups(wanted)
@@ -82,13 +87,14 @@ end
 local busy = running()
 local free = setting('parallelism') - busy
 local leased = {}
-for i = 5, #ARGV do
+for i = 6, #ARGV do
   local stage, room = ARGV[i], free
   -- Places are kept for waiting verifiers, or no reward would come until the last agent had started.
   if stage == 'agent' then room = room - redis.call('ZCARD', K.queue_verifier) end
   -- A shared container keeps its rollout's place until the score is in. On a full cluster the agents are waiting
   -- for its room, so its verifier must never wait for them.
   if shares_container then room = stage == 'agent' and room - redis.call('ZCARD', K.delayed_verifier) or limit end
+  if stage == 'agent' and has_unchecked() then room = 0 end
   local wanted = math.max(0, math.min(limit, room))
   if stage == 'agent' and wanted > 0 then start_groups(next_groups(wanted)) end
   local popped, numbers = redis.call('ZPOPMIN', K['queue_' .. stage], wanted), {}

@@ -13,6 +13,8 @@ if over or redis.call('EXISTS', K.job) == 0 then return false end
 
 add_groups({task}, samples, priority, split)
 local first = task.first
+-- Under keepSuccessesOf: no other job has this group, and the old one may be gone by now.
+if tonumber(redis.call('HGET', K.job, 'checked')) == first then redis.call('HINCRBY', K.job, 'checked', samples) end
 redis.call('HSET', K.reruns, 'of.' .. parent, first, first, origin)
 wake('work')
 return first

@@ -25,11 +25,13 @@ local function fail(number, rollout)
   end_attempt(number, rollout, 'unrunnable', ending, failure, '')
 end
 
+-- A rollout that may yet be kept from another job needs no image.
+local checked = tonumber(redis.call('HGET', K.job, 'checked')) or math.huge
 local failed = 0
 for i = 4, #ARGV, 2 do
   local number, rollout = ARGV[i], load(ARGV[i])
   -- A queued verifier may need another image, or none.
-  if rollout and rollout.state == ARGV[i + 1] and (rollout.state == 'running' or rollout.stage == 'agent') then
+  if rollout and tonumber(number) < checked and rollout.state == ARGV[i + 1] and (rollout.state == 'running' or rollout.stage == 'agent') then
     if delay then
       postpone(number, rollout)
     else

@@ -21,7 +21,8 @@ local function add_groups(tasks, samples, priority, split)
     first = first + samples
   end
   call_with_all('HSET', K.group_ids, ids)
-  call_with_all('HSET', K.data, data)
+  add_data(data)
+  count_bytes(#tasks * samples * ROLLOUT_BYTES)
   call_with_all('HSET', K.rollouts, states)
   call_with_all('ZADD', K.waiting, tickets)
   redis.call('HINCRBY', K.job, 'waiting', #tasks * samples)

@@ -15,18 +15,6 @@ end
 if redis.call('EXISTS', K.job) == 0 then return {'missing'} end
 
 local any_archived = redis.call('EXISTS', K.archived_ids) == 1
-
-local function find_archived(group_id)
-  local bucket, short_hash = fingerprint(group_id)
-  local packed = redis.call('HGET', K.archived_ids, bucket) or ''
-  local at = string.find(packed, short_hash, 1, true)
-  -- A match that is not at the start of a group's bytes is a coincidence.
-  while at and at % ARCHIVED_GROUP_BYTES ~= 1 do at = string.find(packed, short_hash, at + 1, true) end
-  if not at then return nil end
-  local first, position, digest_start = struct.unpack(ARCHIVED_GROUP, packed, at + #short_hash)
-  return string.format('%d %d %08x', first, position, digest_start)
-end
-
 local is_closed, position = setting('closed') == 1, setting('groups')
 local new, new_by_id = {}, {}
 for i, entry in ipairs(redis.call('HMGET', K.group_ids, unpack(group_ids))) do
@@ -45,6 +33,8 @@ for i, entry in ipairs(redis.call('HMGET', K.group_ids, unpack(group_ids))) do
     append(new, task)
   end
 end
+
+if #new > 0 and quota_reached() then return {'quota', setting('quota')} end
 
 if redis.call('HEXISTS', K.job, 'started.' .. split) == 0 then
   if setting('splits') >= max_splits then return {'splits'} end

@@ -11,6 +11,7 @@ from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import AddedGroup, Task, TaskBatch
 from rollyard.schemas.rows import row_fields
 from rollyard.store.jobs.lifecycle import StoredJob, missing_job
+from rollyard.store.quotas.messages import no_memory
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link, RedisFullError
 from rollyard.store.redis.scripts import Script
@@ -50,6 +51,8 @@ async def add_groups(link: Link, job: StoredJob, batch: TaskBatch) -> list[Added
             # For the job's message. Redis counts the request itself as memory, so it may not look full afterwards.
             await link.run(_MARK, job.id, "tasks_refused", 1)
             raise RollyardError(NO_ROOM_FOR_TASKS, ErrorCode.UNAVAILABLE) from None
+        if verdict == b"quota":
+            raise RollyardError(no_memory(job.namespace, entries[0]), ErrorCode.UNAVAILABLE)
         if verdict == b"splits":
             raise RollyardError(f"job {job.name} has reached the limit of {_MAX_SPLITS:,} splits", ErrorCode.TOO_LARGE)
         if verdict == b"missing":

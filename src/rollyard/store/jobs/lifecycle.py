@@ -75,16 +75,19 @@ class Jobs:
         self._cache: dict[str, tuple[float, StoredJob]] = {}
         self._reads = SharedReads(self._read)
 
-    async def create(self, new: NewJob, namespace: str | None) -> None:
+    async def create(self, new: NewJob, namespace: str | None, first_fields: dict[str, str | int]) -> None:
+        """`first_fields` are stored with a job that is new."""
         spec = new.spec.model_copy(deep=True)
         if spec.tasks.inline is not None:
             spec.tasks.inline = []
         # Defaults are left out, so that a field added in a later version leaves the digest as it was.
         fixed = spec.model_dump_json(exclude=MUTABLE_FIELDS, exclude_defaults=True)
         digest = hashlib.sha256(f"{new.name} {fixed}".encode()).hexdigest().encode()
+        text = spec.model_dump_json().encode()
         fields: dict[str, str | bytes | int] = {
             "name": new.name,
-            "spec": spec.model_dump_json(),
+            "spec": text,
+            "bytes": len(text),
             "digest": digest,
             "secret": secrets.token_hex(32),
             "parallelism": spec.parallelism,
@@ -92,6 +95,7 @@ class Jobs:
             "budget_agent": spec.config.max_attempts,
             "budget_verifier": spec.verifier.max_attempts if spec.verifier else 0,
             "budget_lost": spec.config.max_lost_attempts,
+            **first_fields,
         }
         if namespace:
             fields["namespace"] = namespace
@@ -158,6 +162,14 @@ class Jobs:
             raise RollyardError(f"{message}: {_candidates(candidates)}", ErrorCode.NOT_FOUND)
         return newest[namespace]
 
+    async def find_within(self, name_or_id: str, namespace: str | None) -> StoredJob | None:
+        """Unlike in `find`, None means the jobs that have no namespace, and nothing is told of the others."""
+        if JOB_ID.fullmatch(name_or_id) and (job := await self.by_id(name_or_id)):
+            candidates = [job]
+        else:
+            candidates = await self._load_newest_first(await self._named(name_or_id))
+        return next((job for job in candidates if job.namespace == namespace), None)
+
     async def newest_first(self, namespace: str | None) -> list[StoredJob]:
         """The jobs of one namespace, or else all."""
         jobs = await self._load_newest_first(await self._link.call("ZRANGE", keys.JOB_INDEX, 0, -1))
@@ -175,12 +187,11 @@ class Jobs:
         return [int(value or 0) for value in values]
 
     async def is_full(self, job_id: str) -> bool:
-        """Whether the Redis that holds this job is."""
+        """Whether the Redis that holds this job is, or its namespace's quota."""
         try:
-            await self._link.run(_PROBE_ROOM, job_id)
+            return bool(await self._link.run(_PROBE_ROOM, job_id))
         except RedisFullError:
             return True
-        return False
 
     async def is_kept(self, job_id: str) -> bool:
         exists, deleting = await self._link.call("HMGET", keys.key(job_id, "job"), "name", "deleting")

@@ -64,6 +64,7 @@ def record(job: StoredJob, rollout: StoredRollout, stop_message: str, excluded: 
         "sequence": rollout.state.get("sequence"),
         "finished_at": moment(rollout.state["finished"]) if "finished" in rollout.state else None,
         "excluded": excluded,
+        "kept_from": rollout.state.get("kept_from"),
         "steps": [],
     }
 

@@ -38,3 +38,40 @@ end
 local function wake(topic)
   redis.call('PUBLISH', WAKE_CHANNEL, string.match(KEYS[1], '{(.-)}') .. ':' .. topic)
 end
+
+-- A job's `bytes` count what it holds, for its namespace's quota: see `quotas/meter.py`.
+-- These are about what Redis spends on a field of `data` beside its value, and on a rollout's state and queue entries.
+local FIELD_BYTES, ROLLOUT_BYTES = 128, 512
+
+local function count_bytes(change)
+  -- What was stored before jobs were counted is freed without having been added.
+  if redis.call('HINCRBY', K.job, 'bytes', digits(change)) < 0 then redis.call('HSET', K.job, 'bytes', 0) end
+end
+
+-- Stores a list of names and values in `data`. The names are new.
+local function add_data(fields)
+  local bytes = 0
+  for i = 2, #fields, 2 do bytes = bytes + FIELD_BYTES + #fields[i] end
+  call_with_all('HSET', K.data, fields)
+  if bytes > 0 then count_bytes(bytes) end
+end
+
+local function replace_data(name, value)
+  local old_bytes = redis.call('HSTRLEN', K.data, name)
+  count_bytes(redis.call('HSET', K.data, name, value) * FIELD_BYTES + #value - old_bytes)
+end
+
+local function remove_data(names)
+  local bytes = 0
+  for _, name in ipairs(names) do bytes = bytes + redis.call('HSTRLEN', K.data, name) end
+  count_bytes(-bytes - redis.call('HDEL', K.data, unpack(names)) * FIELD_BYTES)
+end
+
+-- Whether the job's namespace has reached its quota, at which new work waits, and its ceiling, at which live attempts
+-- can store no more.
+local function quota_reached()
+  local quota, others, own = unpack(redis.call('HMGET', K.job, 'quota', 'others_bytes', 'bytes'))
+  if not quota then return false, false end
+  local share = ((others or 0) + (own or 0)) / quota
+  return share >= 1, share >= 2
+end

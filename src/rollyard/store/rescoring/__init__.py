@@ -1,1 +1,1 @@
-"""Filling a job that has `rescoreOf` with the episodes of the job that it names."""
+"""Copying from one job into another: the episodes for `rescoreOf`, and the successes for `keepSuccessesOf`."""

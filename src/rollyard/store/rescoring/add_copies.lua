@@ -15,6 +15,7 @@ end
 for i = 2, #ARGV, 3 do
   local rollout, group_id, excluded = cjson.decode(ARGV[i]), ARGV[i + 1], ARGV[i + 2]
   local number = redis.call('HINCRBY', K.job, 'total', 1) - 1
+  count_bytes(ROLLOUT_BYTES)
   rollout.added = now_ms()
   if number == rollout.group then add_group(rollout, group_id) end
   if excluded ~= '' then

@@ -1,11 +1,10 @@
-"""Copying episodes into rescorings, as the bytes that are stored, and under the numbers that they had.
+"""Making the copies that jobs wait for. A rescoring's episodes keep the numbers that they had.
 
 A copy's payloads are written first, and its groups are then added in one script, if no other replica has added them.
 So after a crash at any point, any replica makes the same copy again.
 """
 
 import asyncio
-from collections.abc import Iterator
 from contextlib import suppress
 
 import orjson
@@ -21,20 +20,17 @@ from rollyard.store.redis import keys
 from rollyard.store.redis.apart import TasksByName
 from rollyard.store.redis.link import Argument, Link
 from rollyard.store.redis.scripts import Script
-from rollyard.store.rescoring.episodes import Episode, episode_of
+from rollyard.store.rescoring.episodes import episode_of
+from rollyard.store.rescoring.payloads import Payloads
+from rollyard.store.rescoring.successes import Successes
 from rollyard.store.rollouts.stored import StoredRollout
 from rollyard.store.servers.shares import Shares
 
 _PLAN = Script("rescoring/plan_copy")
-_PUT = Script("rescoring/put_fields", when_full=False)
 _ADD = Script("rescoring/add_copies", when_full=False)
 
 # Unscored rollouts cannot be archived, so only this many, or twice the parallelism, are brought into Redis ahead.
 _LEAST_AHEAD = 200
-_AT_ONCE = 100
-# The sizes of rows and results are not known ahead, so their number bounds a batch too.
-_READ_AT_ONCE = 25
-_BATCH_BYTES = 4 << 20
 _PAUSE_SECONDS = 0.25
 
 log = structlog.get_logger()
@@ -46,6 +42,8 @@ class Copier:
         self._jobs = jobs
         self._reader = reader
         self._shares = shares
+        self._payloads = Payloads(link, reader)
+        self.successes = Successes(link, jobs, reader, self._payloads)
         self._candidates: set[str] = set()
         self._woken = asyncio.Event()
 
@@ -65,16 +63,16 @@ class Copier:
             raise RollyardError(f"rescoreOf: tasks.imageField is not job {old.name}'s, so remove it")
 
     async def check_unneeded(self, old: StoredJob) -> None:
-        """Refuse to delete a job that a rescoring has yet to finish copying."""
+        """Refuse to delete a job that another has yet to finish copying."""
         active = await active_job_ids(self._link)
         for job in await asyncio.gather(*(self._unfilled(job_id) for job_id in active)):
-            if job and job.spec.rescore_of == old.id:
+            if job and (job.spec.rescore_of == old.id or old.id in await self.successes.sources(job.id)):
                 advice = f"let that go on, or first run `rollyard cancel {job.id}`"
                 message = f"job {job.name} is still copying the episodes of job {old.name}; {advice}"
                 raise RollyardError(message, ErrorCode.CONFLICT)
 
     def consider(self, job_ids: set[str]) -> None:
-        """Fill those of these jobs that are rescorings. Any other is read once, and then costs nothing."""
+        """Fill those of these jobs that copy from another. Any other is read once, and then costs nothing."""
         self._candidates |= job_ids
         self._woken.set()
 
@@ -95,10 +93,12 @@ class Copier:
 
     async def _unfilled(self, job_id: str) -> StoredJob | None:
         job = await self._jobs.by_id(job_id)
-        return job if job and job.spec.rescore_of and await self._is_open(job) else None
+        return job if job and await self._awaits_copies(job) else None
 
-    async def _is_open(self, job: StoredJob) -> bool:
-        return not await self._link.call("HEXISTS", keys.key(job.id, "job"), "closed")
+    async def _awaits_copies(self, job: StoredJob) -> bool:
+        if job.spec.keep_successes_of:
+            return await self.successes.are_awaited(job)
+        return bool(job.spec.rescore_of) and not await self._link.call("HEXISTS", keys.key(job.id, "job"), "closed")
 
     async def _tend(self, job_id: str) -> bool:
         """Makes one copy, if one is due, and says whether it did."""
@@ -115,7 +115,7 @@ class Copier:
         if not self._shares.has("upkeep", job_id):
             return False
         try:
-            return await self._copy_next(job)
+            return await (self._copy_next(job) if job.spec.rescore_of else self.successes.keep_next(job))
         except Exception as error:
             expected = isinstance(error, RollyardError)
             if isinstance(error, RollyardError) and error.code == ErrorCode.UNAVAILABLE:
@@ -123,8 +123,9 @@ class Copier:
             log.warning("copy_failed", job=job.name, job_id=job.id, error=str(error), exc_info=not expected)
             with suppress(RollyardError):
                 # Another replica may have made the last copy, after which the old job is free to go.
-                if await self._is_open(job):
-                    await self._jobs.stop(job, "failed", f"job {job.spec.rescore_of} cannot be copied: {error}")
+                if await self._awaits_copies(job):
+                    old = job.spec.rescore_of or job.spec.keep_successes_of
+                    await self._jobs.stop(job, "failed", f"job {old} cannot be copied: {error}")
             return False
 
     async def _copy_next(self, job: StoredJob) -> bool:
@@ -133,20 +134,24 @@ class Copier:
         if not (plan := await self._link.run(_PLAN, job.id, total)):
             return False
         first, to_copy, unfinished, parallelism = plan
-        if unfinished >= max(_LEAST_AHEAD, 2 * parallelism):
+        if unfinished >= max(_LEAST_AHEAD, 2 * parallelism) or await self._jobs.is_full(job.id):
             return False
 
-        rollouts = await self._whole_groups(old_id, range(first, min(first + _AT_ONCE, to_copy)))
+        rollouts = await self._payloads.next_groups(old_id, first, to_copy)
         stop_message = await self._reader.stop_message(old_id, rollouts)
         episodes = {rollout.number: episode_of(rollout, stop_message) for rollout in rollouts}
         group_ids: dict[int, str] = {}
-        for batch in _batches(rollouts, episodes):
-            fields = await self._read_fields(job, batch, episodes)
-            group_ids |= {rollout.number: rollout.labels["group_id"] for rollout in batch}
-            for rollout in batch:
-                rollout.data = {}
-            if not await self._put(job, first, fields):
-                return False
+
+        def group_fields(rollout: StoredRollout) -> dict[str, bytes]:
+            group_ids[rollout.number] = rollout.labels["group_id"]
+            if rollout.sample > 0:
+                return {}
+            labels_field, row_field = rollout.group_fields()
+            return {labels_field: _labels(rollout, job.spec), row_field: rollout.row}
+
+        copies = [(rollout, episodes[rollout.number]) for rollout in rollouts]
+        if not await self._payloads.copy(old_id, job.id, first, copies, group_fields):
+            return False
 
         excluded = await self._reader.exclusions(old_id, episodes)
         # What a job that was deleted meanwhile no longer has would pass for what it never had.
@@ -157,55 +162,6 @@ class Copier:
             arguments += [orjson.dumps(episode.state), group_ids[number], exclusion]
         return bool(await self._link.run(_ADD, job.id, first, *arguments))
 
-    async def _put(self, job: StoredJob, first: int, fields: dict[str, bytes]) -> bool:
-        """In parts, since one rollout's artifacts can be more than Redis takes in a command."""
-        pairs: list[Argument] = []
-        size = 0
-        for name, value in fields.items():
-            if size >= _BATCH_BYTES:
-                if not await self._link.run(_PUT, job.id, first, *pairs):
-                    return False
-                pairs = []
-                size = 0
-            pairs += [name, value]
-            size += len(value)
-        return bool(await self._link.run(_PUT, job.id, first, *pairs))
-
-    async def _whole_groups(self, old_id: str, numbers: range) -> list[StoredRollout]:
-        rollouts = await self._states(old_id, numbers)
-        return rollouts + await self._states(old_id, range(numbers.stop, rollouts[-1].group_numbers.stop))
-
-    async def _states(self, old_id: str, numbers: range) -> list[StoredRollout]:
-        rollouts = await self._reader.states(old_id, numbers)
-        if len(rollouts) < len(numbers):
-            raise RollyardError(f"some of its rollouts {numbers[0]} to {numbers[-1]} are gone", ErrorCode.NOT_FOUND)
-        return rollouts
-
-    async def _read_fields(
-        self, job: StoredJob, batch: list[StoredRollout], episodes: dict[int, Episode]
-    ) -> dict[str, bytes]:
-        """The batch's payloads, under their new names."""
-
-        def wanted(rollout: StoredRollout) -> list[str]:
-            return [*rollout.group_fields(), *episodes[rollout.number].sources.values()]
-
-        await self._reader.fill(str(job.spec.rescore_of), batch, wanted)
-        fields: dict[str, bytes] = {}
-        for rollout in batch:
-            # Only a try that was cut short has no ending, and that is its rollout's last.
-            may_lack = [f"{rollout.number}.{len(rollout.tries)}"] if "swept" in rollout.state else []
-            if lacking := [name for name in wanted(rollout) if name not in rollout.data and name not in may_lack]:
-                # One that had not finished when its state was read may have gone to the archive since.
-                code = ErrorCode.INTERNAL if "sequence" in rollout.state else ErrorCode.UNAVAILABLE
-                raise RollyardError(f"its stored field {lacking[0]} is gone", code)
-            sources = episodes[rollout.number].sources
-            fields |= {new: rollout.data[old] for new, old in sources.items() if old in rollout.data}
-            if rollout.sample == 0:
-                labels_field, row_field = rollout.group_fields()
-                fields[labels_field] = _labels(rollout, job.spec)
-                fields[row_field] = rollout.row
-        return fields
-
 
 def _labels(rollout: StoredRollout, spec: JobSpec) -> bytes:
     labels = dict(rollout.labels)
@@ -213,18 +169,3 @@ def _labels(rollout: StoredRollout, spec: JobSpec) -> bytes:
         # Or the verifier would run in the task's own image, and not in the job's.
         labels.pop("image", None)
     return jsontext.dumps(labels)
-
-
-def _batches(rollouts: list[StoredRollout], episodes: dict[int, Episode]) -> Iterator[list[StoredRollout]]:
-    """As many as are safe to hold in memory at once."""
-    batch: list[StoredRollout] = []
-    held = 0
-    for rollout in rollouts:
-        batch.append(rollout)
-        held += episodes[rollout.number].size
-        if held >= _BATCH_BYTES or len(batch) == _READ_AT_ONCE:
-            yield batch
-            batch = []
-            held = 0
-    if batch:
-        yield batch

@@ -1,15 +1,16 @@
-"""What a rescoring keeps of a rollout: all that its agent did, and nothing of its verifier or its reward. Pure."""
+"""What a copy keeps of a rollout. Pure."""
 
 from typing import NamedTuple
 
 from rollyard.schemas.records import State
-from rollyard.store.rollouts.state import RolloutState
+from rollyard.store.redis import keys
+from rollyard.store.rollouts.state import AttemptState, RolloutState
 from rollyard.store.rollouts.stored import StoredRollout
 
 
 class Episode(NamedTuple):
     state: RolloutState
-    """Queued for the verifier, or else failed or cancelled, though as yet with no place in the finishing order."""
+    """As yet with no place in the finishing order."""
     sources: dict[str, str]
     """For each of its fields of `data`, the old job's field. The names differ if a verifier's try came between."""
     size: int
@@ -17,7 +18,10 @@ class Episode(NamedTuple):
 
 
 def episode_of(old: StoredRollout, stop_message: str) -> Episode:
-    """`stop_message` is the old job's."""
+    """For a rescoring: all that its agent did, and nothing of its verifier or its reward.
+
+    It is queued for the verifier, or else failed or cancelled. `stop_message` is the old job's.
+    """
     # A try that is still running is no part of an episode yet.
     kept = [index for index in old.tries_of("agent") if "ended" in old.tries[index - 1]]
     tries = [old.tries[index - 1] for index in kept]
@@ -45,8 +49,24 @@ def episode_of(old: StoredRollout, stop_message: str) -> Episode:
     sources: dict[str, str] = {}
     for new_index, old_index in enumerate(kept, 1):
         sources |= zip(new.try_fields(new_index), old.try_fields(old_index), strict=True)
-    size = sum(each.get("bytes", 0) + sum(each.get("artifacts", {}).values()) for each in tries)
-    return Episode(state, sources, size)
+    return Episode(state, sources, _size(tries))
+
+
+def success_of(old: StoredRollout, old_job_id: str, new: StoredRollout) -> Episode:
+    """All of a rollout that succeeded, in the place of one that has not started."""
+    state = new.state.copy()
+    state["state"] = "succeeded"
+    state["stage"] = old.state["stage"]
+    state["tries"] = old.tries
+    state["kept_from"] = old.state.get("kept_from", keys.rollout_id(old_job_id, old.number))
+    if "reward" in old.state:
+        state["reward"] = old.state["reward"]
+    sources = dict(zip(StoredRollout(new.number, state).own_fields(), old.own_fields(), strict=True))
+    return Episode(state, sources, _size(old.tries))
+
+
+def _size(tries: list[AttemptState]) -> int:
+    return sum(each.get("bytes", 0) + sum(each.get("artifacts", {}).values()) for each in tries)
 
 
 def _outcome(old: RolloutState) -> State:

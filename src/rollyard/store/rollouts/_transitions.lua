@@ -8,6 +8,13 @@ local function running()
   return redis.call('ZCARD', K.leases_agent) + redis.call('ZCARD', K.leases_verifier)
 end
 
+-- Under keepSuccessesOf, whether some rollouts have yet to be looked for in the old job. Until they have, no agent
+-- starts, so nothing but the copy writes their fields.
+local function has_unchecked()
+  local checked = redis.call('HGET', K.job, 'checked')
+  return checked and tonumber(checked) < setting('total')
+end
+
 -- Higher priority first, then in the order added. A retry keeps its place.
 local function place(number, priority)
   return number - priority * 2 ^ 40
@@ -220,7 +227,7 @@ local function end_attempts(entries)
     if rollout.state == 'failed' then failures = failures + 1 end
   end
   count_failures(failures)
-  call_with_all('HSET', K.data, endings)
+  add_data(endings)
   count_rewards(final)
   finalize_all(final)
   save_all(entries)

@@ -37,6 +37,8 @@ class AttemptState(TypedDict, total=False):
     """A length limit has cut one of them."""
     capped: bool
     """A cap or a limit has refused a model call."""
+    over_quota: bool
+    """Its namespace's quota has refused a model call or a post."""
     weights: dict[str, int]
     """The versions that answered, each under the model's count of loads at the time."""
     held: int
@@ -90,3 +92,5 @@ class RolloutState(TypedDict):
     stop_message: NotRequired[str]
     """Why, if that was in the job that it was copied from. Otherwise its own job has the message."""
     straggler: NotRequired[bool]
+    kept_from: NotRequired[str]
+    """The id of the rollout that really ran, if this one is a copy of its success."""

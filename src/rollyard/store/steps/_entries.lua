@@ -1,5 +1,14 @@
 -- Adding entries of steps to a live attempt.
 
+-- Whether the attempt's namespace has no room for a write. The judge then finds that the attempt had no fair run.
+local function refuse_at_ceiling(number, rollout)
+  local _, at_ceiling = quota_reached()
+  if not at_ceiling then return false end
+  rollout.tries[#rollout.tries].over_quota = true
+  save(number, rollout)
+  return true
+end
+
 -- Counts steps against an attempt, or else returns the limit that leaves no room for them.
 local function count_steps(try, count, max_steps, max_bytes)
   local steps = (try.steps or 0) + count
@@ -13,6 +22,6 @@ local function append_entry(number, rollout, entry)
   local try = rollout.tries[#rollout.tries]
   try.entries = (try.entries or 0) + 1
   try.bytes = (try.bytes or 0) + #entry
-  redis.call('HSET', K.data, string.format('%s.%d.%d', number, #rollout.tries, try.entries), entry)
+  add_data({string.format('%s.%d.%d', number, #rollout.tries, try.entries), entry})
   return try.entries
 end

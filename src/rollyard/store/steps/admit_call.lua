@@ -1,7 +1,7 @@
 -- Notes a model call as pending, within the job's caps on calls and sampled tokens (0 is none) and the limits on steps.
 -- Returns the task's labels, the hashes of what is stored already, the tokens used, the count of calls, what was kept of
 -- the calls after `last_entry`, and the attempt's endpoint; or the cap that was reached; or -1 if the attempt is over.
--- keys: rollouts data notes
+-- keys: job rollouts data notes
 -- include: rollouts/_state steps/_entries steps/_calls
 local number, fence, name, fields = unpack(ARGV)
 local max_calls, max_tokens = tonumber(ARGV[5]), tonumber(ARGV[6])
@@ -21,6 +21,7 @@ end
 
 local call = cjson.decode(fields)
 if not load_call(number, name) then
+  if refuse_at_ceiling(number, rollout) then return 'quota' end
   local cap = cap_reached() or count_steps(try, 1, max_steps, max_bytes)
   if cap then
     try.capped = true

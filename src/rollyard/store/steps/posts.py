@@ -15,6 +15,7 @@ from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.records import Result
 from rollyard.schemas.runner import StepBatch
 from rollyard.schemas.spec import MAX_ARTIFACTS
+from rollyard.store.quotas.messages import AT_CEILING
 from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import Argument, Link, with_retries
 from rollyard.store.redis.scripts import Script
@@ -36,6 +37,8 @@ async def run_for_attempt(link: Link, script: Script, attempt: AttemptId, *argum
     reply = await with_retries(link.run, script, attempt.job_id, attempt.number, attempt.fence, *arguments)
     if reply == -1:
         raise attempt_over()
+    if reply == b"quota":
+        raise RollyardError(AT_CEILING, ErrorCode.LIMIT_REACHED)
     return reply
 
 

@@ -13,6 +13,8 @@ from rollyard.store.consumers.ledger import Ledger
 from rollyard.store.jobs.add_tasks import NO_ROOM_FOR_TASKS
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob, active_job_ids, missing_job
 from rollyard.store.models.bindings import Bindings
+from rollyard.store.quotas.accounts import Account
+from rollyard.store.quotas.messages import no_memory
 from rollyard.store.reading.records import moment
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link, RedisFullError
@@ -40,7 +42,7 @@ class Statuses:
             status.consumers[name.decode()] = ledger.status(*counts, waiting=waiting)
         if not status.finished:
             tasks_refused = "tasks_refused" in fields and not status.closed
-            status.message = status.message or await self._obstacle(job, tasks_refused) or raised_alarm(fields)
+            status.message = status.message or await self._obstacle(job, fields, tasks_refused) or raised_alarm(fields)
             status.message = status.message or fields.get("no_room") or None
         if "archive_error" in fields:
             problem = f"rollouts cannot be archived: {fields['archive_error']}"
@@ -52,7 +54,7 @@ class Statuses:
         replies = await asyncio.gather(*(self._link.run(_READ, job_id) for job_id in active))
         return [_stage_loads(sizes) for _, sizes, _ in replies]
 
-    async def _obstacle(self, job: StoredJob, tasks_refused: bool) -> str | None:
+    async def _obstacle(self, job: StoredJob, fields: dict[str, str], tasks_refused: bool) -> str | None:
         if name := await self._bindings.first_missing(job):
             if (
                 job.spec.agent_lightning
@@ -61,6 +63,8 @@ class Statuses:
             ):
                 return f"waiting for Agent Lightning's trainer to register model {name!r}"
             return f"model {name!r} is not registered; add it with `rollyard model add` or Helm's `models`"
+        if (account := Account.parse(fields)).is_full:
+            return no_memory(job.namespace, account.quota)
         if tasks_refused:
             return NO_ROOM_FOR_TASKS
         return str(RedisFullError()) if await self._jobs.is_full(job.id) else None
@@ -96,6 +100,7 @@ def _from_fields(job: StoredJob, fields: dict[str, str], sizes: list[int]) -> Jo
         message=fields.get("stop_message") or (_why_none_succeeded(fields) if phase == "Failed" else None),
         closed=bool(count("closed")),
         counts=counts,
+        kept=count("kept"),
         stages=stages,
         rewarded=count("rewarded"),
         mean_reward=mean if math.isfinite(mean) else None,

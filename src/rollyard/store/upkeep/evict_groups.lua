@@ -8,11 +8,13 @@ for i = 2, #ARGV, 3 do
   if redis.call('XDEL', K.complete, ARGV[i]) == 1 then
     local first = tonumber(ARGV[i + 1])
     local group_id = ARGV[i + 2]
-    for number = first, first + load(first).size - 1 do
+    local size = load(first).size
+    count_bytes(-size * ROLLOUT_BYTES)
+    for number = first, first + size - 1 do
       redis.call('XDEL', K.finished, load(number).sequence .. '-0')
       redis.call('HDEL', K.rollouts, number)
     end
-    redis.call('HDEL', K.data, 'labels.' .. first, 'row.' .. first)
+    remove_data({'labels.' .. first, 'row.' .. first})
     local position, digest = string.match(redis.call('HGET', K.group_ids, group_id), '%d+ (%d+) (%x+)')
     local bucket, print = fingerprint(group_id)
     local packed = print .. struct.pack(ARCHIVED_GROUP, first, position, tonumber(string.sub(digest, 1, 8), 16))

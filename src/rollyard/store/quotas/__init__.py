@@ -1,0 +1,1 @@
+"""Limits on what the jobs of each namespace hold in Redis."""
