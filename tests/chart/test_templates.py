@@ -160,6 +160,14 @@ def storage_settings(items, monkeypatch):
     return settings.archive_url, settings.archive_after_seconds, settings.retention_seconds
 
 
+def test_quotas_reach_the_server(monkeypatch):
+    assert "ROLLYARD_QUOTAS" not in env(render(), "server")
+    quotas = {"default": {"memory": "1.5Gi", "jobs": 9}, "namespaces": {"big": {"memory": "8Gi"}}}
+    given = server_settings(render(quotas=quotas), "server", monkeypatch).quotas
+    assert given.of("any").model_dump() == {"memory": 3 << 29, "jobs": 9}
+    assert given.of("big").model_dump() == {"memory": 8 << 30, "jobs": 9}
+
+
 def test_the_archive_and_retention_are_off_until_set(monkeypatch):
     items = render()
     assert storage_settings(items, monkeypatch) == (None, 600, None)
@@ -320,6 +328,7 @@ def test_any_release_name_gives_valid_and_distinct_names():
         ({"archive": {"credentialsSecret": "aws"}}, "without archive.url"),
         ({"sandboxes": {"warm": [{"image": "a"}]}}, "count"),
         ({"retentionSeconds": "7d"}, "retentionSeconds"),
+        ({"quotas": {"default": {"memory": "512m"}}}, "memory"),
         ({"models": [MODEL, MODEL]}, "listed twice"),
         ({"models": [MODEL | {"apiKey": "secret"}]}, "apiKey"),
         ({"models": [MODEL | {"endpoints": ["judge:8000"]}]}, "endpoints"),

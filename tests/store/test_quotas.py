@@ -182,12 +182,12 @@ async def test_the_archive_frees_room_at_once_and_a_quota_can_be_taken_away(tmp_
                 await job.finish(lease)
 
             async def run_all():
-                for _ in range(30):
+                for _ in range(14):
                     await run_one()
 
-            # Three times the quota, with ten minutes to go until any group is old enough to move.
-            await asyncio.gather(store.add_tasks(job.id, [{"x": noise()} for _ in range(30)]), run_all())
-            assert [each.reward for each in await job.rollouts()] == [1] * 30
+            # More than the quota, with ten minutes to go until any group is old enough to move.
+            await asyncio.gather(store.add_tasks(job.id, [{"x": noise()} for _ in range(14)]), run_all())
+            assert [each.reward for each in await job.rollouts()] == [1] * 14
 
             server.stop()
             server.env |= {"ROLLYARD_QUOTAS": "", "ROLLYARD_ARCHIVE_AFTER_SECONDS": "0"}

@@ -199,6 +199,9 @@ async def test_what_cannot_be_copied_is_refused(admin):
     ]:
         with pytest.raises(RollyardError, match=message):
             await rescore(admin, old.job_id, **{"namespace": "a"} | changes)
+    of_the_release = await admin.create_job("of-the-release", spec)
+    with pytest.raises(RollyardError, match=r"there is no job .* in namespace a"):
+        await rescore(admin, of_the_release.job_id, namespace="a")
     new = await rescore(admin, old.job_id, namespace="a")
     assert (await new.status()).phase == "Complete"
     with pytest.raises(RollyardError, match="runs no agent"):

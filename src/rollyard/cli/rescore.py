@@ -36,6 +36,9 @@ def rescore_job(server: Server, name: str, job_file: Path, model: ModelFlags, re
             with RolloutStore(server.client(url, key)) as in_namespace:
                 old, job = _find_jobs(in_namespace, name, given, resume)
             server = beside(server, job or old, given)
+            if old.namespace is None and not server.is_cluster:
+                # A job can copy only from its own namespace, whichever the file names.
+                server = server.in_namespace(None)
             manifest = rescoring_of(old, given, job_file, on_cluster=server.is_cluster)
             spec = manifest.spec
             if job:

@@ -69,7 +69,7 @@ def _job_rows(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
     states = ", ".join(f"{count:,} {state}" for state in _STATES if (count := getattr(counts, state)))
     yield "Rollouts", f"{counts.total:,}: {states}" if states else "none"
     if job.spec.keep_successes_of:
-        yield "Kept", f"{job.kept:,} successes of the earlier job {job.spec.keep_successes_of}"
+        yield "Kept", f"{job.kept:,} of them from the earlier job {job.spec.keep_successes_of}"
     yield "Mean reward", f"{reward_text(job.mean_reward)} over {job.rewarded:,} rollouts" if job.rewarded else "none"
     yield from _pass_rows(summary)
     if job.usage.model_calls or job.usage.auxiliary_calls:

@@ -52,7 +52,7 @@ class Copier:
         if not spec.rescore_of:
             return
         old = await self._jobs.by_id(spec.rescore_of)
-        if old is None or old.namespace not in (None, namespace):
+        if old is None or old.namespace != namespace:
             where = f" in namespace {namespace}" if namespace else " that has no namespace"
             raise RollyardError(f"rescoreOf: there is no job {spec.rescore_of}{where}")
         policy = old.spec.model and old.spec.model.name
