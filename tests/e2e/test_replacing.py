@@ -26,14 +26,14 @@ def test_a_job_that_failed_is_replaced_and_keeps_its_success(release, tmp_path):
     release.no_pods("mended")
     first = release.rollouts("mended")
 
-    mended = json.dumps(manifest("mended", **SPEC, keepSuccessesOf="mended"))
+    mended = manifest("mended", **SPEC, keepSuccessesOf="mended")
     release.kubectl("replace", "--force", "-f", "-", stdin=mended)
     release.wait("mended", phase="Complete", kept=1)
     second = release.rollouts("mended")
     assert [each.kept_from for each in second] == [first[0].id, None, None]
 
     release.kubectl("delete", "rolloutjob/mended")
-    (tmp_path / "job.yaml").write_text(mended)
+    (tmp_path / "job.yaml").write_text(json.dumps(mended))
     release.rollyard("submit", "job.yaml", cwd=tmp_path)
     release.wait("mended", phase="Complete", kept=3)
     assert [each.kept_from for each in release.rollouts("mended")] == [first[0].id, second[1].id, second[2].id]
