@@ -12,13 +12,14 @@ from benchmarks.operator import control_plane
 from benchmarks.operator.measure import HEADER, KINDS, Case, Measurement
 from benchmarks.scale import rig
 from rollyard.kube.api import Cluster
+from rollyard.kube.login import Credentials, Login
 from rollyard.schemas.errors import RollyardError
 
 
 async def measure(case: Case, plane: control_plane.ControlPlane, server: rig.Rig) -> list[list[str]]:
     configuration = Configuration()
     await config.load_kube_config(str(plane.kubeconfig), client_configuration=configuration)  # type: ignore[no-untyped-call]
-    cluster = Cluster(configuration, control_plane.NAMESPACE)
+    cluster = Cluster(Login(Credentials(configuration)), control_plane.NAMESPACE)
     try:
         return await Measurement(case, plane, server, cluster).run()
     finally:

@@ -11,6 +11,17 @@ imagePullSecrets: []
 # one, the chart generates them and keeps them across upgrades. Argo CD and `helm template` cannot, and need this.
 existingSecret: ""
 
+# Let people and pods show their Kubernetes token in place of a key. Their rights in a namespace are then those that
+# RBAC gives them on its RolloutJobs. It makes cluster-wide objects, and some in kube-public.
+kubernetesIdentity:
+  enabled: false
+  # Who may find the server, and reach it through the API server. The server still checks each request.
+  subjects:
+    - {kind: Group, name: "system:authenticated"}
+# ClusterRoles that add RolloutJobs to Kubernetes' own view, edit and admin roles.
+aggregatedRoles:
+  enabled: false
+
 # The models that jobs can name.
 models: []
 #  - name: policy

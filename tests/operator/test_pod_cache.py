@@ -8,6 +8,7 @@ from aiohttp import web
 from kubernetes.aio.client import Configuration
 
 from rollyard.kube import api
+from rollyard.kube.login import Credentials, Login
 from rollyard_operator import pod_cache
 from rollyard_operator.pod_cache import PodCache
 from rollyard_operator.pod_parts import JOB_ID_LABEL
@@ -77,7 +78,7 @@ async def scene(monkeypatch):
     server = web.ServerRunner(web.Server(scene.handle, handler_cancellation=True))
     await server.setup()
     await web.TCPSite(server, "127.0.0.1", 0).start()
-    cluster = api.Cluster(Configuration(host=f"http://127.0.0.1:{server.addresses[0][1]}"), "home")
+    cluster = api.Cluster(Login(Credentials(Configuration(host=f"http://127.0.0.1:{server.addresses[0][1]}"))), "home")
     scene.cache = PodCache(cluster, ["home"])
     scene.cache.follow(JOB_ID_LABEL, "job", scene.follower)
     tasks = []

@@ -15,6 +15,7 @@
 {{- if and $onOneNode (gt (int $own.replicas) 1) $budget.enabled (not (pick $budget "minAvailable" "maxUnavailable")) }}
   {{- fail (printf "%s.podDisruptionBudget would block a drain for ever, since a ReadWriteOnce archive keeps all replicas on one node. Use a bucket or a ReadWriteMany volume, or no budget." $component) }}
 {{- end }}
+{{- $reviews := and (eq $component "server") (not (empty (.Values.kubernetesIdentity).enabled)) }}
 {{- $placed := deepCopy $own }}
 {{- if $archives }}
   {{- $placed = set $placed "affinity" (include "rollyard.archiveAffinity" (list . $own) | fromJson) }}
@@ -37,7 +38,7 @@ spec:
       {{- include "rollyard.podMetadata" (list . $component $own) | nindent 6 }}
     spec:
       {{- include "rollyard.pod" (list . $component $placed) | nindent 6 }}
-      automountServiceAccountToken: false
+      automountServiceAccountToken: {{ $reviews }}
       terminationGracePeriodSeconds: {{ add $lameDuck $drain 10 }}
       containers:
         - name: server
@@ -66,6 +67,9 @@ spec:
             - {name: ROLLYARD_DEFAULT_NAMESPACE, value: {{ quote .Release.Namespace }}}
             {{- end }}
             - {name: ROLLYARD_RELEASE_NAMESPACE, value: {{ quote .Release.Namespace }}}
+            {{- if $reviews }}
+            - {name: ROLLYARD_IDENTITY_NAMESPACES, value: {{ include "rollyard.namespaces" . | quote }}}
+            {{- end }}
             - name: ROLLYARD_MODELS
               value: {{ include "rollyard.literal" (include "rollyard.models" .) }}
             {{- range $index, $model := .Values.models }}

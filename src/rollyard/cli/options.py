@@ -15,7 +15,11 @@ JobName = Annotated[
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Host = Annotated[str, Option(help="The address to listen on.")]
 Url = Annotated[
-    str | None, Option("--url", help="A running server; its key is $ROLLYARD_ADMIN_KEY. Default: $ROLLYARD_URL.")
+    str | None,
+    Option(
+        "--url",
+        help="A running server; its key is $ROLLYARD_ADMIN_KEY, or in $ROLLYARD_KEY_FILE. Default: $ROLLYARD_URL.",
+    ),
 ]
 DataDir = Annotated[Path | None, Option("--data-dir", help="A data directory on this machine. Default: ./.rollyard.")]
 _Context = Annotated[str | None, Option("--context", help="A kubeconfig context whose cluster runs Rollyard.")]

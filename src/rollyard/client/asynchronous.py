@@ -11,6 +11,7 @@ from typing import Any, Self, Unpack
 from rollyard.client import lookups
 from rollyard.client.batches import Batches
 from rollyard.client.checks import checked
+from rollyard.client.credentials import default_key
 from rollyard.client.deadline import Deadline, backlog
 from rollyard.client.runner import RunnerClient
 from rollyard.client.sandbox import Owner, PendingSandbox, SandboxOptions
@@ -49,11 +50,14 @@ class AsyncRolloutStore:
     def connect(
         cls, url: str, *, key: str | None = None, patience: float = DEFAULT_PATIENCE, namespace: str | None = None
     ) -> Self:
-        """Use the server at `url`. `key` defaults to $ROLLYARD_ADMIN_KEY.
+        """Use the server at `url`.
+
+        `key` defaults to $ROLLYARD_ADMIN_KEY, then to the file that $ROLLYARD_KEY_FILE names, and then, if `url` is a
+        Kubernetes Service's, to the pod's own token.
 
         Once the server has answered, a call waits out an outage of up to `patience` seconds.
         """
-        address = (url, key or os.environ.get("ROLLYARD_ADMIN_KEY"))
+        address = (url, key or default_key(url))
         return cls(Transport(lambda: nullcontext(address), patience, namespace))
 
     @classmethod

@@ -79,7 +79,10 @@ class RolloutStore:
     def connect(
         cls, url: str, *, key: str | None = None, patience: float = DEFAULT_PATIENCE, namespace: str | None = None
     ) -> Self:
-        """Use the server at `url`. `key` defaults to $ROLLYARD_ADMIN_KEY.
+        """Use the server at `url`.
+
+        `key` defaults to $ROLLYARD_ADMIN_KEY, then to the file that $ROLLYARD_KEY_FILE names, and then, if `url` is a
+        Kubernetes Service's, to the pod's own token.
 
         Once the server has answered, a call waits out an outage of up to `patience` seconds.
         """

@@ -11,6 +11,7 @@ from urllib.parse import quote
 import aiohttp
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from rollyard.client.credentials import KeyFile, checked_key
 from rollyard.client.loop import closed_error
 from rollyard.schemas import compact
 from rollyard.schemas.errors import ErrorCode, ErrorReply, RollyardError
@@ -18,7 +19,7 @@ from rollyard.schemas.records import AttemptRecord, Rollout
 
 T = TypeVar("T")
 Query = Mapping[str, Any]
-Locate = Callable[[], AbstractContextManager[tuple[str, str | None]]]
+Locate = Callable[[], AbstractContextManager[tuple[str, str | KeyFile | None]]]
 """Gives a server's URL and key, and holds on to whatever keeps it reachable."""
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
@@ -46,6 +47,7 @@ class Transport:
         self._held = ExitStack()
         self._opening = asyncio.Lock()
         self._session: aiohttp.ClientSession | None = None
+        self._key_file: KeyFile | None = None
         self._answered_once = False
         self._closed = False
         self.namespace = namespace or None
@@ -73,13 +75,13 @@ class Transport:
             if self._closed:
                 raise closed_error()
             if self._session is None:
-                url, self.key = await asyncio.to_thread(lambda: self._held.enter_context(self._locate()))
+                url, key = await asyncio.to_thread(lambda: self._held.enter_context(self._locate()))
                 self.url = url.rstrip("/")
                 headers = {"content-type": "application/json", "accept": ", ".join(_MEDIA_TYPES)}
-                if self.key:
-                    self.key = self.key.strip()
-                    if not (self.key.isascii() and self.key.isprintable()):
-                        raise RollyardError("the key must be one line of ASCII text")
+                if isinstance(key, KeyFile):
+                    self._key_file = key
+                elif key:
+                    self.key = checked_key(key)
                     headers |= _authorization(self.key)
                 self._session = aiohttp.ClientSession(
                     headers=headers, timeout=_TIMEOUT, connector=aiohttp.TCPConnector(limit=0)
@@ -168,6 +170,8 @@ class Transport:
         session = self._session or await self.open()
         query = {"namespace": self.namespace, **(query or {})}
         params = {name: str(value) for name, value in query.items() if value is not None}
+        if not key and self._key_file:
+            key = self._key_file.read()
         headers = {**(headers or {}), **_authorization(key)}
         with self._reaching():
             async with session.request(method, self.url + route, data=data, params=params, headers=headers) as response:

@@ -4,6 +4,8 @@ import hmac
 
 VIEWER_PREFIX = "view-"
 TEAM_KEY_PREFIX = "ryk-"
+ONLY_READ_HEADER = "x-rollyard-only-read"
+"""Lowers a caller's rights to reading. It is for a browser's requests that go on under another key."""
 
 
 def viewer_key(key: str) -> str:

@@ -1,5 +1,6 @@
 """The API server in plain dictionaries: the client's typed models would drop fields of a user's pod template."""
 
+import json
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from http import HTTPStatus
@@ -8,10 +9,9 @@ from urllib.parse import quote, urlencode
 
 import aiohttp
 import orjson
-from kubernetes.aio import config
-from kubernetes.aio.client import ApiClient, Configuration
 
 from rollyard.client.loop import LoopThread
+from rollyard.kube.login import Login, kubeconfig_login, pod_login
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import HTTP_STATUS, ErrorCode, RollyardError
 
@@ -54,12 +54,14 @@ def route(plural: str, namespace: str | None, *rest: str) -> str:
 class Cluster:
     """`namespace` is the one that was asked for, or else the context's own."""
 
-    def __init__(self, configuration: Configuration, namespace: str) -> None:
-        self._client: Any = ApiClient(configuration)
+    def __init__(self, login: Login, namespace: str) -> None:
+        self.login = login
+        self._session: aiohttp.ClientSession | None = None
         self.namespace = namespace
 
     async def close(self) -> None:
-        await self._client.close()
+        if self._session:
+            await self._session.close()
 
     async def get(self, path: str, **query: Any) -> JsonObject:
         return _parsed(await self.request("GET", path, query=query))
@@ -86,13 +88,14 @@ class Cluster:
     async def watch(self, path: str, version: str, **query: Any) -> AsyncIterator[JsonObject]:
         """The events after `version`, bookmarks included, for about a minute."""
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": _WATCH_SECONDS}
-        url, headers = await self._address(path, query | {"resourceVersion": version})
+        url = self._url(path, query | {"resourceVersion": version})
+        credentials = await self.login.credentials()
         timeout = aiohttp.ClientTimeout(total=_WATCH_SECONDS + _TIMEOUT_SECONDS, connect=_TIMEOUT_SECONDS)
-        with self._reaching():
+        with self.reaching():
             # A session of its own, so that many watches cannot take all of the client's connections.
             async with (
                 aiohttp.ClientSession(trust_env=True, timeout=timeout) as session,
-                session.get(url, headers=headers, **self._connection()) as response,
+                session.get(url, headers=await credentials.headers(), **credentials.connection) as response,
             ):
                 if response.status >= 300:
                     raise _refusal(response.status, await response.read(), f"a watch of {path}")
@@ -124,42 +127,52 @@ class Cluster:
     async def request(
         self, method: str, path: str, body: JsonObject | None = None, query: Mapping[str, Any] | None = None
     ) -> bytes:
-        url, headers = await self._address(path, query or {})
-        headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        with self._reaching():
-            response = await self._client.call_api(method, url, headers, body, _request_timeout=_TIMEOUT_SECONDS)
-            content: bytes = await response.read()
+        if self._session is None:
+            timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
+            self._session = aiohttp.ClientSession(trust_env=True, timeout=timeout, headers={"User-Agent": "rollyard"})
+        url = self._url(path, query or {})
+        data = None if body is None else json.dumps(body)
+        media_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        for is_first_try in (True, False):
+            credentials = await self.login.credentials()
+            headers = await credentials.headers() | {"Content-Type": media_type}
+            with self.reaching():
+                response = await self._session.request(
+                    method, url, data=data, headers=headers, **credentials.connection
+                )
+                content = await response.read()
+            # A token may end before the time that it came with, or come with none.
+            if not (
+                is_first_try and response.status == HTTPStatus.UNAUTHORIZED and await self.login.replace(credentials)
+            ):
+                break
         if response.status >= 300:
             raise _refusal(response.status, content, f"{method} {path}")
         return content
 
     @asynccontextmanager
     async def websocket(self, path: str, **query: Any) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-        url, headers = await self._address(path, query)
+        credentials = await self.login.credentials()
+        url = self._url(path, query)
+        headers = await credentials.headers()
         async with (
             aiohttp.ClientSession(trust_env=True) as session,
-            session.ws_connect(url, headers=headers, protocols=["v4.channel.k8s.io"], **self._connection()) as socket,
+            session.ws_connect(
+                url, headers=headers, protocols=["v4.channel.k8s.io"], **credentials.connection
+            ) as socket,
         ):
             yield socket
 
-    def _connection(self) -> dict[str, Any]:
-        rest = self._client.rest_client
-        name = self._client.configuration.tls_server_name
-        return {"ssl": rest.ssl_context, "server_hostname": name, "proxy": rest.proxy}
-
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def reaching(self) -> Iterator[None]:
         try:
             yield
         except (aiohttp.ClientError, TimeoutError) as error:
-            message = f"cannot reach Kubernetes at {self._client.configuration.host}: {str(error) or 'timed out'}"
+            message = f"cannot reach Kubernetes at {self.login.host}: {str(error) or 'timed out'}"
             raise KubeError(message, ErrorCode.UNAVAILABLE) from None
 
-    async def _address(self, path: str, query: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
-        _, url, headers, *_ = await self._client.param_serialize("GET", path, auth_settings=["BearerToken"])
-        if query:
-            url += "?" + urlencode(query)
-        return url, headers
+    def _url(self, path: str, query: Mapping[str, Any]) -> str:
+        return self.login.host + path + ("?" + urlencode(query) if query else "")
 
 
 def _parsed(content: bytes) -> JsonObject:
@@ -172,27 +185,20 @@ def _refusal(http_status: int, content: bytes, request: str) -> KubeError:
     except ValueError:
         status = {}
     message = status.get("message") or f"Kubernetes answered {http_status} to {request}"
+    if http_status == HTTPStatus.UNAUTHORIZED:
+        message = f"Kubernetes does not accept these credentials ({message}): log in to the cluster again"
     if http_status == HTTPStatus.GONE:
         return VersionExpired(message, ErrorCode.UNAVAILABLE, status.get("reason", ""))
     return KubeError(message, _CODES.get(http_status, ErrorCode.UNAVAILABLE), status.get("reason", ""))
 
 
 def in_cluster() -> Cluster:
-    configuration = Configuration()
-    config.load_incluster_config(client_configuration=configuration)  # type: ignore[no-untyped-call]
-    return Cluster(configuration, "")
+    return Cluster(pod_login(), "")
 
 
 async def from_kubeconfig(context: str | None, namespace: str | None) -> Cluster:
-    configuration = Configuration()
-    try:
-        loader = await config.load_kube_config(  # type: ignore[no-untyped-call]
-            context=context, client_configuration=configuration, persist_config=False
-        )
-        return Cluster(configuration, namespace or loader.current_context["context"].get("namespace") or "default")
-    except Exception as error:  # The loader lets through whatever a bad file or a credential plugin raises.
-        which = f"context {context!r}" if context else "current context"
-        raise RollyardError(f"cannot use the kubeconfig's {which}: {error}", ErrorCode.NOT_FOUND) from None
+    login, own_namespace = await kubeconfig_login(context)
+    return Cluster(login, namespace or own_namespace)
 
 
 @contextmanager

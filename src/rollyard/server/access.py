@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import HTTPConnection
 
-from rollyard.common.viewer import TEAM_KEY_PREFIX, VIEWER_PREFIX, viewer_key
+from rollyard.common.viewer import ONLY_READ_HEADER, TEAM_KEY_PREFIX, VIEWER_PREFIX, viewer_key
 from rollyard.gateway.http import parse_body, read_body
 from rollyard.local.network import is_loopback
 from rollyard.schemas.agent_lightning import ROOT as AGENT_LIGHTNING_ROOT
@@ -85,6 +85,8 @@ def router(tag: str, *allowed: str, team: TeamRole | None = None) -> APIRouter:
 
 async def admit(request: HTTPConnection, scopes: Sequence[str], team_role: TeamRole | None = None) -> None:
     caller = await _identify(request)
+    if not isinstance(caller, Grant) and ONLY_READ_HEADER in request.headers:
+        caller = _as_reader(caller)
     if isinstance(caller, TeamCaller):
         _check_role(caller, team_role)
     else:
@@ -94,6 +96,12 @@ async def admit(request: HTTPConnection, scopes: Sequence[str], team_role: TeamR
             raise RollyardError(message, ErrorCode.FORBIDDEN)
     request.state.grant = caller if isinstance(caller, Grant) else None
     request.state.team = caller if isinstance(caller, TeamCaller) else None
+
+
+def _as_reader(caller: str | TeamCaller) -> str | TeamCaller:
+    if isinstance(caller, TeamCaller):
+        return caller._replace(role="read")
+    return READ if caller == ADMIN else caller
 
 
 def _check_role(caller: TeamCaller, needed: TeamRole | None) -> None:
@@ -110,7 +118,8 @@ async def _identify(request: HTTPConnection) -> str | Grant | TeamCaller:
     if not services.ready:
         raise RollyardError("the server is waiting for Redis", ErrorCode.UNAVAILABLE)
     key = request.headers.get("authorization", "").partition(" ")[2].strip()
-    if not key and request.scope["path"].startswith(AGENT_LIGHTNING_ROOT):
+    if not key:
+        # Agent Lightning's clients use this header, and Kubernetes' proxy passes no Authorization on.
         key = request.headers.get("x-api-key", "")
     admin_key = services.settings.admin_key
     for scope, known in ((READ, services.settings.read_key), (ADMIN, admin_key)):
@@ -130,14 +139,23 @@ async def _identify(request: HTTPConnection) -> str | Grant | TeamCaller:
     for known in (services.settings.read_key, admin_key):
         if known and hmac.compare_digest(key.encode("latin-1"), viewer_key(known).encode()):
             return READ
+    if services.reviews and (found := await services.reviews.identify(key, _asked_namespace(request))):
+        return TeamCaller(*found)
     if admin_key:
         problem = "this key is wrong" if key else "this server needs a key"
-        raise RollyardError(f"{problem}: set ROLLYARD_ADMIN_KEY to the server's", ErrorCode.UNAUTHORIZED)
+        other_way = ", or use a token that Kubernetes accepts" if services.reviews else ""
+        raise RollyardError(f"{problem}: set ROLLYARD_ADMIN_KEY to the server's{other_way}", ErrorCode.UNAUTHORIZED)
     # With no key to stop it, any web page that the user visits could otherwise reach this server.
     own_origin = f"{request.url.scheme}://{request.url.netloc}"
     if not is_loopback(request.url.hostname or "") or request.headers.get("origin", own_origin) != own_origin:
         raise RollyardError("a server without a key answers only to its own loopback address", ErrorCode.FORBIDDEN)
     return ADMIN
+
+
+def _asked_namespace(request: HTTPConnection) -> str | None:
+    if request.scope["path"].startswith(AGENT_LIGHTNING_ROOT):
+        return str(request.path_params.get("job", "")).rpartition("/")[0]
+    return request.query_params.get("namespace")
 
 
 async def _services(request: Request) -> Services:

@@ -1,6 +1,7 @@
 """What the routes share within one server process."""
 
 import asyncio
+from typing import TYPE_CHECKING
 
 from rollyard.gateway.conversation.memory import Memory
 from rollyard.gateway.rendering import Renderers
@@ -16,6 +17,9 @@ from rollyard.store.sandboxes.requests import Offer
 from rollyard.store.servers.roles import Identity
 from rollyard.store.store import Store
 from rollyard.store.upkeep.archiver import Keeping
+
+if TYPE_CHECKING:
+    from rollyard.server.identity.reviews import Reviews
 
 
 class Services:
@@ -41,6 +45,12 @@ class Services:
         self.metrics = Metrics(self.store, worker)
         self.daemons = Daemons(self.store.sandboxes.records)
         self._local_provider = LocalProvider(self.store.sandboxes, self.daemons)
+        self.reviews: Reviews | None = None
+        if settings.identity_namespaces is not None:
+            # Kubernetes' client is slow to import.
+            from rollyard.server.identity import reviews
+
+            self.reviews = reviews.from_pod(settings.identity_namespaces)
         self.ready = False
 
     async def maintain(self) -> None:
@@ -60,6 +70,8 @@ class Services:
         await self._local_provider.close()
         await self.daemons.close()
         await self.upstream.close()
+        if self.reviews:
+            await self.reviews.close()
         if self.ready:
             await self.store.leave()
         await self.store.link.close()

@@ -34,6 +34,8 @@ class Settings(BaseSettings):
     at once can cut a request that is on its way."""
     admin_key: str | None = Field(None, repr=False)
     read_key: str | None = Field(None, repr=False)
+    identity_namespaces: list[str] | None = None
+    """Accept Kubernetes tokens, for these namespaces. An empty list means every one. Only for a server in a pod."""
     redis_url: str = Field(repr=False, pattern=r"^(redis|rediss|unix)://")
     redis_password: str | None = Field(None, repr=False)
     redis_sentinels: Annotated[list[tuple[str, int]], NoDecode] = []
