@@ -143,6 +143,26 @@ async def test_the_base_url_names_a_namespace(open_job):
     assert (status, "several namespaces" in reply["error"]["message"]) == (409, True)
 
 
+@pytest.mark.parametrize("owner", ["agl-team", None])
+async def test_a_team_reaches_only_its_own_job_and_only_with_the_role_train(open_job, admin, owner):
+    job = await open_job(namespace=owner)
+    await job.create("a")
+    trainer, reader = [(await admin.create_key("a", role=role, namespace="agl-team")).key for role in ("train", "read")]
+    stranger = (await admin.create_key("a", role="admin", namespace="agl-strangers")).key
+    routes = [*TRAINERS_ROUTES, ("GET", "/api/rollouts/a"), ("POST", "/api/rollouts/a/attempt/0/events")]
+    root = f"{job.runner.url}/v1/agent-lightning"
+    for base, status in {job.name: 404, job.id: 404, f"agl-team/{job.name}": 403}.items():
+        job.base_url = f"{root}/{base}"
+        for method, path in routes:
+            assert [(await job.send(method, path, key=key))[0] for key in (stranger, reader)] == [status, 403], path
+    job.base_url = f"{root}/{job.name}"
+    servers = [{"model": "m", "endpoint": job.model.url}]
+    steps = [("POST", "/api/models", servers), ("POST", "/proxy/pause", {}), ("POST", "/proxy/resume", None)]
+    steps += [("POST", "/api/rollouts", [{"input": {"q": 2}}]), ("GET", "/api/rollouts/a", None)]
+    statuses = [(await job.send(*step, key=trainer))[0] for step in steps]
+    assert statuses == ([201, 200, 200, 201, 200] if owner else [404] * 5)
+
+
 async def test_an_agents_key_reaches_only_its_own_rollout(open_job):
     job, other = await open_job(verifier=VERIFIER), await open_job()
     await job.register()

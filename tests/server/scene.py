@@ -11,6 +11,7 @@ from tests.support.servers import ADMIN_KEY
 from tests.support.upstream import HELLO
 
 MODEL_KEY = "the-model-servers-key"
+ROW_TEXT = "only-for-this-team"
 SANDBOXES = {"images": ["tools"]}
 CONTENTS = [{"parts": [{"text": "hello"}]}]
 
@@ -28,9 +29,10 @@ class Scene:
         await model.register(admin, api_key=MODEL_KEY)
         spec = {"model": {"name": model.name}, "verifier": VERIFIER | {"transcript": True}, "parallelism": 16}
         spec["sandboxes"] = SANDBOXES
-        self.job = job = await Driver.start(admin, [{"q": n} for n in range(5)], close=False, **spec)
+        self.job = job = await Driver.start(admin, [{"q": n, "note": ROW_TEXT} for n in range(5)], close=False, **spec)
         self.url, self.model = job.runner.url, model
-        self.spare_key = await admin.create_key("spare", role="read", namespace="team-a")
+        self.namespace = (await job.status()).namespace
+        self.spare_key = await admin.create_key("spare", role="read", namespace=self.namespace or "some-team")
         *ended, self.agent, self.neighbour = await job.lease(4, expires=False)
         # They never start: nothing here is their provider.
         self.sandbox, self.other_sandbox = await self._sandbox(), await self._sandbox()
@@ -101,14 +103,16 @@ class Scene:
             return {"name": "new", "role": "read"}
         return bodies.get(path.rpartition("/")[2], {})
 
-    async def send(self, route, key=ADMIN_KEY):
-        """The status and text of the reply to the route's good request."""
+    async def send(self, route, key=ADMIN_KEY, *, namespace=None, **parameters):
+        """The status and text of the reply to the route's good request, with these in place of its parameters."""
         method, path = route.split()
-        url = self.url + path.format_map({name: quote(value) for name, value in self.parameters(route).items()})
-        if path.endswith("/files"):
-            url += "?path=file"
-        if path == "/v1/keys":
-            url += "?namespace=team-a"
+        parameters = self.parameters(route) | parameters
+        url = self.url + path.format_map({name: quote(value) for name, value in parameters.items()})
+        query = {"path": "file"} if path.endswith("/files") else {}
+        if path == "/v1/keys" and key == ADMIN_KEY:
+            namespace = self.spare_key.namespace
+        if namespace:
+            query["namespace"] = namespace
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        async with aiohttp.request(method, url, json=self.body(route), headers=headers) as response:
+        async with aiohttp.request(method, url, params=query, json=self.body(route), headers=headers) as response:
             return response.status, await response.text()

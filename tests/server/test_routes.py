@@ -1,13 +1,15 @@
-"""Every route, with every kind of key."""
+"""Every route, with every kind of key, and with the keys of two teams."""
 
 import json
+import uuid
 
 import pytest
 
 from rollyard import AsyncRolloutStore
 from rollyard.common.viewer import viewer_key
 from rollyard.dialects import DIALECTS
-from tests.server.scene import MODEL_KEY, SANDBOXES, Scene, operations
+from rollyard.schemas.keys import TEAM_ROLES
+from tests.server.scene import MODEL_KEY, ROW_TEXT, SANDBOXES, Scene, operations
 from tests.support.jobs import Driver, http
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
 from tests.support.upstream import vllm_reply
@@ -15,9 +17,10 @@ from tests.support.upstream import vllm_reply
 READ_KEY = "test-read-key"
 JOB_SCOPES = ("tasks", "agent", "verifier", "runner")
 ANYONE = "anyone"
+# `team-ROLE` is the least role that lets a team in, and then only to what is its own.
 WHO_MAY = {
     ANYONE: ["GET /healthz", "GET /readyz", "GET /metrics", "GET /openapi.json"],
-    "admin read": [
+    "admin read team-read": [
         "GET /v1/jobs",
         "GET /v1/jobs/{job}/rollouts",
         "GET /v1/jobs/{job}/results",
@@ -32,24 +35,21 @@ WHO_MAY = {
         "GET /v1/registry",
         "GET /v1/registry/{name}/version",
     ],
-    "admin read tasks": ["GET /v1/jobs/{job}"],
-    "admin tasks": ["POST /v1/jobs/{job}/tasks", "POST /v1/jobs/{job}/close"],
-    "admin agent verifier runner": ["POST /v1/jobs/{job}/leases"],
+    "admin read tasks team-read": ["GET /v1/jobs/{job}"],
+    "admin tasks team-train": ["POST /v1/jobs/{job}/tasks", "POST /v1/jobs/{job}/close"],
+    "admin agent verifier runner team-train": ["POST /v1/jobs/{job}/leases"],
     "admin runner": ["POST /v1/jobs/{job}/containers"],
     # These name an agent's attempt.
-    "admin agent runner": ["POST /v1/jobs/{job}/heartbeats", "POST /v1/jobs/{job}/reports"],
-    "admin": [
+    "admin agent runner team-train": ["POST /v1/jobs/{job}/heartbeats", "POST /v1/jobs/{job}/reports"],
+    "admin team-train": [
         "POST /v1/jobs",
         "PATCH /v1/jobs/{job}",
         "DELETE /v1/jobs/{job}",
-        "PUT /v1/jobs/{job}/namespace",
         "POST /v1/jobs/{job}/cancel",
         "POST /v1/jobs/{job}/fail",
         "PUT /v1/jobs/{job}/waiting",
         "POST /v1/jobs/{job}/keys",
         "GET /v1/jobs/{job}/leases",
-        "GET /v1/jobs/{job}/next-images",
-        "POST /v1/jobs/{job}/image-faults",
         "POST /v1/jobs/{job}/cancellations",
         "PUT /v1/rollouts/{rollout_id}/exclusion",
         "POST /v1/jobs/{job}/consumers/{name}/batches",
@@ -59,15 +59,22 @@ WHO_MAY = {
         "POST /v1/jobs/{job}/consumers/{name}/checkpoints",
         "POST /v1/jobs/{job}/consumers/{name}/rewinds",
         "DELETE /v1/jobs/{job}/consumers/{name}",
-        "POST /v1/keys",
-        "GET /v1/keys",
-        "DELETE /v1/keys/{key_id}",
-        "GET /v1/sandbox-pods",
-        "POST /v1/sandbox-pods",
         "POST /v1/registry",
         "DELETE /v1/registry/{name}",
         "PUT /v1/registry/{name}/updates/{update_id}",
         "POST /v1/registry/{name}/updates/{update_id}/end",
+    ],
+    "admin team-admin": [
+        "POST /v1/keys",
+        "GET /v1/keys",
+        "DELETE /v1/keys/{key_id}",
+    ],
+    "admin": [
+        "PUT /v1/jobs/{job}/namespace",
+        "GET /v1/jobs/{job}/next-images",
+        "POST /v1/jobs/{job}/image-faults",
+        "GET /v1/sandbox-pods",
+        "POST /v1/sandbox-pods",
     ],
     "admin token neighbours-token verifiers-token": ["POST /v1/sandboxes"],
     "sandbox": [
@@ -104,6 +111,9 @@ MAY_WRITE = {"admin", "token", "verifiers-token", "model-key", "sandbox", *JOB_S
 # Let in, these find no such batch, consumer, update, file or container, or a sandbox that is not ready.
 FIND_NOTHING = ("{sandbox_id}/", "{batch_id}", "/acknowledgements", "/end", "/containers", "GET /v1/attempt/artifacts")
 FIND_NOTHING += ("/rewinds",)
+# These name nothing that exists, so they act in the caller's own namespace. Deleting no job succeeds too.
+NAME_NOTHING = ["GET /v1/jobs", "POST /v1/jobs", "GET /v1/keys", "POST /v1/keys", "GET /v1/registry"]
+NAME_NOTHING += ["POST /v1/registry", "POST /v1/sandboxes", "DELETE /v1/jobs/{job}"]
 
 
 @pytest.fixture(scope="module")
@@ -182,3 +192,68 @@ def check(route, caller, allowed, status):
     else:
         expected = {401, 403}
     assert status in expected, (route, caller)
+
+
+def routes_and_roles():
+    """Each route that needs a key, and the roles that let a team in."""
+    for who, routes in WHO_MAY.items():
+        least = next((place for place, role in enumerate(TEAM_ROLES) if f"team-{role}" in who.split()), len(TEAM_ROLES))
+        if who != ANYONE:
+            yield from ((route, TEAM_ROLES[least:]) for route in routes)
+
+
+@pytest.mark.heavy
+async def test_a_team_does_to_its_own_what_its_role_allows(server, model):
+    async with AsyncRolloutStore.connect(server.url, key=ADMIN_KEY, namespace="owners") as admin:
+        keys = [(role, (await admin.create_key(role, role=role)).key) for role in TEAM_ROLES]
+        keys.append(("read", viewer_key(keys[-1][1])))
+        scene = await Scene.start(admin, model)
+        before = await state_of(scene)
+        for route, roles in routes_and_roles():
+            for role, key in keys:
+                if role not in roles or "read" in roles:
+                    check(route, role, roles, (await scene.send(route, key))[0])
+        assert await state_of(scene) == before
+        for route, roles in routes_and_roles():
+            if roles and "read" not in roles:
+                scene = await Scene.start(admin, model)
+                check(route, roles[0], roles, (await scene.send(route, dict(keys)[roles[0]]))[0])
+
+
+@pytest.mark.parametrize("owner", ["team-a", None])
+async def test_a_team_neither_sees_nor_changes_what_is_not_its_own(server, model, owner):
+    async with AsyncRolloutStore.connect(server.url, key=ADMIN_KEY, namespace=owner) as admin:
+        scene = await Scene.start(admin, model)
+        stranger = await admin.create_key("stranger", role="admin", namespace=f"team-{uuid.uuid4().hex}")
+        job = scene.job
+        private = [job.id, job.name, ROW_TEXT, MODEL_KEY, scene.spare_key.id, scene.sandbox["id"]]
+        # The release's models are for every team to use.
+        private += [owner, model.name] if owner else []
+
+        async def owned():
+            keys = [key for key in await admin.list_keys() if key.namespace != stranger.namespace]
+            models = [each for each in await admin.list_models() if each.name == model.name]
+            version = await admin.get_policy_version(model.name)
+            return await job.rollouts(), await job.status(), keys, models, version
+
+        before = await owned()
+        for route, roles in routes_and_roles():
+            for given in ({}, {"job": job.name}):
+                status, text = await scene.send(route, stranger.key, **given)
+                assert status in strangers_statuses(route, roles, owner, given), (route, given, text)
+                named = [value for name, value in (scene.parameters(route) | given).items() if f"{{{name}}}" in route]
+                assert [each for each in private if each in text and each not in " ".join(named)] == [], route
+            assert (await scene.send(route, stranger.key, namespace="team-a"))[0] in (401, 403), route
+        assert await owned() == before
+
+
+def strangers_statuses(route, roles, owner, given):
+    if not roles:
+        return {401, 403}
+    if route == "DELETE /v1/jobs/{job}" and given:
+        return {400}
+    if route in NAME_NOTHING:
+        return {200, 204}
+    if "/registry/" in route and owner is None:
+        return {200} if "read" in roles else {403}
+    return {204} if route == "DELETE /v1/registry/{name}" else {404}

@@ -13,14 +13,9 @@ from rollyard.store.sandboxes.requests import check_image
 
 
 async def check_team_job(new: NewJob, namespace: str, services: Services) -> None:
-    jobs = services.store.jobs
-    existing = await jobs.by_id(new.job_id)
+    existing = await services.store.jobs.by_id(new.job_id)
     if existing and existing.namespace != namespace:
         raise RollyardError(f"job_id {new.job_id} is taken: pick another at random", ErrorCode.CONFLICT)
-    if new.spec.rescore_of:
-        old = await jobs.by_id(new.spec.rescore_of)
-        if old is None or old.namespace != namespace:
-            raise RollyardError(f"rescoreOf: there is no job {new.spec.rescore_of} in namespace {namespace}")
     if new.spec.sandboxes or new.spec.shares_container:
         _check_sandboxes(new.spec, services.settings)
 

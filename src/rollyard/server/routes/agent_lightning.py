@@ -19,7 +19,7 @@ from rollyard.schemas.registry import Model, full_name
 from rollyard.schemas.runner import StepBatch
 from rollyard.schemas.spec import AgentLightning
 from rollyard.server import team_models
-from rollyard.server.access import ADMIN, Caller, Shared, Team, router
+from rollyard.server.access import ADMIN, Caller, Shared, Team, find_job, router
 from rollyard.server.agent_lightning.views import Episode, episode_events, event_view, rollout_view
 from rollyard.server.leases import attempt_input
 from rollyard.server.replies import json_reply
@@ -31,9 +31,9 @@ from rollyard.store.redis.link import with_retries
 from rollyard.store.rollouts.stored import StoredRollout
 from rollyard.store.store import Store
 
-trainer = router("agent-lightning", ADMIN)
+trainer = router("agent-lightning", ADMIN, team="train")
 # An agent has one key for its model and its events, so the model's serves for both.
-trainer_or_agent = router("agent-lightning", ADMIN, "model")
+trainer_or_agent = router("agent-lightning", ADMIN, "model", team="train")
 
 # The namespace is in the path, as NAMESPACE/JOB, since the trainer's client cannot keep a query in its base URL.
 _BASE = ROOT.removeprefix("/v1") + "/{job:path}"
@@ -46,11 +46,11 @@ class _Target(NamedTuple):
     model: str
 
 
-async def _target(job: str, grant: Caller, shared: Shared) -> _Target:
+async def _target(request: Request, job: str, grant: Caller) -> _Target:
     if grant and (job != grant.job.id or grant.attempt.stage != "agent"):
         raise RollyardError("this key is for another job, or for a verifier", ErrorCode.FORBIDDEN)
     namespace, _, name = job.rpartition("/")
-    found = grant.job if grant else await with_retries(shared.store.jobs.find, name, namespace or None)
+    found = grant.job if grant else await with_retries(find_job, request, name, namespace or None)
     spec = found.spec
     if not spec.agent_lightning or not spec.model or spec.rescore_of:
         message = f"job {found.name} runs no agent for Agent Lightning: create one with spec.agentLightning"
