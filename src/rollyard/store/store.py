@@ -13,8 +13,8 @@ from rollyard.store.archive.segments import Archive
 from rollyard.store.attempts.leases import Attempts
 from rollyard.store.attempts.polls import Polls
 from rollyard.store.consumers.batches import Consumers
+from rollyard.store.jobs.bindings import Bindings
 from rollyard.store.jobs.lifecycle import Jobs
-from rollyard.store.models.bindings import Bindings
 from rollyard.store.models.registry import Registry
 from rollyard.store.models.weights import Updates
 from rollyard.store.quotas.meter import Meter

@@ -12,8 +12,8 @@ from rollyard.store.consumers import checkpoints
 from rollyard.store.consumers.filters import filter_group
 from rollyard.store.consumers.ledger import MAX_RERUNS, Batch, Entry, Ledger
 from rollyard.store.consumers.reruns import Reruns
+from rollyard.store.jobs.bindings import Bindings
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob, missing_job
-from rollyard.store.models.bindings import Bindings
 from rollyard.store.models.weights import Updates, View
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys

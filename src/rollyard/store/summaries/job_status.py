@@ -11,8 +11,8 @@ from rollyard.schemas.records import BreakCause, Failure
 from rollyard.store.attempts.alarms import raised_alarm
 from rollyard.store.consumers.ledger import Ledger
 from rollyard.store.jobs.add_tasks import NO_ROOM_FOR_TASKS
+from rollyard.store.jobs.bindings import Bindings
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob, active_job_ids, missing_job
-from rollyard.store.models.bindings import Bindings
 from rollyard.store.quotas.accounts import Account
 from rollyard.store.quotas.messages import no_memory
 from rollyard.store.reading.records import moment

@@ -19,7 +19,7 @@ from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link
 from rollyard.store.redis.scripts import Script
 
-_BIND = Script("models/bind_model")
+_BIND = Script("jobs/bind_model")
 _UNBOUND_SECONDS = 0.25
 _JOBS_KEPT = 4096
 # A rescoring's verifier may call a model of the same name as the policy whose versions its episodes have.

@@ -1,5 +1,5 @@
 -- Binds one of a job's model names to a registry entry, unless it is bound. Returns all of the job's bindings, or
--- nothing if it has no such field: `models/bindings.py` says what that means.
+-- nothing if it has no such field: `jobs/bindings.py` says what that means.
 -- keys: job
 local name, full_name = ARGV[1], ARGV[2]
 local text = redis.call('HGET', K.job, 'models')
