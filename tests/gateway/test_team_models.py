@@ -1,6 +1,7 @@
 """Models of one name in two namespaces and in the release."""
 
 import asyncio
+import json
 import uuid
 from contextlib import AsyncExitStack
 
@@ -227,6 +228,33 @@ async def test_a_teams_entry_reaches_no_secret_or_file_of_the_server(owners, tmp
     await release.store.remove_model(a.name)
 
 
+async def test_agent_lightnings_trainer_changes_only_its_own_model(owners):
+    release, a, b = owners
+    await release.register()
+
+    async def post(owner, job, route, body):
+        base = f"{job.runner.url}/v1/agent-lightning/{job.id}"
+        return await http("POST", f"{base}/{route}", owner.key, body)
+
+    def servers(owner):
+        return [{"model": "weights", "endpoint": owner.engine.url}]
+
+    job_a, job_b = await a.start(agentLightning={}), await b.start(2, agentLightning={})
+    assert (await post(a, job_a, "api/models", servers(a)))[1][0]["version"] == 1
+    assert (await post(a, job_a, "proxy/pause", {}))[1]["paused"]
+    await episode(job_b)
+    await post(a, job_a, "proxy/resume", {})
+    await episode(job_a)
+    for route, body in (("api/models", servers(b)), ("proxy/pause", {}), ("proxy/resume", {})):
+        assert (await post(b, job_b, route, body))[0] == 403
+    assert (calls(owners), await release.store.get_policy_version(a.name)) == ([1, 1, 0], 0)
+
+    keyed = Model(name=a.name, namespace=a.namespace, endpoints=[release.engine.url], api_key_env="ROLLYARD_ADMIN_KEY")
+    await release.store.add_model(keyed, check=False)
+    status, reply = await post(a, job_a, "api/models", servers(a))
+    assert (status, "apiKeyEnv" in json.dumps(reply)) == (403, True)
+
+
 async def test_the_admin_key_in_a_namespace_changes_what_the_name_means_there(owners, shared_server):
     release, a, b = owners
     async with AsyncRolloutStore.connect(shared_server.url, key=ADMIN_KEY, namespace=a.namespace) as store:
@@ -248,6 +276,7 @@ async def test_the_admin_key_in_a_namespace_changes_what_the_name_means_there(ow
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 async def test_the_releases_own_namespace_and_the_listed_tokenizers(tmp_path):
     with (
         RedisProcess(tmp_path) as redis,
