@@ -6,6 +6,7 @@ ROWS = [{"word": "good"}, {"word": "bad"}, {"word": "later"}]
 
 
 @pytest.mark.heavy
+@pytest.mark.long
 def test_a_job_that_failed_is_mended_and_keeps_its_success(shell):
     run = 'echo "$ROLLYARD_INPUT" >> ran; '
     shell.write_job(run + 'echo "$ROLLYARD_INPUT" | grep -qv bad', ROWS, parallelism=1, maxFailedRollouts=0)

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 import aiohttp
 import pytest
 
-from rollyard import AsyncRolloutStore, Model, RollyardError
+from rollyard import AsyncRolloutStore, Model, RollyardError, Task
 from tests.support.jobs import VERIFIER, Driver, http
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
 from tests.support.tokenizers import stub_folder
@@ -183,6 +183,18 @@ async def test_a_rescoring_has_the_versions_of_the_model_that_sampled(owners):
     }
     new = Driver(a.store, await a.store.create_job("again", spec))
     await new.finish(await new.next(), {"reward": 2})
+    assert len((await a.store.take_groups(new.id, "t", 9, max_staleness=0)).groups) == 1
+
+
+async def test_kept_successes_have_the_versions_of_the_model_that_sampled(owners):
+    release, a, _ = owners
+    await release.register()
+    tasks = [Task(input={}, group_id="same")]
+    old = await Driver.start(a.store, tasks, model={"name": a.name})
+    await episode(old)
+    await a.register()
+    await a.commit(9)
+    new = await Driver.start(a.store, tasks, model={"name": a.name}, keepSuccessesOf=old.name)
     assert len((await a.store.take_groups(new.id, "t", 9, max_staleness=0)).groups) == 1
 
 

@@ -16,6 +16,8 @@ from tests.support.jobs import Driver, http
 from tests.support.servers import ADMIN_KEY, RedisClusterProcesses, ServerProcess, chosen_redis
 from tests.support.upstream import ScriptedModel, until
 
+pytestmark = pytest.mark.heavy
+
 QUOTA = 1 << 20
 QUOTAS = json.dumps({"default": {"memory": "1Mi"}, "namespaces": {"few": {"jobs": 2}, "free": {"memory": None}}})
 
@@ -106,7 +108,6 @@ async def test_a_flood_of_tasks_holds_up_only_its_own_namespace(store):
     await check_flood_of_tasks(store)
 
 
-@pytest.mark.heavy
 @pytest.mark.long
 async def test_the_same_on_a_redis_cluster(tmp_path):
     with RedisClusterProcesses(tmp_path) as redis, ServerProcess(redis.url, tmp_path / "log", quotas=QUOTAS) as server:
@@ -160,7 +161,6 @@ async def test_some_jobs_have_no_quota(store, namespace):
     assert (await flood(lambda: add_task(job)))[0] == 60
 
 
-@pytest.mark.heavy
 @pytest.mark.long
 async def test_the_archive_frees_room_at_once_and_a_quota_can_be_taken_away(tmp_path):
     settings = {"quotas": QUOTAS, "archive_url": tmp_path / "archive"}

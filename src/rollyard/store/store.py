@@ -1,6 +1,7 @@
 """The store's parts on one connection, and the work that it does in the background."""
 
 import asyncio
+import json
 from contextlib import suppress
 
 from rollyard.schemas.errors import RollyardError
@@ -120,13 +121,19 @@ class Store:
             await self.jobs.create(new, namespace, {})
             return
         await self.copier.check(new.spec, home)
-        keeping: dict[str, str | int] = {}
-        if new.spec.keep_successes_of:
-            keeping = {"keeps_from": " ".join(await self.copier.successes.choose_sources(new, home)), "checked": 0}
+        keeping = await self._keeping_fields(new, home) if new.spec.keep_successes_of else {}
         async with self.meter.admitting(home) as quota:
             await self.jobs.create(new, namespace, keeping | quota)
         if new.spec.rescore_of or new.spec.keep_successes_of:
             self.copier.consider({new.job_id})
+
+    async def _keeping_fields(self, new: NewJob, namespace: str | None) -> dict[str, str | int]:
+        sources = await self.copier.successes.choose_sources(new, namespace)
+        fields: dict[str, str | int] = {"keeps_from": " ".join(sources), "checked": 0}
+        # The kept rollouts have the versions of the model that the old job called, so the new one goes on with that.
+        if new.spec.model and (policy := await self.bindings.bound(sources[0], new.spec.model.name)):
+            fields["models"] = json.dumps({new.spec.model.name: policy})
+        return fields
 
     async def maintain(self) -> None:
         work = [

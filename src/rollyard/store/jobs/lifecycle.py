@@ -100,7 +100,7 @@ class Jobs:
         if namespace:
             fields["namespace"] = namespace
         if namespace or self._default_namespace:
-            fields["models"] = "{}"  # See jobs/bindings.py.
+            fields.setdefault("models", "{}")  # See jobs/bindings.py.
         if spec.max_failed_rollouts is not None:
             fields["max_failed"] = spec.max_failed_rollouts
         pairs = [part for pair in fields.items() for part in pair]
