@@ -34,11 +34,11 @@ models: []
 #    logprobsKind: raw
 #    apiKeySecret: {name: vllm, key: api-key}
 
-# The sandboxes that the admin key may start. A job's own are in its spec.sandboxes.
+# The sandboxes that the admin key and teams' keys may start. A job's own are in its spec.sandboxes.
 sandboxes:
   # The images that are allowed, beside those in `warm`. `*` stands for any text.
   images: []
-  # How many may be in use at once. A further one waits for a place.
+  # How many may be in use at once, by the admin key and by each team. A further one waits for a place.
   limit: 1024
   # Unused sandboxes to keep running: [{image: python:3.12-slim, count: 8}]
   warm: []

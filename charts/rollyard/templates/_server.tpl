@@ -79,6 +79,7 @@ spec:
             {{- end }}
             - name: ROLLYARD_SANDBOXES
               value: {{ include "rollyard.literal" (omit (.Values.sandboxes | default dict) "networkPolicy" | toJson) }}
+            - {name: ROLLYARD_SANDBOX_NAMESPACE, value: {{ quote .Release.Namespace }}}
             - {name: HF_HOME, value: /tmp/huggingface}
             {{- with .Values.server.hfTokenSecret }}
             {{- include "rollyard.secretEnv" (list "HF_TOKEN" .name .key) | nindent 12 }}

@@ -29,7 +29,11 @@ class Services:
         separate_gateway = settings.separate_gateway or "gateway" not in settings.roles
         keeping = Keeping(settings.archive_url, settings.archive_after_seconds, settings.retention_seconds)
         is_local = settings.sandbox_provider == "local"
-        offer = Offer(settings.sandboxes or Sandboxes(images=["*"] if is_local else []), isolated=not is_local)
+        offer = Offer(
+            settings.sandboxes or Sandboxes(images=["*"] if is_local else []),
+            isolated=not is_local,
+            namespace=settings.sandbox_namespace or settings.default_namespace,
+        )
         self.store = Store(
             Link(settings.redis_url, settings.redis_password, settings.replication()),
             settings.lease_seconds,

@@ -62,6 +62,8 @@ class Settings(BaseSettings):
     """`local`: the server starts sandboxes itself, as processes with no isolation."""
     sandboxes: Sandboxes | None = None
     """Those that the admin key may start. By default none, or with the local provider any."""
+    sandbox_namespace: str | None = None
+    """Of the warm ones among those, and of any that names none. By default, `default_namespace`."""
     log_level: Level = "info"
 
     def replication(self) -> Replication:

@@ -74,7 +74,7 @@ class Store:
         records = Records(self.link, lease_seconds)
         self.sandboxes = SandboxRequests(records, self.jobs, self.reader, self.calls, self.wakes, offer)
         self._sandbox_upkeep = SandboxUpkeep(
-            self.link, records, self.jobs, self.reader, self.wakes, self._shares, offer.for_admin, default_namespace
+            self.link, records, self.jobs, self.reader, self.wakes, self._shares, offer.for_admin, offer.namespace
         )
         self.attempts = Attempts(
             self.link,

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from fastapi import Path, Query, Request, Response, WebSocket
 
-from rollyard.schemas.base import Namespace
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.runner import MAX_WAIT_SECONDS
 from rollyard.schemas.sandboxes import (
@@ -16,7 +15,18 @@ from rollyard.schemas.sandboxes import (
     SandboxState,
     WantedSandboxes,
 )
-from rollyard.server.access import ADMIN, SANDBOX, Caller, KeyedSandbox, Shared, admit, keyed_sandbox, router
+from rollyard.server.access import (
+    ADMIN,
+    SANDBOX,
+    Caller,
+    InNamespace,
+    KeyedSandbox,
+    Shared,
+    Team,
+    admit,
+    keyed_sandbox,
+    router,
+)
 from rollyard.server.replies import FileReply, error_reply, json_reply
 from rollyard.server.sandboxes import streams
 from rollyard.server.services import Services
@@ -24,7 +34,7 @@ from rollyard.store.attempts.judge import without_keys
 from rollyard.store.redis.link import with_retries
 from rollyard.store.sandboxes.records import check_usable
 
-starter = router("sandboxes", ADMIN, "attempt")
+starter = router("sandboxes", ADMIN, "attempt", team="train")
 own = router("sandboxes", SANDBOX)
 provider = router("sandboxes", ADMIN)
 
@@ -37,17 +47,21 @@ async def start_sandbox(
     request: Request,
     caller: Caller,
     shared: Shared,
-    namespace: Annotated[Namespace | None, Query(description="Where the admin key's sandbox runs.")] = None,
+    team: Team,
+    namespace: InNamespace,
 ) -> SandboxState:
     """Repeat the request until it is ready, and use the id and the key of the last reply."""
     settings, sandboxes = shared.settings, shared.store.sandboxes
     if settings.sandbox_provider == "local" and not settings.admin_key:
         message = "sandboxes run commands as the server's user, so the server needs a key: set ROLLYARD_ADMIN_KEY"
         raise RollyardError(message, ErrorCode.FORBIDDEN)
+    if settings.sandbox_provider == "local" and team:
+        message = "this server's sandboxes run commands as its own user, so a team's key cannot start one"
+        raise RollyardError(message, ErrorCode.FORBIDDEN)
     if caller:
         starting = with_retries(sandboxes.start_for_attempt, caller.job, caller.attempt, asked)
     else:
-        starting = sandboxes.start_for_client(asked, namespace or settings.default_namespace)
+        starting = sandboxes.start_for_client(asked, namespace, team.namespace if team else None)
     # A wait renews a client's lease, which must not outlast the client.
     return await streams.while_caller_stays(request.receive, starting)
 

@@ -22,9 +22,9 @@ local function kind_of(owner)
   return string.match(owner, '^%a+')
 end
 
--- A job's id, or nothing for the server's own. Each has its own limit and queue.
-local function job_of(owner)
-  return string.match(owner, '^%a+:([^:]*)')
+-- A team's namespace and a slash, a job's id, or nothing for the server's own. Each has its own limit and queue.
+local function queue_of(owner)
+  return string.match(owner, '^client::0:(.+/)') or string.match(owner, '^%a+:([^:]*)')
 end
 
 local function is_wanted(sandbox)
@@ -32,16 +32,16 @@ local function is_wanted(sandbox)
 end
 
 local function queue_entry(sandbox)
-  return string.format('queued|%s|%015d', job_of(sandbox.owner), sandbox.turn)
+  return string.format('queued|%s|%015d', queue_of(sandbox.owner), sandbox.turn)
 end
 
 local function entries(sandbox)
-  local kind, job = kind_of(sandbox.owner), job_of(sandbox.owner)
+  local kind, queue = kind_of(sandbox.owner), queue_of(sandbox.owner)
   local found = {'owner|' .. sandbox.owner .. '|' .. (sandbox.request or sandbox.state)}
   if sandbox.state == 'queued' then table.insert(found, queue_entry(sandbox)) end
   if is_wanted(sandbox) then
     table.insert(found, sandbox.state)
-    if kind == 'attempt' or kind == 'client' then table.insert(found, 'placed|' .. job) end
+    if kind == 'attempt' or kind == 'client' then table.insert(found, 'placed|' .. queue) end
   end
   for i, entry in ipairs(found) do found[i] = entry .. '|' .. sandbox.id end
   return found
@@ -80,7 +80,7 @@ local function save(id, new)
   wake('wanted')
   if old then
     wake_owner(old)
-    wake_owner(load(ids('queued|' .. job_of(old.owner), 1)[1]))
+    wake_owner(load(ids('queued|' .. queue_of(old.owner), 1)[1]))
   end
 end
 

@@ -33,6 +33,8 @@ class Offer(NamedTuple):
 
     for_admin: Sandboxes
     isolated: bool
+    namespace: str | None = None
+    """Of its warm sandboxes, and of a client's that names none."""
 
 
 class SandboxRequests:
@@ -44,9 +46,11 @@ class SandboxRequests:
         self._wakes = wakes
         self._offer = offer
 
-    async def start_for_client(self, asked: NewSandbox, namespace: str | None) -> SandboxState:
-        check_image(asked.container.image, self._offer.for_admin, _SERVERS_SETTING)
-        return self._state(await self._start(Owner.client(asked.id), asked, namespace, self._offer.for_admin))
+    async def start_for_client(self, asked: NewSandbox, namespace: str | None, team: str | None) -> SandboxState:
+        allowed = self._offer.for_admin
+        check_image(asked.container.image, allowed, _SERVERS_SETTING)
+        owner = Owner.client(asked.id, team)
+        return self._state(await self._start(owner, asked, team or namespace or self._offer.namespace, allowed))
 
     async def start_for_attempt(self, job: StoredJob, attempt: AttemptId, asked: NewSandbox) -> SandboxState:
         await self._reader.live_state(attempt)
@@ -169,7 +173,7 @@ class SandboxRequests:
         image = asked.container.image
         pool = None
         if allowed and asked.container == Container(image=image):
-            pool = Owner.warm(owner.job_id, image, allowed.pod_template)
+            pool = Owner.warm(owner.job_id, namespace, image, allowed.pod_template)
         limit, per_owner = (allowed.limit, allowed.per_attempt) if allowed else (0, 1)
 
         sandbox = await self.records.take(new, pool, limit, per_owner)

@@ -32,12 +32,14 @@ class Owner(NamedTuple):
         return cls("container", attempt.job_id, attempt.number, str(agent_try))
 
     @classmethod
-    def client(cls, request_id: str) -> Self:
-        return cls("client", name=request_id)
+    def client(cls, request_id: str, team: str | None) -> Self:
+        """`team` is the namespace of a team's caller. With it, no team can repeat another's request and get its key."""
+        return cls("client", name=f"{team}/{request_id}" if team else request_id)
 
     @classmethod
-    def warm(cls, job_id: str, image: str, pod_template: JsonObject) -> Self:
-        return cls("warm", job_id, name=hashlib.sha256(jsontext.dumps([image, pod_template])).hexdigest()[:16])
+    def warm(cls, job_id: str, namespace: str | None, image: str, pod_template: JsonObject) -> Self:
+        digest = hashlib.sha256(jsontext.dumps([namespace, image, pod_template])).hexdigest()
+        return cls("warm", job_id, name=digest[:16])
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -4,12 +4,12 @@
 -- include: sandboxes/_state
 local asked, pool = cjson.decode(ARGV[1]), ARGV[2]
 local limit, per_owner, term = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
-local job = job_of(asked.owner)
+local queue = queue_of(asked.owner)
 
 local function has_place(sandbox)
   if limit == 0 then return true end
-  local ahead = redis.call('ZLEXCOUNT', K.index, '[queued|' .. job .. '|', '(' .. queue_entry(sandbox))
-  return count('placed|' .. job) + ahead < limit
+  local ahead = redis.call('ZLEXCOUNT', K.index, '[queued|' .. queue .. '|', '(' .. queue_entry(sandbox))
+  return count('placed|' .. queue) + ahead < limit
 end
 
 local sandbox = load(ids('owner|' .. asked.owner .. '|' .. asked.request, 1)[1])

@@ -40,7 +40,7 @@ class SandboxUpkeep:
         wakes: Wakes,
         shares: Shares,
         servers_own: Sandboxes,
-        default_namespace: str | None,
+        namespace: str | None,
     ) -> None:
         self._link = link
         self._records = records
@@ -49,7 +49,7 @@ class SandboxUpkeep:
         self._wakes = wakes
         self._shares = shares
         self._servers_own = servers_own
-        self._default_namespace = default_namespace
+        self._namespace = namespace
         self._without_pools: set[str] = set()
         self._active = LastKnown(link, "SMEMBERS", keys.ACTIVE_JOBS)
         self._owners_by_job: dict[str, list[Owner]] = {}
@@ -109,7 +109,7 @@ class SandboxUpkeep:
 
     async def _pools(self, job_id: str) -> dict[Owner, tuple[int, str, str | None]]:
         """The size, image and namespace of each pool that a job, or else the server, should have now."""
-        allowed, namespace = self._servers_own, self._default_namespace
+        allowed, namespace = self._servers_own, self._namespace
         if job_id:
             job = await self._jobs.by_id(job_id)
             if not job or not job.spec.sandboxes or not job.spec.sandboxes.warm or job.spec.shares_container:
@@ -123,7 +123,9 @@ class SandboxUpkeep:
         for warm in allowed.warm:
             sizes[warm.image] += warm.count
         template = allowed.pod_template
-        return {Owner.warm(job_id, image, template): (size, image, namespace) for image, size in sizes.items()}
+        return {
+            Owner.warm(job_id, namespace, image, template): (size, image, namespace) for image, size in sizes.items()
+        }
 
 
 @contextmanager
