@@ -1,6 +1,7 @@
 """Starts the pods' watch and the sandboxes' reconciler, and has kopf give each RolloutJob a controller."""
 
 import asyncio
+import itertools
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ from rollyard.kube.api import GROUP, PLURAL, VERSION, Cluster, in_cluster
 from rollyard.schemas.errors import explain
 from rollyard_operator import metrics
 from rollyard_operator.controller import JobController
+from rollyard_operator.ledger import Ledger
 from rollyard_operator.pod_cache import PodCache
 from rollyard_operator.sandboxes.reconciler import SandboxReconciler
 from rollyard_operator.settings import Settings
@@ -21,6 +23,7 @@ from rollyard_operator.settings import Settings
 # Short, so that an outage shows in the status. Every loop then tries again by itself.
 _SERVER_PATIENCE_SECONDS = 5
 _METRICS_PORT = 8081
+_WATCH_RETRY_SECONDS = 3
 
 
 def _handlers(settings: Settings, cluster: Cluster, store: AsyncRolloutStore) -> kopf.OperatorRegistry:
@@ -29,7 +32,8 @@ def _handlers(settings: Settings, cluster: Cluster, store: AsyncRolloutStore) ->
     # Not through kopf, which lists every pod in one request.
     cache = PodCache(cluster, settings.namespaces)
     sandboxes = SandboxReconciler(settings, cluster, cache, store._transport)
-    loops = [asyncio.create_task(cache.run()), asyncio.create_task(sandboxes.run())]
+    ledger = Ledger(cluster, store, settings)
+    loops = [asyncio.create_task(loop) for loop in (cache.run(), sandboxes.run(), ledger.run(controllers))]
     metrics.serve(_METRICS_PORT, lambda: [(job.phase, job.pods.all()) for job, _ in list(controllers.values())])
 
     @kopf.on.login(registry=registry)
@@ -41,7 +45,7 @@ def _handlers(settings: Settings, cluster: Cluster, store: AsyncRolloutStore) ->
         resource: Any = event["object"]
         uid = resource["metadata"]["uid"]
         if uid not in controllers:
-            controller = JobController(resource, settings, cluster, cache, store)
+            controller = JobController(resource, settings, cluster, cache, store, ledger)
             task = asyncio.create_task(controller.run())
             task.add_done_callback(lambda _: controllers.pop(uid))
             controllers[uid] = controller, task
@@ -61,6 +65,8 @@ def _kopf_settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.watching.server_timeout = 600
     settings.networking.request_timeout = 30
+    # kopf exits when a watch runs out of retries, as it would in a namespace that has been deleted.
+    settings.networking.error_backoffs = itertools.repeat(_WATCH_RETRY_SECONDS)
     settings.posting.enabled = False
     settings.scanning.disabled = True
     return settings

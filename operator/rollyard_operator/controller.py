@@ -7,14 +7,15 @@ from pydantic import ValidationError
 
 from rollyard.client.asynchronous import AsyncRolloutStore
 from rollyard.client.runner import RunnerClient
-from rollyard.kube.api import Cluster
+from rollyard.kube.api import Cluster, KubeError
 from rollyard.schemas.base import JsonObject, Stage
 from rollyard.schemas.errors import ErrorCode, RollyardError, explain
 from rollyard.schemas.jobs import Job, Phase
 from rollyard.schemas.spec import JobSpec
 from rollyard.schemas.status import JobStatus
 from rollyard_operator import metrics
-from rollyard_operator.pod_cache import PodCache
+from rollyard_operator.ledger import Ledger
+from rollyard_operator.pod_cache import PodCache, is_forbidden
 from rollyard_operator.pod_parts import TASKS_STAGE
 from rollyard_operator.pod_runner import PodRunner
 from rollyard_operator.pods import JobPods, stage_of
@@ -33,6 +34,7 @@ from rollyard_operator.wakeup import Every, Wakeup
 _TICK_SECONDS = 1
 _RESYNC_SECONDS = 60
 _IDLE_SECONDS = 3600
+_FORBIDDEN_SECONDS = 5
 _READABLE_FILE = (
     "the agent can read tasks.file in its image, hiddenFields included: "
     "keep the file out of the image and send it with `rollyard submit`"
@@ -43,9 +45,15 @@ class JobController:
     """Each pass starts from what the cluster and the server say now, so a restart at any point loses nothing."""
 
     def __init__(
-        self, body: JsonObject, settings: Settings, cluster: Cluster, cache: PodCache, store: AsyncRolloutStore
+        self,
+        body: JsonObject,
+        settings: Settings,
+        cluster: Cluster,
+        cache: PodCache,
+        store: AsyncRolloutStore,
+        ledger: Ledger | None = None,
     ) -> None:
-        self._resource = Resource(cluster, body)
+        self._resource = Resource(cluster, body, ledger)
         self._owner = self._resource.owner
         self.pods = JobPods(cluster, cache, self._owner)
         self._settings = settings
@@ -100,7 +108,7 @@ class JobController:
                         pause = await self._retire()
                     await self._send_namespace()
                 except Exception as error:
-                    pause = _TICK_SECONDS
+                    pause = _FORBIDDEN_SECONDS if is_forbidden(error) else _TICK_SECONDS
                     metrics.errors.inc()
                     expected = isinstance(error, RollyardError)
                     self._owner.log.warning("pass_failed", error=str(error), exc_info=not expected)
@@ -119,6 +127,9 @@ class JobController:
         try:
             if self._resync.due():
                 await self._resource.refresh()
+                if self._resource.status.job_id and not self._resource.deleted:
+                    # An earlier operator may have held it in another way.
+                    await self._resource.hold(True)
             await self.pods.ensure_listed()
             status = await self._follow(self._spec())
         except CannotRun as error:
@@ -239,7 +250,12 @@ class JobController:
     async def _cancel(self) -> None:
         await self._stop_runners()
         # Pods first: they must stop even if the server is away.
-        await self.pods.delete_all()
+        try:
+            await self.pods.delete_all()
+        except KubeError as error:
+            # As when its namespace is being deleted. Kubernetes removes the pods of an owner that has gone.
+            if not (is_forbidden(error) and self._resource.gone):
+                raise
         if not self._resource.status.completion_time:
             try:
                 await self._store.cancel_job(self._owner.uid)

@@ -22,6 +22,7 @@ from rollyard_operator.trimmed import trimmed
 RESYNC_SECONDS = 600
 _OURS = "app.kubernetes.io/managed-by=rollyard"
 _RETRY_SECONDS = 1
+_FORBIDDEN_SECONDS = 5
 _DELETES_AT_ONCE = 32
 # Longer than a request can take.
 _REMEMBER_GONE_SECONDS = 60
@@ -33,6 +34,11 @@ _Key = tuple[str, str]
 """A namespace and a name."""
 _Scope = str | None
 """What one watch covers: a namespace, or all of them."""
+
+
+def is_forbidden(error: Exception) -> bool:
+    """What Kubernetes answers in a namespace that does not exist, or that has lost the operator's Role."""
+    return isinstance(error, KubeError) and error.code == ErrorCode.FORBIDDEN
 
 
 class Follower(Protocol):
@@ -49,6 +55,8 @@ class PodCache:
         self._pods: dict[_Key, JsonObject] = {}
         self._followers: dict[tuple[str, str], Follower] = {}
         self._versions: dict[_Scope, str] = {}
+        self._forbidden: set[_Scope] = set()
+        """Those that `ensure_listed` has left to their own watch."""
         self._listing: dict[_Scope, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._gone: TTLCache[str, bool] = TTLCache(_MOST_GONE, _REMEMBER_GONE_SECONDS)
         """By uid, so that a reply which the watch has overtaken brings no pod back."""
@@ -68,31 +76,47 @@ class PodCache:
         await asyncio.gather(*map(self._keep_current, self._scopes))
 
     async def ensure_listed(self, namespace: str | None = None) -> None:
-        """Until this has returned, a pod that is not known may still exist. By default it covers every namespace."""
+        """Until this has returned, a pod that is not known may still exist.
+
+        By default it covers every namespace that the operator has rights in, so that none holds up the others.
+        """
         for scope in self._scopes:
-            if scope not in self._versions and (namespace is None or scope in (None, namespace)):
-                async with self._listing[scope]:
-                    if scope not in self._versions:
-                        await self._list(scope)
+            if namespace is None and scope not in self._forbidden:
+                try:
+                    await self._list_once(scope)
+                except KubeError as error:
+                    if not is_forbidden(error) or scope is None:
+                        raise
+                    self._forbidden.add(scope)
+            elif namespace and scope in (None, namespace):
+                await self._list_once(scope)
+
+    async def _list_once(self, scope: _Scope) -> None:
+        if scope not in self._versions:
+            async with self._listing[scope]:
+                if scope not in self._versions:
+                    await self._list(scope)
 
     async def _keep_current(self, scope: _Scope) -> None:
         resync_at = time.monotonic() + RESYNC_SECONDS
         while True:
-            began = time.monotonic()
+            began, pause = time.monotonic(), _RETRY_SECONDS
             try:
-                await self.ensure_listed(scope)
+                await self._list_once(scope)
                 if began >= resync_at:
                     await self._list(scope)
                     resync_at = time.monotonic() + RESYNC_SECONDS
                 await self._watch(scope)
             except Exception as error:
+                if is_forbidden(error):
+                    pause = _FORBIDDEN_SECONDS
                 if scope in self._versions:
                     # The watch may be unable to go on from its version.
                     resync_at = 0
                 if not isinstance(error, VersionExpired):
                     metrics.errors.inc()
                     log.warning("pod_watch_failed", error=str(error), exc_info=not isinstance(error, KubeError))
-            await asyncio.sleep(began + _RETRY_SECONDS - time.monotonic())
+            await asyncio.sleep(began + pause - time.monotonic())
 
     async def _list(self, scope: _Scope) -> None:
         # A pod that we create from now on may be too new for the list.

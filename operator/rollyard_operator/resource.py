@@ -7,6 +7,7 @@ from rollyard.kube.api import GROUP, PLURAL, Cluster, KubeError, route
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode
 from rollyard.schemas.status import JobStatus
+from rollyard_operator.ledger import Ledger
 from rollyard_operator.pod_parts import Owner
 from rollyard_operator.status import Event, events
 from rollyard_operator.wakeup import Every
@@ -18,7 +19,7 @@ _REPEAT_WARNING_SECONDS = 60
 class Resource:
     """`body` is as the watch last showed it. `status` is as we last wrote it, which may be newer."""
 
-    def __init__(self, cluster: Cluster, body: JsonObject) -> None:
+    def __init__(self, cluster: Cluster, body: JsonObject, ledger: Ledger | None = None) -> None:
         metadata = body["metadata"]
         self.owner = Owner.of(metadata, metadata["namespace"])
         self.body = body
@@ -26,6 +27,7 @@ class Resource:
         self.status = JobStatus.model_validate(body.get("status", {}))
         self._cluster = cluster
         self._path = route(PLURAL, self.owner.namespace, self.owner.name)
+        self._ledger = ledger if ledger and ledger.covers(self.owner.namespace) else None
         self._held = _FINALIZER in metadata.get("finalizers", [])
         self._warnings: dict[str, Every] = defaultdict(lambda: Every(_REPEAT_WARNING_SECONDS))
 
@@ -35,7 +37,7 @@ class Resource:
 
     @property
     def held(self) -> bool:
-        return self._held
+        return self._held or (self._ledger is not None and self.owner in self._ledger)
 
     async def refresh(self) -> None:
         """A watch that broke can miss a deletion."""
@@ -52,7 +54,12 @@ class Resource:
             self.body = body
 
     async def hold(self, held: bool) -> None:
-        """While held, a deletion waits for the operator, which is how one made in its absence still cancels the job."""
+        """While held, a deletion made in the operator's absence still cancels the job."""
+        if self._ledger:
+            await self._ledger.hold(self.owner, held)
+        await self._set_finalizer(held and not self._ledger)
+
+    async def _set_finalizer(self, held: bool) -> None:
         while held != self._held and not self.gone:
             metadata = self.body["metadata"]
             finalizers = [other for other in metadata.get("finalizers", []) if other != _FINALIZER]

@@ -21,4 +21,8 @@ class Settings(BaseSettings):
     """Where a sandbox goes that names no namespace."""
     role: str = "rollyard"
     """The name of the operator's Roles, or of its ClusterRole, which no other release shares."""
+    ledger: str = ""
+    """The ConfigMap that `Ledger` keeps. With none, as under a ClusterRole, every job gets a finalizer."""
+    no_access_seconds: float = 600
+    """How long the operator may lack its rights in an extra namespace before that namespace's jobs fail."""
     log_level: Level = "info"

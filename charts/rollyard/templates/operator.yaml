@@ -35,6 +35,9 @@ spec:
             - name: ROLLYARD_NAMESPACES
               value: {{ include "rollyard.namespaces" . | quote }}
             - {name: ROLLYARD_RELEASE_NAMESPACE, value: {{ quote .Release.Namespace }}}
+            {{- if not .Values.operator.clusterWide }}
+            - {name: ROLLYARD_LEDGER, value: {{ include "rollyard.name" . }}-ledger}
+            {{- end }}
             - {name: ROLLYARD_ROLE, value: {{ include "rollyard.role" . | quote }}}
             {{- include "rollyard.extra" .Values.operator.extraEnv | nindent 12 }}
           {{- include "rollyard.envFrom" .Values.operator.extraEnvFrom | nindent 10 }}

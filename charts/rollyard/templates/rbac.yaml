@@ -49,6 +49,12 @@ metadata:
     {{- include "rollyard.labels" (list $ "operator") | nindent 4 }}
 rules:
   {{- include "rollyard.operatorRules" $ | nindent 2 }}
+  {{- if eq $namespace $.Release.Namespace }}
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [{{ include "rollyard.name" $ }}-ledger]
+    verbs: [patch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding

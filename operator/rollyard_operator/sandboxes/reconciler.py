@@ -18,7 +18,7 @@ from rollyard.schemas.runner import MAX_BATCH
 from rollyard.schemas.sandboxes import SandboxReport, SandboxReports, WantedSandbox, WantedSandboxes
 from rollyard_operator import metrics, verdicts
 from rollyard_operator.image_nodes import image_nodes
-from rollyard_operator.pod_cache import RESYNC_SECONDS, PodCache
+from rollyard_operator.pod_cache import RESYNC_SECONDS, PodCache, is_forbidden
 from rollyard_operator.pod_parts import RELEASE_LABEL, SANDBOX_LABEL, Owner
 from rollyard_operator.pods import stage_of
 from rollyard_operator.problems import CannotRun, displayable
@@ -167,7 +167,7 @@ class SandboxReconciler:
                     pause = await self._step(sandbox_id)
                 except Exception as error:
                     _log_failure(error, sandbox=sandbox_id)
-                    pause = _RETRY_SECONDS
+                    pause = _REMIND_SECONDS if is_forbidden(error) else _RETRY_SECONDS
                 if pause is None and not wakeup.is_set():
                     return
                 await wakeup.sleep(pause)
@@ -188,6 +188,8 @@ class SandboxReconciler:
             # Never a second pod: its owner may have begun to use the first.
             if starting and not progress.had_pod:
                 return await self._create(starting, progress)
+            # Its owner may have gone too, and been made again with another uid.
+            self._owners.forget()
             self._report(sandbox_id, "lost", "its pod was deleted")
         elif end := end_of(pod):
             self._report(sandbox_id, end.state, end.message)
