@@ -90,11 +90,17 @@ def test_an_agent_loses_no_call_with_the_primarys_volume_and_waits_while_all_of_
 
     calls_go_on()
     lost = primary(release)
+    release.kubectl("exec", lost, "-c", "redis", "--", "redis-cli", "config", "set", "maxmemory", "1")
+    assert in_server(release, "python", "-c", READYZ).strip() == "200"
+    calls_go_on()
+
+    claim = release.get("pvc", f"data-{lost}")["metadata"]["uid"]
     release.kubectl("delete", "pvc", f"data-{lost}", "--wait=false")
     release.kubectl("delete", "pod", lost, "--grace-period=1")
     calls_go_on()
     assert primary(release) != lost
     settle(release)
+    assert release.get("pvc", f"data-{lost}")["metadata"]["uid"] != claim
 
     release.kubectl("scale", "statefulset/rollyard-redis", "--replicas=0")
     eventually(lambda: in_server(release, "python", "-c", READYZ).strip() == "503", "/readyz to fail")
