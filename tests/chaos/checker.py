@@ -15,6 +15,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+ENGINE_ERROR = "this engine is broken"
 _READERS = 8
 
 
@@ -75,13 +76,13 @@ async def gather(store, job, journal=None, *, groups=None, consumer=None, acknow
     texts = [journal.read_text() if journal else "", *(each.log for tries in attempts.values() for each in tries)]
     texts += [rollout.output.get("notes", "") for rollout in rollouts if rollout.output]
     lines = {line for text in texts for line in text.splitlines() if line.startswith('{"chaos"') and line[-1] == "}"}
-    notes = [note for note in map(json.loads, lines) if note["chaos"]["rollout"].startswith(status.job_id)]
+    notes = [json.loads(line) for line in lines if f'"rollout": "{status.job_id}.' in line]
     return Evidence(status, rollouts, attempts, notes, groups, consumer, list(acknowledged))
 
 
 def check(evidence):
     """Every `Violation`."""
-    rules = (_counts, _outcomes, _fairness, _budgets, _steps, _parallelism, _consumption, _sandboxes)
+    rules = (_counts, _outcomes, _fairness, _engines, _budgets, _steps, _parallelism, _consumption, _sandboxes)
     return [Violation(rule.__name__[1:], detail) for rule in rules for detail in rule(evidence)]
 
 
@@ -128,6 +129,15 @@ def _fairness(evidence):
             is_its = (attempt.stage, attempt.attempt) == (who["stage"], who["attempt"])
             if is_its and attempt.result:
                 yield f"{who} swallowed {note['swallowed']}, and was judged as if it had had a fair run"
+
+
+def _engines(evidence):
+    """Only one endpoint of two is ever broken, so its errors need never reach an agent."""
+    for rollout_id, attempts in evidence.attempts.items():
+        for attempt in attempts:
+            failed = [step for step in attempt.steps if step.kind == "model_call" and step.status != 200]
+            if any(ENGINE_ERROR in json.dumps(step.response) for step in failed):
+                yield f"attempt {attempt.attempt} of {rollout_id} got an engine's error, though another was well"
 
 
 def _sandboxes(evidence):

@@ -31,7 +31,8 @@ async def run(folder, kills, seed, say=print):
         return vllm_reply((folder / "engine").read_text())
 
     async with Rig.running(folder, seed) as rig:
-        rig.model.answer = answer
+        for engine in rig.engines:
+            engine.answer = answer
         job_id = await rig.start_job("Session", 16, samples=2)
 
         async def add_tasks():

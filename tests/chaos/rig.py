@@ -1,4 +1,4 @@
-"""Real processes to break: workers and clients ─▶ proxy ─▶ two servers ─▶ proxy ─▶ Redis, and an archive.
+"""Real processes to break: workers and clients ─▶ proxy ─▶ two servers ─▶ Redis in some topology, and an archive.
 
 A provider runs sandboxes through the same proxy as the workers.
 """
@@ -20,10 +20,12 @@ from rollyard.store.redis import keys
 from rollyard.store.sandboxes.state import TAG
 from rollyard.worker.contract import MAKING_WAY_EXIT_CODE
 from tests.chaos.checker import Violation
+from tests.chaos.engine import Engine
 from tests.chaos.proxy import Proxy
+from tests.chaos.topologies import SHARED_NODE, Single
 from tests.support.provider import Provider
-from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
-from tests.support.upstream import ScriptedModel, until
+from tests.support.servers import ADMIN_KEY, ServerProcess
+from tests.support.upstream import until
 
 LEASE_SECONDS = 3
 _AGENT = Path(__file__).with_name("agent.py")
@@ -80,22 +82,26 @@ class Rig:
         """The `Workload` whose agents use sandboxes."""
         self.sandbox_owners = []
         """The workers that run those agents."""
+        self.witness = None
+        """The `Witness` with which a fault sees whether work goes on."""
+        self.violations = []
+        """Those that faults saw for themselves."""
 
     @classmethod
     @asynccontextmanager
-    async def running(cls, folder, seed, *, redis_flags=()):
+    async def running(cls, folder, seed, *, topology=Single):
         rig = cls(folder)
         rig.archive.mkdir()
         rig.journal.touch()
         async with AsyncExitStack() as stack:
-            rig.redis = stack.enter_context(RedisProcess(folder, *redis_flags))
-            rig.back = await stack.enter_async_context(Proxy([rig.redis.port], seed))
+            rig.redis = await stack.enter_async_context(topology(folder, seed))
+            await rig.redis.start()
             settings = {"lease_seconds": LEASE_SECONDS, "archive_url": rig.archive, "archive_after_seconds": 1}
             settings["sandboxes"] = json.dumps({"images": ["tools"]})
-            url = f"redis://127.0.0.1:{rig.back.port}"
+            settings |= rig.redis.settings
             rig.servers = [
-                ServerProcess(url, folder / "server-a.log", **settings),
-                ServerProcess(url, folder / "server-b.log", workers=2, **settings),
+                ServerProcess(rig.redis.url, folder / "server-a.log", **settings),
+                ServerProcess(rig.redis.url, folder / "server-b.log", workers=2, **settings),
             ]
             for server in rig.servers:
                 stack.callback(server.kill)
@@ -106,12 +112,13 @@ class Rig:
             rig.url = f"http://127.0.0.1:{rig.front.port}"
             rig.store = await stack.enter_async_context(AsyncRolloutStore.connect(rig.url, key=ADMIN_KEY))
             rig.provider = await stack.enter_async_context(Provider(rig.url))
-            rig.model = await stack.enter_async_context(ScriptedModel().serving())
-            await rig.model.register(rig.store)
+            rig.engines = [await stack.enter_async_context(Engine().serving()) for _ in range(2)]
+            rig.model = rig.engines[0]
+            await rig.model.register(rig.store, endpoints=[engine.url for engine in rig.engines])
             stack.push_async_callback(lambda: asyncio.gather(*(worker.stop() for worker in rig.workers)))
             yield rig
 
-    async def start_job(self, isolation, parallelism, samples, *, sandboxes=None):
+    async def start_job(self, isolation, parallelism, samples, *, sandboxes=None, node=SHARED_NODE, agents=2):
         # The folder, so that `leftovers` can tell this run's processes.
         command, env = [sys.executable, str(_AGENT), str(self.folder)], {"CHAOS_JOURNAL": str(self.journal)}
         env["CHAOS_SWALLOWERS_URL"] = f"http://127.0.0.1:{self.reliable_front.port}/v1"
@@ -126,12 +133,12 @@ class Rig:
             "parallelism": parallelism,
             "samplesPerTask": samples,
         }
-        scopes = ("runner",) if isolation == "Process" else ("agent", "agent", "verifier")
+        scopes = ("runner",) if isolation == "Process" else (*["agent"] * agents, "verifier")
         if sandboxes:
             # With no model an outage of the servers loses no attempt, so its commands have to get through one.
             spec |= {"sandboxes": sandboxes, "model": None}
             scopes = ("agent", "verifier")
-        job_id = (await self.store.create_job(isolation.lower(), spec)).job_id
+        job_id = (await self.store.create_job(isolation.lower(), spec, job_id=self.redis.job_id_on(node))).job_id
         self.jobs.append(job_id)
         env = env | {"ROLLYARD_URL": self.url, "ROLLYARD_JOB_ID": job_id, "ROLLYARD_SCRATCH": str(self.folder)}
         if isolation == "Process":
@@ -149,9 +156,10 @@ class Rig:
         """The id of a sandbox whose command cannot end until this is left."""
         await self.sandboxed.reach(lambda counts: counts.finished == counts.total)
         self.hold.touch()
+        noted = self.journal.stat().st_size
         try:
             await self.sandboxed.feed()
-            yield await self._wait_for(self._running_a_command)
+            yield await self._wait_for(lambda: self._running_a_command(noted))
         finally:
             self.hold.unlink()
 
@@ -168,8 +176,11 @@ class Rig:
         await self._wait_for(lambda: not self.provider.running)
         return set(self.provider.running)
 
-    def _running_a_command(self):
-        notes = [json.loads(line) for line in self.journal.read_text().split("\n")[:-1] if '"sandbox"' in line]
+    def _running_a_command(self, since):
+        """`since` is a position in the journal."""
+        with self.journal.open() as journal:
+            journal.seek(since)
+            notes = [json.loads(line) for line in journal.read().split("\n")[:-1] if '"sandbox"' in line]
         latest = notes[-1]["sandbox"] if notes and notes[-1]["sent"] >= self.hold.stat().st_mtime else None
         daemon = self.provider.running.get(latest)
         return latest if daemon and (daemon.log.parent / "work/runs").exists() else None

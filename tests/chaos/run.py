@@ -1,7 +1,6 @@
-"""Three jobs and their consumers under faults. The seed fixes the tasks and the faults, but not their timing."""
+"""Jobs and their consumers under faults. The seed fixes the tasks and the faults, but not their timing."""
 
 import asyncio
-import itertools
 import math
 import re
 import time
@@ -10,76 +9,47 @@ from collections import Counter, defaultdict
 from rollyard import AsyncRolloutStore
 from tests.chaos import checker, faults
 from tests.chaos.rig import Rig
+from tests.chaos.topologies import BUSY_NODE, Single
+from tests.chaos.workloads import STUCK_SECONDS, Witness, Workload
 from tests.support.servers import ADMIN_KEY
 
-_CONSUMER = "trainer"
 _FAULTS_AT_ONCE = 2
-_STUCK_SECONDS = 120
 _NUMBER = re.compile("[0-9.]+")
 
 
-class Workload:
-    """A job that gets its tasks in portions, and the consumer of its groups."""
-
-    def __init__(self, store, job_id, rows, portions):
-        self.store, self.job_id = store, job_id
-        edges = [len(rows) * n // portions for n in range(portions + 1)]
-        self._portions = (rows[start:end] for start, end in itertools.pairwise(edges))
-        self.groups, self.acknowledged = [], []
-
-    async def feed(self):
-        self.groups += await self.store.add_tasks(self.job_id, next(self._portions))
-
-    async def consume(self, size):
-        while (batch := await self.store.take_groups(self.job_id, _CONSUMER, size, on_failure="keep")).groups:
-            await self.store.acknowledge(batch)
-            self.acknowledged += [group.group_id for group in batch.groups]
-
-    async def reach(self, condition):
-        """The job's counts, once they meet the condition."""
-        finished, moved_at = 0, time.monotonic()
-        while not condition(counts := (await self.store.get_job(self.job_id)).counts):
-            if counts.finished != finished:
-                finished, moved_at = counts.finished, time.monotonic()
-            assert time.monotonic() - moved_at < _STUCK_SECONDS, f"the job is stuck at {counts}"
-            await asyncio.sleep(0.15)
-        return counts
-
-    async def finish(self):
-        await self.store.close_job(self.job_id)
-        await self.reach(lambda counts: counts.finished == counts.total)
-
-    async def evidence(self, store, journal):
-        known = {"groups": self.groups, "consumer": _CONSUMER, "acknowledged": self.acknowledged}
-        return await checker.gather(store, self.job_id, journal, **known)
-
-
-async def run(folder, rollouts, fault_count, seed, say=print):
-    """`rollouts` under Session isolation, and for each fault two under Process and one in a sandbox.
+async def run(folder, rollouts, plan, seed, say=print, topology=Single):
+    """`rollouts` under Session isolation, and for each fault of the plan two under Process and one in a sandbox.
 
     Returns a tally and the violations.
     """
-    async with Rig.running(folder, seed) as rig:
+    fault_count = len(plan)
+    async with Rig.running(folder, seed, topology=topology) as rig:
         started, portions = time.monotonic(), 2 * fault_count
         rows = checker.tasks(math.ceil(rollouts / 4), seed, seconds=0.5, calling=0.2, swallowing=0.75)
-        sessions = Workload(rig.store, await rig.start_job("Session", 160, samples=4), rows, portions)
+        job_id = await rig.start_job("Session", 160, samples=4, node=BUSY_NODE)
+        sessions = Workload(rig.store, job_id, rows, portions)
         rows = checker.tasks(fault_count, seed, seconds=2, calling=0.5, swallowing=0.5)
         processes = Workload(rig.store, await rig.start_job("Process", 2, samples=2), rows, fault_count)
         rows = [row | {"sandbox": True} for row in checker.tasks(fault_count, seed, seconds=2)]
         job_id = await rig.start_job("Session", 2, samples=1, sandboxes={"warm": [{"image": "tools", "count": 1}]})
         rig.sandboxed = Workload(rig.store, job_id, rows, fault_count)
-        workloads = (sessions, processes, rig.sandboxed)
+        workloads = [sessions, processes, rig.sandboxed]
+        if any(fault in faults.NEED_A_WITNESS for fault, _ in plan):
+            rig.witness = Witness(rig.store, await rig.start_job("Session", 8, samples=1, agents=1))
+            workloads.append(rig.witness)
         async with asyncio.TaskGroup() as group:
             consumers = [group.create_task(each.consume(16 if each is sessions else 1)) for each in workloads]
-            tally = await _break_things(rig, sessions, processes, faults.plan(fault_count, seed), rollouts, say)
+            tally = await _break_things(rig, sessions, processes, plan, rollouts, say)
             await asyncio.gather(*(workload.finish() for workload in workloads))
-            await asyncio.wait_for(asyncio.gather(*consumers), _STUCK_SECONDS)
+            await asyncio.wait_for(asyncio.gather(*consumers), STUCK_SECONDS)
         tally["seconds under faults"] = round(time.monotonic() - started)
-        tally["server replies dropped"], tally["Redis replies dropped"] = rig.front.dropped, rig.back.dropped
+        tally["server replies dropped"] = rig.front.dropped
+        tally["Redis replies dropped"] = rig.redis.proxy.dropped if isinstance(rig.redis, Single) else 0
+        tally["errors from an engine"] = sum(engine.errors for engine in rig.engines)
         tally["archive files"] = len(rig.archive_files())
 
         say("checking")
-        violations = []
+        violations = rig.violations
         async with AsyncRolloutStore.connect(rig.servers[0].url, key=ADMIN_KEY) as direct:
             for workload in workloads:
                 evidence = await workload.evidence(direct, rig.journal)

@@ -9,14 +9,19 @@ import pytest
 from rollyard.schemas.records import Failure
 from tests.chaos import checker
 from tests.chaos.rig import Rig
-from tests.chaos.run import Workload
+from tests.chaos.topologies import Single
+from tests.chaos.workloads import Workload
 from tests.support.upstream import until
 
 pytestmark = pytest.mark.heavy
 
 
+class Forgetful(Single):
+    flags = ("--appendonly", "no")
+
+
 async def forgetful_run(folder):
-    async with Rig.running(folder, seed=1, redis_flags=("--appendonly", "no")) as rig:
+    async with Rig.running(folder, seed=1, topology=Forgetful) as rig:
         rows = checker.tasks(4, seed=1, seconds=0.3, calling=1, crashing=0)
         sound, hurt = [Workload(rig.store, await rig.start_job("Session", 4, samples=2), rows, 1) for _ in range(2)]
         await sound.feed()
@@ -29,8 +34,8 @@ async def forgetful_run(folder):
         rig.redis.client.save()
         await rig.store.update_job(hurt.job_id, suspend=False)
         await hurt.reach(lambda counts: counts.finished == counts.total)
-        rig.redis.kill()
-        await asyncio.to_thread(rig.redis.start)
+        rig.redis.primary.kill()
+        await asyncio.to_thread(rig.redis.primary.start)
         await rig.store.update_job(hurt.job_id, suspend=False)
         await asyncio.gather(hurt.finish(), hurt.consume(2))
 
@@ -81,6 +86,7 @@ def unseen_reply(evidence):
         (lambda e: agent(e).steps.append(agent(e).steps[0]), "doubled"),
         (lambda e: agent(e).steps.append(agent(e).steps[1]), "stored 2 times"),
         (lambda e: agent(e).steps.append(agent(e, 1).steps[1]), "written to by"),
+        (lambda e: change(agent(e).steps[1], status=500, response={"error": checker.ENGINE_ERROR}), "engine's error"),
         (unseen_reply, "never saw it"),
         (lambda e: [note.update(swallowed="an error") for note in e.notes], "as if it had had a fair run"),
         (lambda e: [note.update(sandbox="a") for note in e.notes], "was used twice"),

@@ -1,17 +1,17 @@
 import pytest
 
-from tests.chaos import resumes
-from tests.chaos.faults import PART_BROKEN_BY
+from tests.chaos import faults, resumes
 from tests.chaos.run import run
 
 
 @pytest.mark.heavy
-async def test_nothing_is_lost_or_doubled_under_every_kind_of_fault(tmp_path):
-    tally, violations = await run(tmp_path, rollouts=256, fault_count=len(PART_BROKEN_BY), seed=2)
+async def test_nothing_is_lost_or_doubled_when_processes_die_or_stall_and_replies_are_dropped(tmp_path):
+    kinds = [fault for fault in faults.kinds_for("single") if fault not in faults.NEED_A_WITNESS]
+    tally, violations = await run(tmp_path, 256, faults.plan(kinds, len(kinds), seed=2), seed=2)
     assert violations == []
-    assert tally["rollouts"] == 256 + 3 * len(PART_BROKEN_BY)
+    assert tally["rollouts"] == 256 + 3 * len(kinds)
     met = ["attempts lost", "errors swallowed", "server replies dropped", "Redis replies dropped", "archive files"]
-    met += ["model calls acknowledged", "rollouts that were to crash", *(fault.__name__ for fault in PART_BROKEN_BY)]
+    met += ["model calls acknowledged", "rollouts that were to crash", *(fault.__name__ for fault in kinds)]
     met += ["sandboxes used", "lost: its sandbox was lost: its daemon does not answer"]
     assert [name for name in met if not tally[name]] == []
 
