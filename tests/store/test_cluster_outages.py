@@ -106,6 +106,16 @@ async def test_other_nodes_jobs_call_report_expire_and_are_archived(scene, index
 
 @pytest.mark.long
 @pytest.mark.parametrize("how", ["killed", "frozen"])
+async def test_a_server_starts_without_the_node_that_has_the_format(scene, how):
+    job = await job_on(scene, REGISTRY_NODE, 1)
+    scene.server.stop()
+    async with away(scene.cluster.nodes[PLAIN_NODE], how):
+        await asyncio.to_thread(scene.server.start)
+        await job.finish(await job.next(), {"reward": 1})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("how", ["killed", "frozen"])
 async def test_without_the_registrys_node_jobs_with_no_model_go_on_and_no_lease_runs_out(scene, how):
     job = await job_on(scene, PLAIN_NODE, 2)
     silent = await job.next()

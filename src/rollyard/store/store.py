@@ -21,8 +21,8 @@ from rollyard.store.models.weights import Updates
 from rollyard.store.quotas.meter import Meter
 from rollyard.store.reading.queries import Queries
 from rollyard.store.reading.reader import Reader
-from rollyard.store.redis import keys
-from rollyard.store.redis.link import Link, RedisFullError
+from rollyard.store.redis.data_format import claim_format
+from rollyard.store.redis.link import Link
 from rollyard.store.redis.wakes import Wakes
 from rollyard.store.rescoring.copier import Copier
 from rollyard.store.routing.placements import Placements
@@ -103,13 +103,7 @@ class Store:
         version = str((await self.link.call("INFO", "server"))["redis_version"])
         if int(version.partition(".")[0]) < 7:
             raise RollyardError(f"Redis {version} is too old: Rollyard needs Redis 7.0 or Valkey 8")
-        found = await self.link.call("GET", keys.FORMAT_KEY) or b"0"
-        keys.check_format(found)
-        if int(found) < keys.FORMAT:
-            # From now on an older server, which could not read all that we write, refuses to start.
-            # A full Redis must not keep us from starting, since it is through us that jobs are deleted.
-            with suppress(RedisFullError):
-                await self.link.call("SET", keys.FORMAT_KEY, keys.FORMAT)
+        await claim_format(self.link)
         await self.registry.seed(models)
         await self.replicas.sync()
         await self._shares.check_in()
