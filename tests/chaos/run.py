@@ -48,7 +48,7 @@ async def run(folder, rollouts, plan, seed, say=print, topology=Single):
         tally["errors from an engine"] = sum(engine.errors for engine in rig.engines)
         tally["archive files"] = len(rig.archive_files())
 
-        say("checking")
+        say(f"checking, at {time.monotonic() - started:.0f} s")
         violations = rig.violations
         async with AsyncRolloutStore.connect(rig.servers[0].url, key=ADMIN_KEY) as direct:
             for workload in workloads:
@@ -64,7 +64,7 @@ async def run(folder, rollouts, plan, seed, say=print, topology=Single):
 
 
 async def _break_things(rig, sessions, processes, plan, rollouts, say):
-    tally, portion = Counter(), rollouts / len(plan)
+    tally, portion, started = Counter(), rollouts / len(plan), time.monotonic()
     room, parts = asyncio.Semaphore(_FAULTS_AT_ONCE), defaultdict(asyncio.Lock)
 
     async def suffer(fault, dice, part):
@@ -82,7 +82,8 @@ async def _break_things(rig, sessions, processes, plan, rollouts, say):
             if fault not in faults.FEED_THEIR_OWN:
                 await rig.sandboxed.feed()
             counts = await sessions.reach(lambda counts: counts.running or not counts.queued)
-            say(f"{number}: {fault.__name__}, with {counts.running} running and {counts.finished} finished")
+            state = f"{counts.running} running and {counts.finished} finished"
+            say(f"{number} of {len(plan)}, at {time.monotonic() - started:.0f} s: {fault.__name__}, with {state}")
             tally.update({"faults": 1, fault.__name__: 1, "faults that met running attempts": min(1, counts.running)})
             group.create_task(suffer(fault, dice, part))
             await asyncio.sleep(dice.uniform(0, 1))

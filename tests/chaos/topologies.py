@@ -4,6 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack
 
 from tests.chaos.proxy import Proxy
+from tests.support.replicated_redis import ReplicatedRedis
 from tests.support.servers import RedisClusterProcesses, RedisProcess
 
 SHARED_NODE, BUSY_NODE = 0, 2
@@ -48,8 +49,6 @@ class Sentinel(Topology):
     """The chart's `redis.replicated`: a primary, two replicas and three Sentinels."""
 
     async def start(self):
-        from tests.support.replicated_redis import ReplicatedRedis
-
         self.group = await asyncio.to_thread(self.enter_context, ReplicatedRedis(self.folder))
         self.url, self.settings = self.group.url, dict(self.group.settings)
 

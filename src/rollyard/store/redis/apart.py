@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from rollyard.schemas.errors import RollyardError
-from rollyard.store.redis.link import Link
+from rollyard.store.redis.link import Argument, Link
 
 _PATIENCE_SECONDS = 0.25
 
@@ -51,7 +51,7 @@ class LastKnown:
 
     def __init__(self, link: Link, command: str, key: str, *arguments: int) -> None:
         self._link = link
-        self._command = (command, key, *arguments)
+        self._command: tuple[Argument, ...] = (command, key, *arguments)
         self._key = key
         self._members: list[str] = []
         self._reads = TasksByName(self._read)
