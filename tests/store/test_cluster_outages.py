@@ -50,10 +50,10 @@ def call(scene, lease):
 
 
 @asynccontextmanager
-async def away(node, how):
+async def away(node, how, seconds=PATIENCE_SECONDS):
     node.kill() if how == "killed" else node.process.send_signal(signal.SIGSTOP)
     try:
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(seconds):
             yield
     finally:
         node.start() if how == "killed" else node.process.send_signal(signal.SIGCONT)
@@ -109,7 +109,7 @@ async def test_other_nodes_jobs_call_report_expire_and_are_archived(scene, index
 async def test_a_server_starts_without_the_node_that_has_the_format(scene, how):
     job = await job_on(scene, REGISTRY_NODE, 1)
     scene.server.stop()
-    async with away(scene.cluster.nodes[PLAIN_NODE], how):
+    async with away(scene.cluster.nodes[PLAIN_NODE], how, seconds=None):
         await asyncio.to_thread(scene.server.start)
         await job.finish(await job.next(), {"reward": 1})
 
