@@ -71,6 +71,10 @@ def unseen_reply(evidence):
     agent(evidence).steps.append(call.model_copy(update={"response": {"id": "unseen"}}))
 
 
+def engines_error(evidence):
+    change(agent(evidence).steps[1], status=500, trainable=False, response={"error": checker.ENGINE_ERROR})
+
+
 @pytest.mark.parametrize(
     ("doctor", "complaint"),
     [
@@ -86,7 +90,7 @@ def unseen_reply(evidence):
         (lambda e: agent(e).steps.append(agent(e).steps[0]), "doubled"),
         (lambda e: agent(e).steps.append(agent(e).steps[1]), "stored 2 times"),
         (lambda e: agent(e).steps.append(agent(e, 1).steps[1]), "written to by"),
-        (lambda e: change(agent(e).steps[1], status=500, response={"error": checker.ENGINE_ERROR}), "engine's error"),
+        (engines_error, "engine's error"),
         (unseen_reply, "never saw it"),
         (lambda e: [note.update(swallowed="an error") for note in e.notes], "as if it had had a fair run"),
         (lambda e: [note.update(sandbox="a") for note in e.notes], "was used twice"),
