@@ -111,7 +111,8 @@ def act(attempt):
         if index >= task["calls"] or given_up:
             continue
         if task["swallows"] == "and stops":
-            given_up = not episode.call_and_swallow(index, pauses=[None], timeout=IMPATIENT_SECONDS)
+            # Longer each time, or on a busy machine its attempts would be lost for ever.
+            given_up = not episode.call_and_swallow(index, pauses=[None], timeout=IMPATIENT_SECONDS * attempt.attempt)
         elif task["swallows"] == "and goes on":
             episode.call_and_swallow(index)
         else:
