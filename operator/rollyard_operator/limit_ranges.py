@@ -35,7 +35,8 @@ def _fitted(
     others = list(_running_beside(pod_spec, container))
     taken = sum(_amount(other.get("resources", {}).get("limits", {}).get(resource, default)) for other in others)
     # Where the others leave too little for it to work, Kubernetes' refusal is better than a starved container.
-    room = [most - taken for most in bounds("Pod", "max") if most - taken >= request]
+    # One that requests nothing is a sandbox's daemon, whose limits are the user's.
+    room = [most - taken for most in bounds("Pod", "max") if 0 < request <= most - taken]
     least = bounds("Container", "min")
     if not others and container in pod_spec["containers"]:
         least += bounds("Pod", "min")

@@ -9,10 +9,10 @@ import pytest
 
 from tests.support.cluster import SH_IMAGE, Release, chosen_context, eventually, installed, manifest, remove
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.e2e, pytest.mark.long]
 
 QUEUE = "kueue.x-k8s.io/queue-name"
-SCORE = ["sh", "-c", 'echo 1 > "$ROLLYARD_RESULT_FILE"']
+SCORE = ["sh", "-c", r'echo {\"reward\":1} > "$ROLLYARD_RESULT_FILE"']
 SHARED = {"command": SCORE, "sameContainer": True}
 ONE_TRY = {"maxAttempts": 1, "maxLostAttempts": 1}
 SIZED = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "200m", "memory": "256Mi"}}

@@ -7,6 +7,8 @@ import yaml
 
 from tests.support.cluster import CHART, manifest
 
+pytestmark = pytest.mark.e2e
+
 
 def agent(**fields):
     return {"spec": {"containers": [{"name": "agent"} | fields]}}

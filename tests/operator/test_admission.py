@@ -6,6 +6,7 @@ import pytest
 
 from rollyard.kube.api import KubeError
 from rollyard.schemas.errors import ErrorCode
+from rollyard.schemas.sandboxes import Container, WantedSandbox
 from rollyard_operator import verdicts
 from rollyard_operator.admission import Admission
 from rollyard_operator.limit_ranges import fit_resources
@@ -14,6 +15,7 @@ from rollyard_operator.pod_parts import HELPER_RESOURCES, QUEUE_LABEL, Owner
 from rollyard_operator.preflight import check_templates
 from rollyard_operator.problems import CannotRun
 from rollyard_operator.pull_pod import pull_pod
+from rollyard_operator.sandboxes.manifests import sandbox_pod
 from rollyard_operator.trimmed import trimmed
 from tests.operator.test_manifests import LEASE, OWNER, SETTINGS, pod, spec
 
@@ -62,6 +64,16 @@ def test_only_our_own_resources_are_fitted_to_a_range(entry, cpu, memory):
     assert (agent, before) == (AGENT["resources"], HELPER_RESOURCES)
     assert (collector["requests"]["cpu"], collector["limits"]["cpu"]) == cpu
     assert (int(collector["requests"]["memory"]) / MI, int(collector["limits"]["memory"]) / MI) == memory
+
+
+def test_a_sandboxs_daemon_requests_the_minimum_and_keeps_its_limits():
+    container = Container(image="image", entrypoint=True, memory_mb=400)
+    sandbox = WantedSandbox(id="s", container=container, secret="s", namespace="rl", job_id=None, pod_template={})
+    pod_spec = sandbox_pod(sandbox, OWNER, SETTINGS)["spec"]
+    ranges = [{"type": "Container", "min": {"memory": "100Mi"}}, {"type": "Pod", "max": {"memory": "600Mi"}}]
+    fit_resources(pod_spec, ranges)
+    daemon = pod_spec["containers"][-1]["resources"]
+    assert daemon == {"requests": {"memory": str(100 * MI)}, "limits": {"memory": str(400 * MI)}}
 
 
 @pytest.mark.parametrize(("image", "user"), [(None, 7), ("another", None)])
