@@ -185,3 +185,33 @@ async def test_a_teams_job_gets_only_the_sandboxes_that_the_release_offers(team,
         code, message = await refusal(store.create_job("job", SPEC | fields))
         assert (code, problem in message) == (ErrorCode.FORBIDDEN, True), message
         assert await store.list_jobs() == []
+
+
+async def test_a_team_cannot_put_its_own_job_in_the_place_of_a_rollout_jobs(team, admin):
+    """The operator asks by id, and would run the new job's command with the RolloutJob's service account."""
+    store, made = await team()
+    stranger, _ = await team()
+    job_id = (await admin.create_job("job", SPEC, namespace=made.namespace)).job_id
+    await store.delete_job(job_id)
+    for each in (store, stranger):
+        assert (await refusal(each.create_job("job", SPEC, job_id=job_id)))[0] == ErrorCode.CONFLICT
+    await stranger.create_job(job_id, SPEC)
+    assert (await refusal(admin.get_job(job_id)))[0] == ErrorCode.NOT_FOUND
+    await admin.create_job("job", SPEC, job_id=job_id, namespace=made.namespace)
+
+
+async def test_a_teams_own_deleted_job_leaves_nothing_in_redis(team, own_redis):
+    store, _ = await team()
+    job_id = (await store.create_job("job", SPEC)).job_id
+    await store.delete_job(job_id)
+    with redis.Redis.from_url(own_redis.url) as client:
+        assert client.keys(f"*{job_id}*") == []
+
+
+async def test_a_team_makes_no_key_that_reaches_a_rollout_jobs_containers(team, admin):
+    store, made = await team()
+    spec = SPEC | {"verifier": VERIFIER | {"sameContainer": True}}
+    job = await admin.create_job("job", spec, namespace=made.namespace)
+    assert (await refusal(Driver(store, job).runner.make_key("runner")))[0] == ErrorCode.FORBIDDEN
+    await Driver(store, job).runner.make_key("tasks")
+    await (await Driver.start(store)).runner.make_key("runner")

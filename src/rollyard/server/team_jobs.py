@@ -9,13 +9,14 @@ from rollyard.schemas.jobs import NewJob
 from rollyard.schemas.spec import JobSpec, Sandboxes
 from rollyard.server.services import Services
 from rollyard.server.settings import Settings
+from rollyard.store.jobs.lifecycle import taken_id
 from rollyard.store.sandboxes.requests import check_image
 
 
 async def check_team_job(new: NewJob, namespace: str, services: Services) -> None:
     existing = await services.store.jobs.by_id(new.job_id)
     if existing and existing.namespace != namespace:
-        raise RollyardError(f"job_id {new.job_id} is taken: pick another at random", ErrorCode.CONFLICT)
+        raise taken_id(new.job_id)
     if new.spec.sandboxes or new.spec.shares_container:
         _check_sandboxes(new.spec, services.settings)
 

@@ -108,16 +108,16 @@ class Store:
         await self.replicas.sync()
         await self._shares.check_in()
 
-    async def create_job(self, new: NewJob, namespace: str | None) -> None:
+    async def create_job(self, new: NewJob, namespace: str | None, *, by_team: bool) -> None:
         """A repeat is only compared with the job, since its quota or its source may have changed since."""
         home = namespace or self._default_namespace
         if await self.jobs.is_kept(new.job_id):
-            await self.jobs.create(new, namespace, {})
+            await self.jobs.create(new, namespace, {}, by_team=by_team)
             return
         await self.copier.check(new.spec, home)
         keeping = await self._keeping_fields(new, home) if new.spec.keep_successes_of else {}
         async with self.meter.admitting(home) as quota:
-            await self.jobs.create(new, namespace, keeping | quota)
+            await self.jobs.create(new, namespace, keeping | quota, by_team=by_team)
         if new.spec.rescore_of or new.spec.keep_successes_of:
             self.copier.consider({new.job_id})
 

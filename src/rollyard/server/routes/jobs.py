@@ -24,7 +24,7 @@ async def create_job(new: NewJob, team: Team, shared: Shared, namespace: InNames
     """Create an empty, open job. Inline rows are not added: send them as tasks."""
     if team:
         await check_team_job(new, team.namespace, shared)
-    await shared.store.create_job(new, namespace)
+    await shared.store.create_job(new, namespace, by_team=team is not None)
     return await shared.store.statuses.of(await shared.store.jobs.find(new.job_id, None))
 
 

@@ -103,6 +103,9 @@ async def fail_job(found: NamedJob, failure: JobFailure, shared: Shared) -> Job:
 @trainer.post("/jobs/{job}/keys")
 async def make_key(found: NamedJob, asked: KeyRequest, team: Team) -> Key:
     """A key that is good only for this job and scope. One that a team's key has made ends with that key."""
+    if team and asked.scope == "runner" and found.spec.shares_container:
+        message = "a runner key would run commands in this job's containers, so only the admin key can make one"
+        raise RollyardError(message, ErrorCode.FORBIDDEN)
     return Key(key=credentials.issue(found, asked.scope, made_by=team.key_id if team else None))
 
 

@@ -18,6 +18,7 @@ from rollyard.store.redis.shared_reads import SharedReads
 from rollyard.store.rollouts import metrics
 
 _CREATE = Script("jobs/create_job", when_full=False)
+_RETIRE_ID = Script("jobs/retire_id")
 _SET_NAMESPACE = Script("jobs/set_namespace")
 _CHANGE = Script("jobs/change_job")
 _STOP = Script("jobs/stop_job")
@@ -30,6 +31,7 @@ _SWEEP_SIZE = 50
 _CACHE_SECONDS = 2
 _CACHE_SIZE = 1024
 _CANDIDATES_SHOWN = 10
+_RETIRED_SECONDS = 30 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ def missing_job(job: str) -> RollyardError:
     return RollyardError(f"there is no job {job!r}; `rollyard list` shows those there are", ErrorCode.NOT_FOUND)
 
 
+def taken_id(job_id: str) -> RollyardError:
+    return RollyardError(f"job_id {job_id} is taken: pick another at random", ErrorCode.CONFLICT)
+
+
 def _candidates(jobs: list[StoredJob]) -> str:
     listed = []
     for job in jobs[:_CANDIDATES_SHOWN]:
@@ -75,7 +81,9 @@ class Jobs:
         self._cache: dict[str, tuple[float, StoredJob]] = {}
         self._reads = SharedReads(self._read)
 
-    async def create(self, new: NewJob, namespace: str | None, first_fields: dict[str, str | int]) -> None:
+    async def create(
+        self, new: NewJob, namespace: str | None, first_fields: dict[str, str | int], *, by_team: bool
+    ) -> None:
         """`first_fields` are stored with a job that is new."""
         spec = new.spec.model_copy(deep=True)
         if spec.tasks.inline is not None:
@@ -104,7 +112,9 @@ class Jobs:
         if spec.max_failed_rollouts is not None:
             fields["max_failed"] = spec.max_failed_rollouts
         pairs = [part for pair in fields.items() for part in pair]
-        stored_digest, stored_namespace, created_us = await self._link.run(_CREATE, new.job_id, *pairs)
+        if not (stored := await self._link.run(_CREATE, new.job_id, int(by_team), *pairs)):
+            raise taken_id(new.job_id)
+        stored_digest, stored_namespace, created_us = stored
         if namespace and stored_namespace and stored_namespace.decode() != namespace:
             raise RollyardError(f"job {new.job_id} exists in another namespace", ErrorCode.CONFLICT)
         if stored_digest != digest:
@@ -143,9 +153,13 @@ class Jobs:
 
     async def find(self, name_or_id: str, namespace: str | None) -> StoredJob:
         """A name means the newest job of that name in the namespace. With no namespace, only one may have the name."""
-        if JOB_ID.fullmatch(name_or_id) and (job := await self.by_id(name_or_id)):
-            job.check_namespace(namespace)
-            return job
+        if JOB_ID.fullmatch(name_or_id):
+            if job := await self.by_id(name_or_id):
+                job.check_namespace(namespace)
+                return job
+            # Or a job that was named after it would take its place.
+            if await self._link.call("EXISTS", keys.key(name_or_id, "retired")):
+                raise missing_job(name_or_id)
         newest: dict[str | None, StoredJob] = {}
         for job in await self._load_newest_first(await self._named(name_or_id)):
             newest.setdefault(job.namespace, job)
@@ -232,6 +246,8 @@ class Jobs:
         await self._link.run(_EXCLUDE, job.id, number, reason)
 
     async def delete(self, job: StoredJob) -> None:
+        if job.namespace:
+            await self._link.run(_RETIRE_ID, job.id, _RETIRED_SECONDS)
         await self._link.call("UNLINK", *(keys.key(job.id, name) for name in keys.JOB_KEYS))
         self._cache.pop(job.id, None)
         self._reads.forget(job.id)
