@@ -126,10 +126,9 @@ server:
   extraEnvFrom: []
   extraVolumes: []
   extraVolumeMounts: []
+  # With a name, annotations or `create: true`, the chart makes an account. With `create: false`, `name` is one that
+  # exists. Otherwise the pods use the namespace's default account, unless they need rights of their own.
   serviceAccount:
-    # With false, `name` is an account that exists already.
-    create: true
-    # By default, that of the Deployment.
     name: ""
     annotations: {}
   # It takes `minAvailable` or `maxUnavailable`. With neither, one pod at a time may be evicted.

@@ -56,6 +56,25 @@ def test_each_component_gets_its_own_settings():
         assert budget == {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
 
 
+def own_accounts(items):
+    """The components that do not use the namespace's default account, whose pull secrets a release may depend on."""
+    used = {name: pod["serviceAccountName"] for name, pod in pods(items).items()}
+    assert used.pop("test") == used["server"]
+    own = {name: account for name, account in used.items() if account != "default"}
+    assert own == {component(item): item["metadata"]["name"] for item in of_kind(items, "ServiceAccount")}
+    return own.keys()
+
+
+def test_a_component_has_an_account_only_if_it_needs_rights_or_asks():
+    assert own_accounts(render(**OPTIONAL)) == {"operator"}
+    asked = {
+        "kubernetesIdentity": {"enabled": True},
+        "redis": {"serviceAccount": {"create": True}},
+        "gateway": {"enabled": True, "serviceAccount": {"name": "mine"}},
+    }
+    assert own_accounts(render(**OPTIONAL | asked)) == {"operator", "server", "redis", "gateway"}
+
+
 def test_an_existing_account_gets_the_operators_role_and_a_budget_can_be_zero():
     budget = {"enabled": True, "maxUnavailable": 0}
     items = render(operator={"serviceAccount": {"create": False, "name": "123"}, "podDisruptionBudget": budget})
@@ -105,8 +124,7 @@ def test_the_chart_renders_with_only_the_released_values(tmp_path):
     for options in ([], ["--set", f"{added},gateway.enabled=true,upkeep.enabled=true,stubModel.enabled=true"]):
         rendered = subprocess.check_output(["helm", "template", "rollyard", chart, *options])
         items = [item for item in yaml.safe_load_all(rendered) if item]
-        accounts = {item["metadata"]["name"] for item in of_kind(items, "ServiceAccount")}
-        assert {pod["serviceAccountName"] for pod in pods(items).values()} == accounts
+        assert own_accounts(items) == {"operator"}
         assert len(of_kind(items, "Ingress", "PodDisruptionBudget")) == len(options)
 
 

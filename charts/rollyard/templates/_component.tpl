@@ -67,19 +67,28 @@ envFrom: {{ toJson . }}
 {{- end }}
 {{- end }}
 
+{{/* "true" if the chart makes the component's account. Takes (list $ component values). Unless it is asked to, it makes
+only those that it gives rights, since the namespace's default account may hold pull secrets or a cloud identity. */}}
+{{- define "rollyard.createsAccount" -}}
+{{- $account := (last .).serviceAccount | default dict }}
+{{- $reviews := and (eq (index . 1) "server") ((first .).Values.kubernetesIdentity).enabled }}
+{{- if dig "create" (or (eq (index . 1) "operator") $reviews $account.name $account.annotations) $account }}true{{ end }}
+{{- end }}
+
 {{/* Takes (list $ component values). */}}
 {{- define "rollyard.serviceAccountName" -}}
 {{- $account := (last .).serviceAccount | default dict }}
 {{- if not (or $account.name (dig "create" true $account)) }}
   {{- fail (printf "serviceAccount.create of %s is false. Give an existing account as serviceAccount.name." (index . 1)) }}
 {{- end }}
-{{- $account.name | default (printf "%s-%s" (include "rollyard.name" (first .)) (index . 1)) }}
+{{- $own := printf "%s-%s" (include "rollyard.name" (first .)) (index . 1) }}
+{{- $account.name | default (empty (include "rollyard.createsAccount" .) | ternary "default" $own) }}
 {{- end }}
 
 {{/* The objects that go with a component's pods, each after a `---`. Takes (list $ component values). */}}
 {{- define "rollyard.accountAndBudget" -}}
 {{- $account := (last .).serviceAccount | default dict }}
-{{- if dig "create" true $account }}
+{{- if include "rollyard.createsAccount" . }}
 ---
 apiVersion: v1
 kind: ServiceAccount
