@@ -38,7 +38,8 @@ class _Policies:
 class Admission:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._policies: TTLCache[str, _Policies] = TTLCache(_MOST_KEPT, _POLICY_SECONDS)
+        self._policies: TTLCache[tuple[str, str | None], _Policies] = TTLCache(_MOST_KEPT, _POLICY_SECONDS)
+        """By namespace and runtime class, since Pod Security can exempt a class."""
         self._refusals: TTLCache[tuple[str, str], str] = TTLCache(_MOST_KEPT, _REFUSAL_SECONDS)
 
     async def create(self, manifest: JsonObject, fallback: Fallback | None = None) -> JsonObject:
@@ -59,7 +60,8 @@ class Admission:
 
     async def _send(self, manifest: JsonObject, fallback: Fallback | None) -> JsonObject:
         namespace = manifest["metadata"]["namespace"]
-        policies = self._policies.get(namespace, _Policies())
+        scope = namespace, manifest["spec"].get("runtimeClassName")
+        policies = self._policies.get(scope, _Policies())
         while True:
             try:
                 return await self._cluster.create(route("pods", namespace), _fitted(manifest, policies, fallback))
@@ -67,7 +69,7 @@ class Admission:
                 learned = await self._learn(namespace, policies, error)
                 if learned == policies:
                     raise
-                policies = self._policies[namespace] = learned
+                policies = self._policies[scope] = learned
 
     async def _learn(self, namespace: str, policies: _Policies, refusal: KubeError) -> _Policies:
         """Each thing is learned only once, so a pod is sent at most four times."""

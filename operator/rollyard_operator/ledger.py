@@ -47,7 +47,13 @@ class Ledger:
         await self._load()
         if held == (job in self):
             return
-        await self._cluster.patch(self._path, {"data": {job.uid: f"{job.namespace}/{job.name}" if held else None}})
+        try:
+            await self._cluster.patch(self._path, {"data": {job.uid: f"{job.namespace}/{job.name}" if held else None}})
+        except KubeError as error:
+            if error.code not in (ErrorCode.INVALID, ErrorCode.TOO_LARGE):
+                raise
+            # One team's thousands of jobs must not keep another's from starting.
+            job.log.warning("ledger_full", error=str(error))
         if held:
             self._jobs[job.uid] = job
         else:

@@ -49,11 +49,19 @@ def test_a_namespace_that_is_deleted_made_again_and_loses_its_role_stops_no_othe
         leaving.kubectl("delete", "namespace", leaving.namespace, "--timeout=120s")
         ended(deleted)
 
+        def operator_has_not_crashed():
+            (pod,) = release.get("pods", "-l", "app.kubernetes.io/component=operator")["items"]
+            return pod["status"]["containerStatuses"][0]["restartCount"] == 0
+
+        assert operator_has_not_crashed()
+        scale_operator(release, 0)
+        scale_operator(release, 1)
+        unseen = start(staying, "unseen")
+
         leaving.kubectl("create", "namespace", leaving.namespace)
         release.helm("upgrade", "rollyard", CHART, "--reuse-values")
-        cut_off, unseen = start(leaving, "cut-off"), start(staying, "unseen")
-        (pod,) = release.get("pods", "-l", "app.kubernetes.io/component=operator")["items"]
-        assert pod["status"]["containerStatuses"][0]["restartCount"] == 0
+        cut_off = start(leaving, "cut-off")
+        assert operator_has_not_crashed()
 
         scale_operator(release, 0)
         leaving.kubectl("delete", "roles", "--all")

@@ -97,6 +97,14 @@ async def test_what_a_template_asks_for_is_never_taken_away():
     assert admission.last_refusal(OWNER.uid, "agent") == NOT_RESTRICTED
 
 
+async def test_a_runtime_class_that_may_be_exempt_is_not_restricted_for_another_pods_refusal():
+    cluster = Cluster(NOT_RESTRICTED)
+    admission = Admission(cluster)
+    for pod_spec in ({}, {}, {"runtimeClassName": "gvisor"}):
+        await admission.create(pod(spec(podTemplate={"spec": pod_spec})))
+    assert ["securityContext" in sent["spec"] for sent in cluster.sent] == [False, True, True, False]
+
+
 async def test_only_kubernetes_own_check_of_a_sample_pod_fails_a_job():
     job = spec(podTemplate={"spec": {"containers": [AGENT, {"name": "browser"}]}})
     webhook = Cluster('admission webhook "images" denied the request', code=ErrorCode.INVALID)

@@ -52,6 +52,16 @@ async def test_a_released_operators_finalizer_comes_off_in_an_extra_namespace(na
     assert (cluster.finalizers, cluster.ledger, resource.held) == ([], {}, False)
 
 
+async def test_a_full_ledger_keeps_no_job_from_starting():
+    class Full(Cluster):
+        async def patch(self, path, body):
+            raise KubeError("Too long: may not be more than 1048576 bytes", ErrorCode.INVALID)
+
+    ledger, job = Ledger(Full(), None, LISTING), Owner("a", "team", "u")
+    await ledger.hold(job, True)
+    assert job in ledger
+
+
 async def test_after_a_restart_only_the_jobs_that_have_gone_or_stay_out_of_reach_are_ended(admin):
     cluster, ids = Cluster(), {}
     for name, namespace in {"kept": "team", "deleted": "team", "replaced": "team", "cut-off": "gone"}.items():
