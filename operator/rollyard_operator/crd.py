@@ -1,5 +1,6 @@
 """The CustomResourceDefinition, from the models: `python -m rollyard_operator.crd` prints it."""
 
+import argparse
 import json
 import sys
 
@@ -115,7 +116,7 @@ _COLUMNS = [
 ]
 
 
-def render() -> str:
+def render(*, keep_unknown_pod_fields: bool = False) -> str:
     root = {
         "type": "object",
         "description": RolloutJob.__doc__,
@@ -124,7 +125,7 @@ def render() -> str:
             "apiVersion": {"type": "string"},
             "kind": {"type": "string"},
             "metadata": {"type": "object", "properties": {"name": {"type": "string", "maxLength": 63}}},
-            "spec": _spec(),
+            "spec": _spec(keep_unknown_pod_fields),
             "status": _status(),
         },
     }
@@ -146,7 +147,7 @@ def render() -> str:
     return _HEADER + yaml.safe_dump(definition, sort_keys=False, width=120)
 
 
-def _spec() -> JsonObject:
+def _spec(keep_unknown_pod_fields: bool) -> JsonObject:
     spec = _schema(JobSpec)
     fields = spec["properties"]
     unchanged = {
@@ -172,7 +173,9 @@ def _spec() -> JsonObject:
     for program in (fields["config"], fields["verifier"]):
         program[_RULES] = _rules({f"!has(dyn(self).env) || !({reserved})": message})
     for owner in (fields, fields["verifier"]["properties"], fields["sandboxes"]["properties"]):
-        owner["podTemplate"] = template_schema(owner["podTemplate"]["description"])
+        owner["podTemplate"] = template_schema(
+            owner["podTemplate"]["description"], keep_unknown=keep_unknown_pod_fields
+        )
     return spec
 
 
@@ -216,4 +219,6 @@ def _structural(node: JsonObject, definitions: JsonObject) -> JsonObject:
 
 
 if __name__ == "__main__":
-    sys.stdout.write(render())
+    parser = argparse.ArgumentParser(description="Print the RolloutJob CRD.")
+    parser.add_argument("--keep-unknown-pod-fields", action="store_true", help="for a Kubernetes with newer fields")
+    sys.stdout.write(render(keep_unknown_pod_fields=parser.parse_args().keep_unknown_pod_fields))

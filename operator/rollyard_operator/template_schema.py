@@ -17,27 +17,37 @@ _QUANTITY_FIELDS = ("divisor", "limits", "overhead", "requests", "sizeLimit")
 _QUANTITY = _ANY | {"pattern": r"^\s*[+-]?[0-9.]+([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?\s*$"}
 # The operator finds these by their names.
 _NAMED = ("V1Container", "V1EnvVar", "V1Volume", "V1VolumeMount")
+# What the client has dropped and a supported Kubernetes still takes: 1.35 the first, and up to 1.30 the second.
+_RETIRED = {"V1PodSpec": ("workloadRef",), "V1PodResourceClaim": ("source",)}
 
 
-def template_schema(description: str) -> JsonObject:
+def template_schema(description: str, *, keep_unknown: bool = False) -> JsonObject:
+    """`keep_unknown` is for a Kubernetes that is newer than the client, whose new fields would pass for typos."""
     text_map = _schema("Dict[str, str]")
     metadata = {
         "labels": text_map | {"description": "Labels for the pods."},
         "annotations": text_map | {"description": "Annotations for the pods."},
     }
     # No pod can be created with ephemeral containers.
-    fields = {
-        name: field for name, field in _schema("V1PodSpec")["properties"].items() if name != "ephemeralContainers"
-    }
+    none = {"type": "array", "maxItems": 0, "items": dict(_ANY)}
+    spec = {"type": "object", "properties": _model("V1PodSpec")["properties"] | {"ephemeralContainers": none}}
     meaning = (
         "Any fields of a pod's spec: see `kubectl explain pod.spec`. "
         "The container named `agent` is merged into ours, and others are sidecars."
     )
     parts = {
         "metadata": {"type": "object", "description": "The pods' labels and annotations.", "properties": metadata},
-        "spec": {"type": "object", "description": meaning, "properties": fields},
+        "spec": {"description": meaning} | (_opened(spec) if keep_unknown else spec),
     }
     return {"type": "object", "description": description, "properties": parts}
+
+
+def _opened(schema: JsonObject) -> JsonObject:
+    if "items" in schema:
+        return schema | {"items": _opened(schema["items"])}
+    if "properties" in schema:
+        return schema | _ANY | {"properties": {name: _opened(field) for name, field in schema["properties"].items()}}
+    return schema
 
 
 # One object for each model, which YAML then writes once and refers to.
@@ -46,6 +56,7 @@ def _model(name: str) -> JsonObject:
     model = getattr(client, name)
     types = {model.attribute_map[attribute]: kind for attribute, kind in model.openapi_types.items()}
     fields = {field: _schema(kind, is_quantity=field in _QUANTITY_FIELDS) for field, kind in types.items()}
+    fields |= {field: dict(_ANY) for field in _RETIRED.get(name, ())}
     required = {"required": ["name"]} if name in _NAMED else {}
     return {"type": "object", **required, "properties": fields}
 

@@ -13,7 +13,7 @@ ACCEPTED: dict[str, str] = {
 }
 ACCEPTED |= {
     f"crd: v1alpha1.spec.{template}.spec{part}: no longer takes unknown fields": (
-        "the schema now names every field of a pod, and a job with any other failed when its first pod was refused"
+        "the schema names every field of a pod up to Kubernetes 1.37, and a job with any other failed at its first pod"
     )
     for template in ("podTemplate", "verifier.podTemplate")
     for part in (

@@ -41,6 +41,7 @@ def test_a_typo_is_refused_by_field(release, owner, template, complaint):
 def test_a_partial_template_is_kept_as_written_and_cannot_change(release):
     template = agent(resources={"requests": {"cpu": 0.5, "memory": "1Gi"}}, readinessProbe={"tcpSocket": {"port": 1}})
     template["spec"]["volumes"] = [{"name": "scratch", "emptyDir": {"sizeLimit": 1000000}}]
+    template["spec"]["ephemeralContainers"] = []
     release.create(manifest("partial", suspend=True, podTemplate=template))
     assert release.get("rolloutjob", "partial")["spec"]["podTemplate"] == template
     release.patch("partial", parallelism=2)
@@ -58,7 +59,9 @@ def test_the_schema_has_every_field_of_this_clusters_pods(release):
         if "items" in theirs:
             yield from missing(theirs["items"], ours["items"], where)
         for name, field in theirs.get("properties", {}).items():
-            if name in ours["properties"]:
+            if name == "ephemeralContainers":
+                assert ours["properties"][name]["maxItems"] == 0
+            elif name in ours["properties"]:
                 yield from missing(field, ours["properties"][name], f"{where}.{name}")
             else:
                 yield f"{where}.{name}"
@@ -66,7 +69,7 @@ def test_the_schema_has_every_field_of_this_clusters_pods(release):
     [version] = yaml.safe_load((CHART / "crds/rolloutjobs.yaml").read_text())["spec"]["versions"]
     template = version["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["podTemplate"]
     found = missing(known["io.k8s.api.core.v1.PodSpec"], template["properties"]["spec"], "spec")
-    assert list(found) == ["spec.ephemeralContainers"]
+    assert list(found) == []
 
 
 def test_what_the_schema_cannot_see_fails_the_job_before_any_attempt(release):

@@ -44,6 +44,29 @@ def test_no_map_refuses_every_key():
     assert [*closed(root["spec"], "spec"), *closed(root["status"], "status")] == []
 
 
+def pod_spec(**options):
+    root = yaml.safe_load(crd.render(**options))["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+    return root["spec"]["properties"]["podTemplate"]["properties"]["spec"]
+
+
+def test_a_template_takes_the_fields_that_only_an_older_kubernetes_has():
+    fields = pod_spec()["properties"]
+    assert "workloadRef" in fields
+    assert "source" in fields["resourceClaims"]["items"]["properties"]
+
+
+def test_the_crd_for_a_newer_kubernetes_keeps_unknown_fields_at_every_depth():
+    def keeps(schema):
+        schema = schema.get("items", schema)
+        if "properties" in schema:
+            yield schema.get("x-kubernetes-preserve-unknown-fields", False)
+            for field in schema["properties"].values():
+                yield from keeps(field)
+
+    assert set(keeps(pod_spec(keep_unknown_pod_fields=True))) == {True}
+    assert set(keeps(pod_spec())) == {False}
+
+
 def test_every_variable_of_the_contract_is_refused_at_apply():
     lease = dict.fromkeys(["token", "rollout_id", "sample", "attempt", "split", "input", "model", "model_key"], "x")
     names = attempt_environment(lease | {"env": {}}, url="u", input_file="i", result_file="r", artifacts_dir="a")

@@ -499,9 +499,9 @@ spec:
                             additionalProperties: *id002
                             description: Annotations for the pods.
                       spec:
-                        type: object
                         description: 'Any fields of a pod''s spec: see `kubectl explain pod.spec`. The container named `agent`
                           is merged into ours, and others are sidecars.'
+                        type: object
                         properties:
                           activeDeadlineSeconds: &id025
                             type: integer
@@ -984,6 +984,11 @@ spec:
                             type: string
                           enableServiceLinks: &id031
                             type: boolean
+                          ephemeralContainers:
+                            type: array
+                            maxItems: 0
+                            items:
+                              x-kubernetes-preserve-unknown-fields: true
                           evictionResponders: &id032
                             type: array
                             items:
@@ -1066,6 +1071,8 @@ spec:
                                   type: string
                                 resourceClaimTemplateName:
                                   type: string
+                                source:
+                                  x-kubernetes-preserve-unknown-fields: true
                           resources: *id014
                           restartPolicy: &id051
                             type: string
@@ -1749,6 +1756,8 @@ spec:
                                       type: string
                                     volumePath:
                                       type: string
+                          workloadRef: &id066
+                            x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:
                 - rule: '!has(dyn(self).env) || !(has(dyn(self).env.ROLLYARD_ARTIFACTS) || has(dyn(self).env.ROLLYARD_ATTEMPT)
                     || has(dyn(self).env.ROLLYARD_INPUT) || has(dyn(self).env.ROLLYARD_INPUT_FILE) || has(dyn(self).env.ROLLYARD_MODEL)
@@ -1824,9 +1833,9 @@ spec:
                             additionalProperties: *id024
                             description: Annotations for the pods.
                       spec:
-                        type: object
                         description: 'Any fields of a pod''s spec: see `kubectl explain pod.spec`. The container named `agent`
                           is merged into ours, and others are sidecars.'
+                        type: object
                         properties:
                           activeDeadlineSeconds: *id025
                           affinity: *id026
@@ -1835,6 +1844,11 @@ spec:
                           dnsConfig: *id029
                           dnsPolicy: *id030
                           enableServiceLinks: *id031
+                          ephemeralContainers:
+                            type: array
+                            maxItems: 0
+                            items:
+                              x-kubernetes-preserve-unknown-fields: true
                           evictionResponders: *id032
                           hostAliases: *id033
                           hostIPC: *id034
@@ -1870,6 +1884,7 @@ spec:
                           tolerations: *id063
                           topologySpreadConstraints: *id064
                           volumes: *id065
+                          workloadRef: *id066
               agentLightning:
                 description: Give the agent Agent Lightning's variables, and let that project's trainer drive the job. By
                   default, neither.
@@ -1918,17 +1933,17 @@ spec:
                     properties:
                       labels:
                         type: object
-                        additionalProperties: &id066
+                        additionalProperties: &id067
                           type: string
                         description: Labels for the pods.
                       annotations:
                         type: object
-                        additionalProperties: *id066
+                        additionalProperties: *id067
                         description: Annotations for the pods.
                   spec:
-                    type: object
                     description: 'Any fields of a pod''s spec: see `kubectl explain pod.spec`. The container named `agent`
                       is merged into ours, and others are sidecars.'
+                    type: object
                     properties:
                       activeDeadlineSeconds: *id025
                       affinity: *id026
@@ -1937,6 +1952,11 @@ spec:
                       dnsConfig: *id029
                       dnsPolicy: *id030
                       enableServiceLinks: *id031
+                      ephemeralContainers:
+                        type: array
+                        maxItems: 0
+                        items:
+                          x-kubernetes-preserve-unknown-fields: true
                       evictionResponders: *id032
                       hostAliases: *id033
                       hostIPC: *id034
@@ -1972,6 +1992,7 @@ spec:
                       tolerations: *id063
                       topologySpreadConstraints: *id064
                       volumes: *id065
+                      workloadRef: *id066
             x-kubernetes-validations:
             - rule: has(self.config.command) || has(self.tasks.commandField) || self.tasks.oracle || has(self.rescoreOf)
               message: config.command is required, unless tasks.commandField names each row's own
