@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rollyard.client.blocking import RolloutStore
     from rollyard.client.sandbox import AsyncSandbox, Sandbox
     from rollyard.devmodel.in_process import serve_model
+    from rollyard.kube.discovery import cluster_server
     from rollyard.schemas.errors import ErrorCode, RollyardError
     from rollyard.schemas.groups import GroupBatch, RolloutGroup
     from rollyard.schemas.jobs import AddedGroup, Job, Task
@@ -51,6 +52,7 @@ __all__ = [
     "Summary",
     "Task",
     "TokenSequence",
+    "cluster_server",
     "run_agent",
     "serve_model",
     "to_sequences",
@@ -65,6 +67,7 @@ _HOMES = {
     "client.blocking": ["RolloutStore"],
     "client.sandbox": ["AsyncSandbox", "Sandbox"],
     "devmodel.in_process": ["serve_model"],
+    "kube.discovery": ["cluster_server"],
     "schemas.errors": ["ErrorCode", "RollyardError"],
     "schemas.groups": ["GroupBatch", "RolloutGroup"],
     "schemas.jobs": ["AddedGroup", "Job", "Task"],

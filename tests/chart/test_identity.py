@@ -46,7 +46,7 @@ def test_only_the_server_reviews_and_callers_reach_only_named_objects():
     ]
     for kubernetes_role, count in (("view", 1), ("edit", 2), ("admin", 3)):
         verbs = rules[f"rl:rollyard-{kubernetes_role}"][0]["verbs"]
-        assert [verb for verb in VERBS.values() if verb in verbs] == list(VERBS.values())[:count]
+        assert [needed for needed in VERBS.values() if set(needed) <= set(verbs)] == list(VERBS.values())[:count]
 
 
 def test_a_cluster_wide_release_has_one_entry_for_every_namespace():

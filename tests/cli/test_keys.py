@@ -20,7 +20,7 @@ def use_a_new_key(shell, url):
 
 @pytest.mark.heavy
 @pytest.mark.long
-def test_a_key_is_made_listed_viewed_with_and_revoked(shell, shared_server):
+def test_a_key_is_made_listed_viewed_with_and_revoked(shell, shared_server, tmp_path):
     namespace, key = use_a_new_key(shell, shared_server.url)
     assert shell.run("key", "list")[0].splitlines()[1].split()[:3] == ["ada", namespace, "admin"]
     link = shell.json("ui", "--no-open")["url"]
@@ -28,6 +28,13 @@ def test_a_key_is_made_listed_viewed_with_and_revoked(shell, shared_server):
     headers = {"authorization": f"Bearer {link.partition('?key=')[2]}"}
     with urllib.request.urlopen(urllib.request.Request(f"{shared_server.url}/v1/jobs", headers=headers)) as reply:
         assert json.load(reply) == []
+    (tmp_path / "key").write_text(key + "\n")
+    shell.env |= {"ROLLYARD_ADMIN_KEY": "", "ROLLYARD_KEY_FILE": str(tmp_path / "key")}
+    assert shell.json("ui", "--no-open")["url"] == link
+    # The server takes this one, as it does a token of Kubernetes', and takes nothing that is derived from it.
+    shell.env["ROLLYARD_ADMIN_KEY"] = link.partition("?key=")[2]
+    assert "use a team's key" in shell.run("ui", "--no-open", code=2)[1]
+    shell.env["ROLLYARD_ADMIN_KEY"] = key
     shell.run("key", "revoke", key)
     assert "revoked" in shell.run("list", code=2)[1]
 

@@ -34,6 +34,15 @@ with RolloutStore.connect(sys.argv[1], namespace=sys.argv[2]) as store:
     except RollyardError as error:
         print(error.code)
 """
+WAITER = """
+import sys
+from rollyard import RolloutStore, cluster_server
+
+context, namespace = sys.argv[1:]
+with cluster_server(context, namespace) as (url, key), RolloutStore.connect(url, key=key, namespace=namespace) as store:
+    print(store.get_job("slow").phase, flush=True)
+    print(store.wait_for_job("slow").phase)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -101,10 +110,12 @@ class Person:
         plugin.with_suffix(".json").write_text(json.dumps(config))
         self.env["KUBECONFIG"] = str(plugin.with_suffix(".json"))
 
-    @contextmanager
     def running(self, *arguments, namespace=None):
         where = ["--context", self.team.context, "-n", namespace or self.team.namespace]
-        command = [Path(sys.executable).with_name("rollyard"), *arguments, *where]
+        return self.started(Path(sys.executable).with_name("rollyard"), *arguments, *where)
+
+    @contextmanager
+    def started(self, *command):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(command, cwd=self.folder, env=self.env, **pipes) as process:
             try:
@@ -148,7 +159,8 @@ def test_people_have_the_rights_of_their_roles_in_their_own_namespace(platform, 
     assert json.loads((tmp_path / "eval.jsonl").read_text())["input"] == {"n": 1}
     assert "needs the role train" in viewer.run("cancel", "eval", fails=True)
     assert "needs the role admin" in editor.run("key", "list", fails=True)
-    admin.run("key", "list")
+    admin.run("key", "create", "trainer", "--role", "train")
+    assert f"system:serviceaccount:{ours.namespace}:admin" in admin.run("key", "list")
 
     stranger = Person(theirs, "admin", tmp_path)
     assert "may not list rolloutjobs" in stranger.run("list", namespace=ours.namespace, fails=True)
@@ -179,7 +191,7 @@ def test_a_trainer_in_a_pod_needs_only_the_url(platform, teams):
     assert log.split() == [ours.namespace, "forbidden"], log
 
 
-def test_watch_and_ui_outlive_their_token_and_an_upgrade(platform, teams, tmp_path):
+def test_watch_ui_and_a_program_outlive_their_token_and_an_upgrade(platform, teams, tmp_path):
     def server_pods():
         return set(
             platform.kubectl("get", "pods", "-l", "app.kubernetes.io/component=server", "-o", "name").stdout.split()
@@ -194,6 +206,9 @@ def test_watch_and_ui_outlive_their_token_and_an_upgrade(platform, teams, tmp_pa
         people = [Person(team, role, tmp_path) for role in ("view", "admin")]
         watches = [held.enter_context(person.running("watch", "slow")) for person in people]
         dashboards = [held.enter_context(person.dashboard("slow")) for person in people]
+        waiter = [sys.executable, "-c", WAITER, team.context, team.namespace]
+        programs = [held.enter_context(person.started(*waiter)) for person in people]
+        assert [program.stdout.readline() for program in programs] == ["Suspended\n"] * 2
         keys = [key for _, key in dashboards]
         assert [ask(f"{dashboards[1][0]}/v1/jobs?namespace={teams[1].namespace}", key)[0] for key in keys] == [401, 200]
         for watch in watches:
@@ -210,7 +225,7 @@ def test_watch_and_ui_outlive_their_token_and_an_upgrade(platform, teams, tmp_pa
         for url, key in dashboards:
             eventually(lambda url=url, key=key: ask(f"{url}/v1/jobs/slow", key)[0] == 200, "the dashboard", 30)
         team.patch("slow", suspend=False)
-        for watch in watches:
+        for watch in watches + programs:
             output = watch.communicate()[0]
             assert watch.returncode == 0, output
             assert "Complete" in output

@@ -11,6 +11,7 @@ from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.server.identity import answers
 from rollyard.server.identity.reviews import Reviews
 
+EDIT = {"list", "create", "patch", "delete"}
 TRAINER = "system:serviceaccount:team-a:trainer"
 
 
@@ -20,7 +21,7 @@ class Kubernetes:
     def __init__(self):
         self.now = 0
         self.asked = []
-        self.verbs = {"list", "create"}
+        self.verbs = EDIT
         self.failure = None
 
     async def create(self, _, review):
@@ -49,7 +50,8 @@ def reviews(kubernetes):
 
 async def outcome(reviews, token, namespace=None):
     try:
-        return await reviews.identify(token, namespace)
+        caller = await reviews.identify(token, namespace)
+        return caller and (caller.namespace, caller.role)
     except RollyardError as error:
         return error.code
 
@@ -58,8 +60,9 @@ async def outcome(reviews, token, namespace=None):
     ("verbs", "expected"),
     [
         ({"list"}, ("team-a", "read")),
-        ({"list", "create"}, ("team-a", "train")),
-        ({"list", "create", "administer"}, ("team-a", "admin")),
+        (EDIT, ("team-a", "train")),
+        *((EDIT - {verb}, ("team-a", "read")) for verb in ("create", "patch", "delete")),
+        (EDIT | {"administer"}, ("team-a", "admin")),
         ({"list", "administer"}, ("team-a", "read")),
         ({"create", "administer"}, ErrorCode.FORBIDDEN),
     ],
@@ -71,6 +74,7 @@ async def test_verbs_give_roles(kubernetes, reviews, verbs, expected):
 
 async def test_the_namespace_must_be_watched_and_allowed(reviews):
     assert await outcome(reviews, "good-person", "team-a") == ("team-a", "train")
+    assert (await reviews.identify("good-person", "team-a")).user == "ana"
     assert await outcome(reviews, "good-person") == ErrorCode.INVALID
     for namespace in ("team-b", "unwatched", "*"):
         assert await outcome(reviews, "good", namespace) == ErrorCode.FORBIDDEN
@@ -78,7 +82,7 @@ async def test_the_namespace_must_be_watched_and_allowed(reviews):
 
 async def test_an_answer_is_shared_and_kept_briefly(kubernetes, reviews):
     assert set(await asyncio.gather(*(outcome(reviews, "good") for _ in range(500)))) == {("team-a", "train")}
-    assert len(kubernetes.asked) == 4
+    assert len(kubernetes.asked) == 6
     kubernetes.verbs = {"list"}
     assert await outcome(reviews, "good") == ("team-a", "train")
     kubernetes.now += answers.KEPT_SECONDS

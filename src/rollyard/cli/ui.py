@@ -12,11 +12,12 @@ from urllib.parse import quote, urlsplit
 
 from rollyard.cli.jobs import is_rollout_id
 from rollyard.cli.output import note, report
-from rollyard.cli.server import Server
+from rollyard.cli.server import PATIENCE, Server
 from rollyard.client.blocking import RolloutStore
+from rollyard.client.credentials import KeyFile, default_key
 from rollyard.common.viewer import viewer_key
 from rollyard.local.network import listen, url_of
-from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.errors import ErrorCode, RollyardError
 
 # One port for every run keeps saved links working.
 _USUAL_PORT = 8471
@@ -25,7 +26,9 @@ _USUAL_PORT = 8471
 def open_dashboard(server: Server, name: str | None, port: int | None, browse: bool, as_json: bool) -> None:
     with server.locate() as (url, key):
         with RolloutStore(server.client(url, key)) as store:
-            page = f"/ui/#/{_view(server, store, name)}" + (f"?key={viewer_key(key)}" if key else "")
+            page = f"/ui/#/{_view(server, store, name)}"
+        if viewing_key := _viewing_key(url, key):
+            page += f"?key={viewing_key}"
         if server.url:
             _announce(url.rstrip("/") + page, browse, as_json)
             return
@@ -38,6 +41,22 @@ def open_dashboard(server: Server, name: str | None, port: int | None, browse: b
             # A signal that a starting thread takes wakes nobody.
             while relay.is_alive():
                 time.sleep(0.2)
+
+
+def _viewing_key(url: str, key: str | None) -> str | None:
+    own = key or default_key(url)
+    if own is None:
+        return None
+    viewing_key = viewer_key(own.read() if isinstance(own, KeyFile) else own.strip())
+    try:
+        with RolloutStore.connect(url, key=viewing_key, patience=PATIENCE) as store:
+            store.list_models()
+    except RollyardError as error:
+        if error.code != ErrorCode.UNAUTHORIZED:
+            raise
+        message = "no key for a browser can be derived from this one: use a team's key, or --context in place of --url"
+        raise RollyardError(message, error.code) from None
+    return viewing_key
 
 
 def _view(server: Server, store: RolloutStore, name: str | None) -> str:

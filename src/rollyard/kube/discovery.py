@@ -24,6 +24,7 @@ def cluster_server(context: str | None = None, namespace: str | None = None) -> 
     """A loopback URL and a key for the server in `namespace`, or else for the one that has its jobs.
 
     Whoever may read the admin key gets that. Anybody else acts under their Kubernetes identity, in that namespace.
+    The URL lasts for the block, whatever becomes of the server's pods.
     """
     with blocking_cluster(context, namespace) as (cluster, loop):
         held = AsyncExitStack()

@@ -2,7 +2,7 @@
 
 import hmac
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.routing import APIRoute
@@ -14,7 +14,7 @@ from rollyard.local.network import is_loopback
 from rollyard.schemas.agent_lightning import ROOT as AGENT_LIGHTNING_ROOT
 from rollyard.schemas.base import Namespace
 from rollyard.schemas.errors import ErrorCode, ErrorReply, RollyardError
-from rollyard.schemas.keys import TEAM_ROLES, TeamRole
+from rollyard.schemas.keys import TEAM_ROLES, TeamCaller, TeamRole
 from rollyard.server.services import Services
 from rollyard.store.jobs import credentials
 from rollyard.store.jobs.credentials import Grant
@@ -27,15 +27,6 @@ from rollyard.store.sandboxes.state import StoredSandbox
 ADMIN = "admin"
 READ = "read"
 SANDBOX = "sandbox"
-
-
-class TeamCaller(NamedTuple):
-    """A caller whose rights end at one namespace."""
-
-    namespace: str
-    role: TeamRole
-    key_id: str | None = None
-    """The stored key that it holds, if any."""
 
 
 class _ParsedRequest(Request):
@@ -140,7 +131,7 @@ async def _identify(request: HTTPConnection) -> str | Grant | TeamCaller:
         if known and hmac.compare_digest(key.encode("latin-1"), viewer_key(known).encode()):
             return READ
     if services.reviews and (found := await services.reviews.identify(key, _asked_namespace(request))):
-        return TeamCaller(*found)
+        return found
     if admin_key:
         problem = "this key is wrong" if key else "this server needs a key"
         other_way = ", or use a token that Kubernetes accepts" if services.reviews else ""

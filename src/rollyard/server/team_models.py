@@ -3,8 +3,8 @@
 import time
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
+from rollyard.schemas.keys import TeamCaller
 from rollyard.schemas.registry import Model, full_name
-from rollyard.server.access import TeamCaller
 from rollyard.server.services import Services
 
 _MOST_MODELS = 100

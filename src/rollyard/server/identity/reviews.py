@@ -12,16 +12,16 @@ import structlog
 from rollyard.kube.api import GROUP, PLURAL, Cluster, in_cluster
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
-from rollyard.schemas.keys import TeamRole
+from rollyard.schemas.keys import TEAM_NAMESPACE, TeamCaller, TeamRole
 from rollyard.server.identity.answers import Answers
 
 log = structlog.get_logger()
 
-VERBS: dict[TeamRole, str] = {"read": "list", "train": "create", "admin": "administer"}
-"""A role needs its verb and those before it. `administer` is ours: RBAC allows any word."""
+VERBS: dict[TeamRole, list[str]] = {"read": ["list"], "train": ["create", "patch", "delete"], "admin": ["administer"]}
+"""A role needs its verbs and those before them. `administer` is ours: RBAC allows any word."""
 AUDIENCE = "rollyard"
+_ROLLOUT_JOBS = {"group": GROUP, "resource": PLURAL}
 _TOKEN = re.compile(r"[!-~]{1,16384}")
-_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _SERVICE_ACCOUNT = re.compile(r"system:serviceaccount:([^:]+):[^:]+")
 
 
@@ -38,8 +38,8 @@ class Reviews:
     async def close(self) -> None:
         await self._cluster.close()
 
-    async def identify(self, token: str, namespace: str | None) -> tuple[str, TeamRole] | None:
-        """The caller's namespace and role, or None if Kubernetes does not know the token."""
+    async def identify(self, token: str, namespace: str | None) -> TeamCaller | None:
+        """None if Kubernetes does not know the token."""
         if not _TOKEN.fullmatch(token):
             return None
         user = await self._users.get(hashlib.sha256(token.encode()).digest(), lambda: self._review_token(token))
@@ -47,13 +47,13 @@ class Reviews:
             return None
         name = user["user"]
         asked = namespace or _own_namespace(name)
-        if not _NAMESPACE.fullmatch(asked) or (self._namespaces and asked not in self._namespaces):
+        if not TEAM_NAMESPACE.fullmatch(asked) or (self._namespaces and asked not in self._namespaces):
             raise RollyardError(f"this server does not run the jobs of namespace {asked[:63]!r}", ErrorCode.FORBIDDEN)
         role = await self._roles.get((orjson.dumps(user), asked), lambda: self._review_access(user, asked))
         if role is None:
             message = f"{name} may not list {PLURAL}.{GROUP} in namespace {asked}: ask for a role there that may"
             raise RollyardError(message, ErrorCode.FORBIDDEN)
-        return asked, role
+        return TeamCaller(asked, role, user=name)
 
     async def _review_token(self, token: str) -> JsonObject | None:
         """The user, in the fields of a SubjectAccessReview."""
@@ -68,11 +68,11 @@ class Reviews:
 
     async def _review_access(self, user: JsonObject, namespace: str) -> TeamRole | None:
         held = None
-        for role, verb in VERBS.items():
-            wanted = {"namespace": namespace, "verb": verb, "group": GROUP, "resource": PLURAL}
-            status = await self._review("authorization", "SubjectAccessReview", user | {"resourceAttributes": wanted})
-            if not status.get("allowed"):
-                break
+        for role, verbs in VERBS.items():
+            for verb in verbs:
+                review = user | {"resourceAttributes": {"namespace": namespace, "verb": verb} | _ROLLOUT_JOBS}
+                if not (await self._review("authorization", "SubjectAccessReview", review)).get("allowed"):
+                    return held
             held = role
         return held
 

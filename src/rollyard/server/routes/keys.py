@@ -1,14 +1,10 @@
 """Teams' keys."""
 
-import re
-
 from rollyard.schemas.errors import ErrorCode, RollyardError
-from rollyard.schemas.keys import CreatedKey, KeySettings, TeamKey
+from rollyard.schemas.keys import TEAM_NAMESPACE, CreatedKey, KeySettings, TeamKey
 from rollyard.server.access import ADMIN, InNamespace, Shared, Team, router
 
 admin = router("keys", ADMIN, team="admin")
-
-_KUBERNETES_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
 @admin.post("/keys")
@@ -19,9 +15,10 @@ async def create_key(settings: KeySettings, namespace: InNamespace, team: Team, 
         raise RollyardError(message, ErrorCode.CONFLICT)
     if namespace is None:
         raise RollyardError("a key is for one namespace: say which, as with `-n team-a`")
-    if not _KUBERNETES_NAMESPACE.fullmatch(namespace):
+    if not TEAM_NAMESPACE.fullmatch(namespace):
         raise RollyardError("namespace: write up to 63 lower-case letters, digits and inner hyphens")
-    return await shared.store.team_keys.create(settings, namespace, team.key_id if team else None)
+    created_by = (team.key_id or team.user) if team else None
+    return await shared.store.team_keys.create(settings, namespace, created_by)
 
 
 @admin.get("/keys")
