@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def unpack(commit, folder):
-    archive = subprocess.run(["git", "archive", commit, "src", "operator", "charts"], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode != 0:
         pytest.fail(
             f"The release {commit} is not in this clone, so nothing can be compared with it. "
