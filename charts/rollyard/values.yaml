@@ -67,8 +67,11 @@ archive:
   afterSeconds: 600
 # Delete a job and its rollouts, archived ones too, this long after it ends. By default they are kept.
 retentionSeconds: null
-# What the jobs of each namespace may hold in Redis, such as {memory: 1Gi, jobs: 200}. By default there is no limit.
+# What the jobs of each namespace may hold in Redis, such as {memory: 1Gi, jobs: 200}.
 quotas:
+  # Where the operator watches several namespaces, this share of the chart's Redis stands in for `default.memory`.
+  # Running attempts can take a namespace to twice its quota. 0 sets no quota.
+  sharedMemoryPercent: 33
   default: {}
   # By namespace. Each overrides the fields of `default` that it has.
   namespaces: {}

@@ -168,6 +168,25 @@ def test_quotas_reach_the_server(monkeypatch):
     assert given.of("big").model_dump() == {"memory": 8 << 30, "jobs": 9}
 
 
+TWO_TEAMS = {"operator": {"extraNamespaces": ["team-a"]}}
+
+
+@pytest.mark.parametrize(
+    ("values", "memory"),
+    [
+        (TWO_TEAMS, int(0.33 * (1 << 30))),
+        # As after an upgrade with --reuse-values.
+        ({"operator": {"clusterWide": True}, "quotas": None}, int(0.33 * (1 << 30))),
+        (TWO_TEAMS | {"quotas": {"sharedMemoryPercent": 25, "default": {"jobs": 9}}}, 1 << 28),
+        (TWO_TEAMS | {"quotas": {"default": {"memory": "1Mi"}}}, 1 << 20),
+        (TWO_TEAMS | {"quotas": {"sharedMemoryPercent": 0}}, None),
+        (TWO_TEAMS | {"redis": {"external": {"url": "redis://elsewhere"}}}, None),
+    ],
+)
+def test_namespaces_that_share_the_charts_redis_have_a_quota_by_default(values, memory, monkeypatch):
+    assert server_settings(render(**values), "server", monkeypatch).quotas.of("team-a").memory == memory
+
+
 def test_the_archive_and_retention_are_off_until_set(monkeypatch):
     items = render()
     assert storage_settings(items, monkeypatch) == (None, 600, None)

@@ -271,6 +271,7 @@ def test_it_runs_the_chosen_task_once_with_a_registered_model_and_leaves_nothing
         config={"command": ["python", "agent.py"], "maxAttempts": 3},
         samplesPerTask=4,
         suspend=True,
+        keepSuccessesOf="j",
         model={"name": "policy"},
         auxiliaryModels=[{"name": "policy", "answersTo": ["small"]}],
     )

@@ -9,6 +9,7 @@ import pytest
 from rollyard import AsyncRolloutStore, RollyardError
 from rollyard.store.redis.keys import FORMAT
 from tests.formats.long_job import digest_of_calls
+from tests.store.test_kept_successes import content
 from tests.store.test_rescoring import episodes, score_all
 from tests.store.test_rewinds import tasks
 from tests.support.jobs import Driver
@@ -112,3 +113,16 @@ async def test_a_newer_format_is_refused(tmp_path):
         log.write(b"*3\r\n$3\r\nSET\r\n$15\r\nrollyard:format\r\n$2\r\n99\r\n")
     with pytest.raises(RollyardError, match=r"format 99.*upgrade Rollyard"):
         await AsyncRolloutStore.open(folder)
+
+
+@pytest.mark.heavy
+async def test_successes_of_format_1_are_kept(tmp_path):
+    async with AsyncRolloutStore.open(shutil.copytree(HERE / "1/data", tmp_path / "data")) as store:
+        for found in await store.list_jobs():
+            spec = found.spec.model_copy(update={"keep_successes_of": found.job_id})
+            new = Driver(store, await store.create_job("replacement", spec))
+            await store.add_tasks(new.id, TASKS)
+            await new.next()
+            kept = [each for each in await new.rollouts() if each.kept_from]
+            assert content(kept) == content((await Driver(store, found).rollouts())[2:4])
+            assert kept[0].steps

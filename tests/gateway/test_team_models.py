@@ -192,10 +192,20 @@ async def test_kept_successes_have_the_versions_of_the_model_that_sampled(owners
     tasks = [Task(input={}, group_id="same")]
     old = await Driver.start(a.store, tasks, model={"name": a.name})
     await episode(old)
+    keeping = {"model": {"name": a.name}, "keepSuccessesOf": old.name}
+    bound = await Driver.start(a.store, tasks, close=False, **keeping)
+    assert len((await a.store.take_groups(bound.id, "t", 1)).groups) == 1
+    with pytest.raises(RollyardError, match="uses the release's model"):
+        await a.register()
+    await a.store.cancel_job(bound.id)
+
+    early = await Driver.start(a.store, [], close=False, **keeping)
     await a.register()
-    await a.commit(9)
-    new = await Driver.start(a.store, tasks, model={"name": a.name}, keepSuccessesOf=old.name)
-    assert len((await a.store.take_groups(new.id, "t", 9, max_staleness=0)).groups) == 1
+    with pytest.raises(RollyardError, match=f"model.name now means {a.namespace}/{a.name}"):
+        await Driver.start(a.store, tasks, **keeping)
+    await a.store.add_tasks(early.id, tasks)
+    await episode(early)
+    assert ((await early.status()).kept, calls(owners)) == (0, [1, 1, 0])
 
 
 async def test_auxiliary_and_verifier_models_are_found_in_the_same_way(owners, model):

@@ -92,10 +92,10 @@ async def test_a_job_that_was_replaced_before_it_had_its_tasks_passes_its_source
     first = await start(admin, name, verifier=VERIFIER)
     await succeed(first)
     await succeed(first)
-    second = await start(admin, name, TASKS[:2], keepSuccessesOf=name)
+    second = await start(admin, name, TASKS[:2], keepSuccessesOf=name, verifier=VERIFIER)
     await admin.wait_for_job(second.id, timeout=20)
     await admin.exclude_rollout(f"{second.id}.1", "cheated")
-    await admin.cancel_job((await create(admin, name, keepSuccessesOf=name)).id)
+    await admin.cancel_job((await create(admin, name, keepSuccessesOf=name, verifier=VERIFIER)).id)
 
     last = await start(admin, name, keepSuccessesOf=name, verifier=VERIFIER)
     assert (await last.next()).rollout_id == f"{last.id}.1"
@@ -116,6 +116,15 @@ async def test_what_cannot_be_kept_from_is_refused(admin, name):
         await create(admin, name, keepSuccessesOf=name, model={"name": "other"})
     with pytest.raises(RollyardError, match="hiddenFields is not"):
         await create(admin, name, keepSuccessesOf=name, tasks={"keepOpen": True, "hiddenFields": ["n"]})
+    with pytest.raises(RollyardError, match="has a verifier"):
+        await create(admin, name, keepSuccessesOf=name, verifier=VERIFIER)
+
+
+async def test_the_solutions_scores_do_not_pass_for_an_agents(admin, name):
+    tasks = {"harbor": "tasks", "keepOpen": True}
+    await create(admin, name, tasks=tasks | {"oracle": True})
+    with pytest.raises(RollyardError, match=r"tasks\.oracle is not"):
+        await create(admin, name, tasks=tasks, keepSuccessesOf=name)
 
 
 async def test_the_old_job_cannot_be_deleted_while_it_is_needed(admin, name):

@@ -146,6 +146,22 @@ async def test_a_live_attempt_that_floods_is_stopped_and_never_scored(store, kin
     assert await job.lease() == []
 
 
+@pytest.mark.parametrize("kind", ["metadata", "events"])
+async def test_what_agent_lightnings_trainer_adds_to_tasks_counts(store, kind):
+    job = await start(store, kind, model={"name": "policy"}, agentLightning={})
+    rollouts = f"{job.runner.url}/v1/agent-lightning/{job.id}/api/rollouts"
+
+    async def add():
+        name, large = uuid.uuid4().hex, {"x": noise()}
+        rollout = {"rollout_id": name, "input": {}, "metadata": large if kind == "metadata" else {}}
+        status, reply = await http("POST", rollouts, ADMIN_KEY, [rollout])
+        if status < 300 and kind == "events":
+            await http("POST", f"{rollouts}/{name}/attempt/0/events", ADMIN_KEY, {"event_type": "x", "data": large})
+        return status, reply
+
+    assert (await flood(add))[:2] == (11, 503)
+
+
 async def test_the_number_of_jobs(store):
     made = await asyncio.gather(*(start(store, "few") for _ in range(4)), return_exceptions=True)
     first, _ = [each for each in made if isinstance(each, Driver)]

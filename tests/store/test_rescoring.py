@@ -279,7 +279,7 @@ async def test_a_job_that_is_no_rescoring_is_read_once_and_then_costs_nothing():
     link = SimpleNamespace(call=AsyncMock(return_value=[b"plain"]))
     attempts = SimpleNamespace(reap=AsyncMock(return_value="ticks"), beat_seconds=0.002)
     shares = SimpleNamespace(has=lambda *_: True, api_is_up=True)
-    copier = Copier(None, jobs, None, shares)
+    copier = Copier(None, jobs, None, None, shares)
     async with asyncio.TaskGroup() as group:
         tasks = [
             group.create_task(each.run_forever())

@@ -92,7 +92,7 @@ spec:
               value: {{ include "rollyard.literal" (.Values.archive.url | default "/archive") }}
             - {name: ROLLYARD_ARCHIVE_AFTER_SECONDS, value: {{ toJson .Values.archive.afterSeconds | quote }}}
             {{- end }}
-            {{- $quotas := .Values.quotas | default dict }}
+            {{- $quotas := include "rollyard.quotas" . | fromJson }}
             {{- if or $quotas.default $quotas.namespaces }}
             - name: ROLLYARD_QUOTAS
               value: {{ include "rollyard.literal" (toJson $quotas) }}
@@ -147,6 +147,18 @@ spec:
         {{- include "rollyard.extra" $own.extraVolumes | nindent 8 }}
 {{- include "rollyard.accountAndBudget" (list . $component $own) }}
 {{- end }}
+{{- end }}
+
+{{/* The quotas, as JSON. Where namespaces share the chart's Redis, each by default gets a share of its maxmemory. */}}
+{{- define "rollyard.quotas" -}}
+{{- $given := .Values.quotas | default dict }}
+{{- $default := $given.default | default dict | deepCopy }}
+{{- $percent := dig "sharedMemoryPercent" 33 $given }}
+{{- $shared := ne 1 (include "rollyard.namespaces" . | fromJsonArray | len) }}
+{{- if and $percent $shared (not .Values.redis.external.url) (not $default.memory) }}
+  {{- $_ := set $default "memory" (mulf (include "rollyard.redisMaxMemory" .) $percent 0.01 | int64 | toString) }}
+{{- end }}
+{{- dict "default" $default "namespaces" ($given.namespaces | default dict) | toJson }}
 {{- end }}
 
 {{/* The components that run the server's program, as JSON. An upgrade with --reuse-values may lack the others' values. */}}

@@ -1,7 +1,6 @@
 """The store's parts on one connection, and the work that it does in the background."""
 
 import asyncio
-import json
 from contextlib import suppress
 
 from rollyard.schemas.errors import RollyardError
@@ -93,7 +92,7 @@ class Store:
         self.summaries = Summaries(self.reader)
         self.team_keys = TeamKeys(self.link)
         self.recorder = Recorder(self.link)
-        self.copier = Copier(self.link, self.jobs, self.reader, self._shares)
+        self.copier = Copier(self.link, self.jobs, self.reader, self.bindings, self._shares)
         self.trainer_rollouts = TrainerRollouts(self.link)
         self.trainer_models = TrainerModels(self.link, self.wakes, self.registry, self.updates)
         self._reaper = Reaper(self.link, self.jobs, self.attempts, self._shares, self.copier.consider)
@@ -115,19 +114,11 @@ class Store:
             await self.jobs.create(new, namespace, {}, by_team=by_team)
             return
         await self.copier.check(new.spec, home)
-        keeping = await self._keeping_fields(new, home) if new.spec.keep_successes_of else {}
+        keeping = await self.copier.successes.first_fields(new, home) if new.spec.keep_successes_of else {}
         async with self.meter.admitting(home) as quota:
             await self.jobs.create(new, namespace, keeping | quota, by_team=by_team)
         if new.spec.rescore_of or new.spec.keep_successes_of:
             self.copier.consider({new.job_id})
-
-    async def _keeping_fields(self, new: NewJob, namespace: str | None) -> dict[str, str | int]:
-        sources = await self.copier.successes.choose_sources(new, namespace)
-        fields: dict[str, str | int] = {"keeps_from": " ".join(sources), "checked": 0}
-        # The kept rollouts have the versions of the model that the old job called, so the new one goes on with that.
-        if new.spec.model and (policy := await self.bindings.bound(sources[0], new.spec.model.name)):
-            fields["models"] = json.dumps({new.spec.model.name: policy})
-        return fields
 
     async def maintain(self) -> None:
         work = [

@@ -85,6 +85,7 @@ def _single_attempt(manifest: RolloutJob) -> RolloutJob:
     spec.samples_per_task = 1
     spec.parallelism = 1
     spec.suspend = False
+    spec.keep_successes_of = None
     spec.config.max_attempts = 1
     spec.config.max_lost_attempts = 1
     if spec.verifier:

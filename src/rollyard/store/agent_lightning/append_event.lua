@@ -4,5 +4,5 @@ local field, line, max_bytes = unpack(ARGV)
 if redis.call('EXISTS', K.job) == 0 then return 1 end
 local lines = (redis.call('HGET', K.agent_lightning, field) or '') .. line .. '\n'
 if #lines > tonumber(max_bytes) then return 0 end
-redis.call('HSET', K.agent_lightning, field, lines)
+replace_field(K.agent_lightning, field, lines)
 return 1

@@ -18,6 +18,7 @@ from rollyard.store.redis.link import Link
 from rollyard.store.redis.scripts import Script
 
 _NAME = Script("agent_lightning/name_rollouts")
+_FORGET = Script("agent_lightning/forget_rollout")
 _APPEND = Script("agent_lightning/append_event")
 _HASH = "agent_lightning"
 _NAMED_AT_ONCE = 250
@@ -66,7 +67,7 @@ class TrainerRollouts:
         return Named(id_, int(ours[2]), {}) if ours and ours[1] == job.id else None
 
     async def forget(self, job: StoredJob, id_: str) -> None:
-        await self._link.call("HDEL", keys.key(job.id, _HASH), f"id.{id_}")
+        await self._link.run(_FORGET, job.id, f"id.{id_}")
 
     async def add_event(self, job: StoredJob, number: int, event: JsonObject) -> None:
         if not await self._link.run(_APPEND, job.id, f"events.{number}", jsontext.dumps(event), _MAX_EVENT_BYTES):

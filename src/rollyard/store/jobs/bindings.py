@@ -46,17 +46,27 @@ class Bindings:
         if found := await self.bound(job_id, name):
             return found
         job = await self._jobs.by_id(job_id)
-        model = job and await self._registry.find(name, job.namespace)
-        return await self._bind_to(job_id, name, model.full_name) if model else None
+        model = await self.meaning(name, job.namespace) if job else None
+        return await self._bind_to(job_id, name, model) if model else None
 
     async def policy(self, job: StoredJob) -> str | None:
         """The full name of the model whose versions the job's episodes have."""
         if not job.spec.model:
             return None
-        if found := await self._bound_policy(job, job.spec.model.name):
-            return found
-        model = await self._registry.find(job.spec.model.name, job.namespace)
+        name = job.spec.model.name
+        return await self._bound_policy(job, name) or await self.meaning(name, job.namespace)
+
+    async def meaning(self, name: str, namespace: str | None) -> str | None:
+        """The full name of the model that a new job of the namespace would be bound to."""
+        model = await self._registry.find(name, namespace)
         return model.full_name if model else None
+
+    async def adopt(self, job_id: str, old_id: str, name: str) -> bool:
+        """Binds a job's name as a call would, or else as the old job's is. False if the two then differ."""
+        olds = await self.bound(old_id, name)
+        if olds is None:
+            return True
+        return olds == (await self.bind(job_id, name) or await self._bind_to(job_id, name, olds))
 
     async def first_missing(self, job: StoredJob) -> str | None:
         """A model that the job could not call now, by its full name if it is bound."""

@@ -40,7 +40,7 @@ local function wake(topic)
 end
 
 -- A job's `bytes` count what it holds, for its namespace's quota: see `quotas/meter.py`.
--- These are about what Redis spends on a field of `data` beside its value, and on a rollout's state and queue entries.
+-- These are about what Redis spends on a field of a hash beside its value, and on a rollout's state and queue entries.
 local FIELD_BYTES, ROLLOUT_BYTES = 128, 512
 
 local function count_bytes(change)
@@ -56,15 +56,15 @@ local function add_data(fields)
   if bytes > 0 then count_bytes(bytes) end
 end
 
-local function replace_data(name, value)
-  local old_bytes = redis.call('HSTRLEN', K.data, name)
-  count_bytes(redis.call('HSET', K.data, name, value) * FIELD_BYTES + #value - old_bytes)
+local function replace_field(hash, name, value)
+  local old_bytes = redis.call('HSTRLEN', hash, name)
+  count_bytes(redis.call('HSET', hash, name, value) * FIELD_BYTES + #value - old_bytes)
 end
 
-local function remove_data(names)
+local function remove_fields(hash, names)
   local bytes = 0
-  for _, name in ipairs(names) do bytes = bytes + redis.call('HSTRLEN', K.data, name) end
-  count_bytes(-bytes - redis.call('HDEL', K.data, unpack(names)) * FIELD_BYTES)
+  for _, name in ipairs(names) do bytes = bytes + redis.call('HSTRLEN', hash, name) end
+  count_bytes(-bytes - redis.call('HDEL', hash, unpack(names)) * FIELD_BYTES)
 end
 
 -- Whether the job's namespace has reached its quota, at which new work waits, and its ceiling, at which live attempts

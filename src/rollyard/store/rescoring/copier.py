@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from rollyard.common import jsontext
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.spec import JobSpec
+from rollyard.store.jobs.bindings import Bindings
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob, active_job_ids
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
@@ -37,13 +38,13 @@ log = structlog.get_logger()
 
 
 class Copier:
-    def __init__(self, link: Link, jobs: Jobs, reader: Reader, shares: Shares) -> None:
+    def __init__(self, link: Link, jobs: Jobs, reader: Reader, bindings: Bindings, shares: Shares) -> None:
         self._link = link
         self._jobs = jobs
         self._reader = reader
         self._shares = shares
         self._payloads = Payloads(link, reader)
-        self.successes = Successes(link, jobs, reader, self._payloads)
+        self.successes = Successes(link, jobs, reader, bindings, self._payloads)
         self._candidates: set[str] = set()
         self._woken = asyncio.Event()
 

@@ -3,5 +3,5 @@
 -- keys: job data
 -- include: rescoring/_guard
 if not awaits_copy(ARGV[1]) then return 0 end
-for i = 2, #ARGV, 2 do replace_data(ARGV[i], ARGV[i + 1]) end
+for i = 2, #ARGV, 2 do replace_field(K.data, ARGV[i], ARGV[i + 1]) end
 return 1

@@ -12,6 +12,7 @@ import orjson
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import NewJob
+from rollyard.store.jobs.bindings import Bindings
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
@@ -37,14 +38,15 @@ class _Twin(NamedTuple):
 
 
 class Successes:
-    def __init__(self, link: Link, jobs: Jobs, reader: Reader, payloads: Payloads) -> None:
+    def __init__(self, link: Link, jobs: Jobs, reader: Reader, bindings: Bindings, payloads: Payloads) -> None:
         self._link = link
         self._jobs = jobs
         self._reader = reader
+        self._bindings = bindings
         self._payloads = payloads
 
-    async def choose_sources(self, new: NewJob, namespace: str | None) -> list[str]:
-        """The job that it names, and then that one's own sources: it may have been replaced before it had copied."""
+    async def first_fields(self, new: NewJob, namespace: str | None) -> dict[str, str | int]:
+        """What to store a new job with. Refuses one that can keep nothing of the job that it names."""
         name = str(new.spec.keep_successes_of)
         old = await self._jobs.find_within(name, namespace)
         if old is None or not await self._jobs.is_kept(old.id):
@@ -53,9 +55,19 @@ class Successes:
                 f"keepSuccessesOf: there is no earlier job {name} {where}. It never ran on this server, or was "
                 "deleted, by hand or when its retention ended. Remove the field to start from nothing"
             )
-        if obstacle := _obstacle(old, new):
+        if obstacle := _obstacle(old, new) or await self._other_model(old):
             raise RollyardError(f"keepSuccessesOf: {obstacle}; remove the field to start from nothing")
-        return [old.id, *await self.sources(old.id)][:_MOST_SOURCES]
+        # The old job may itself have been replaced before it had copied from its own sources.
+        sources = [old.id, *await self.sources(old.id)][:_MOST_SOURCES]
+        return {"keeps_from": " ".join(sources), "checked": 0}
+
+    async def _other_model(self, old: StoredJob) -> str | None:
+        """An obstacle if the name of the old job's model has come to mean another, whose versions are not the same."""
+        was = await self._bindings.policy(old)
+        now = await self._bindings.meaning(old.spec.model.name, old.namespace) if old.spec.model else None
+        if now in (None, was):
+            return None
+        return f"job {old.name}'s rollouts have the policy versions of model {was}, and model.name now means {now}"
 
     async def sources(self, job_id: str) -> list[str]:
         ids: bytes | None = await self._link.call("HGET", keys.key(job_id, "job"), "keeps_from")
@@ -110,17 +122,25 @@ class Successes:
             for group_id, (first, digest) in found.items():
                 head = wanted.pop(group_id)
                 # It covers the row, the number of samples, the split and the sampling. The archive keeps its start.
-                if own[group_id][1][:8] == digest[:8]:
+                if own[group_id][1].startswith(digest) or digest.startswith(own[group_id][1]):
                     same[head.number] = range(first, first + head.state["size"])
             states = await asyncio.gather(*(self._payloads.states(source, numbers) for numbers in same.values()))
             excluded = await self._reader.exclusions(source, (n for numbers in same.values() for n in numbers))
-            for number, old in zip(same, states, strict=True):
-                if all(each.state["state"] == "succeeded" and each.number not in excluded for each in old):
-                    twins[number] = _Twin(source, old)
+            successful = {
+                number: _Twin(source, old)
+                for number, old in zip(same, states, strict=True)
+                if all(each.state["state"] == "succeeded" and each.number not in excluded for each in old)
+            }
+            if successful and await self._shares_versions(job, source):
+                twins |= successful
             # What a job that was deleted meanwhile no longer has would pass for what it never had.
             if (found or source == sources[0]) and not await self._jobs.is_kept(source):
                 raise RollyardError("it has been deleted, by hand or when its retention ended", ErrorCode.NOT_FOUND)
         return twins
+
+    async def _shares_versions(self, job: StoredJob, source: str) -> bool:
+        """Kept rollouts have the versions of the model that sampled them, so the job must go on with that one."""
+        return not job.spec.model or await self._bindings.adopt(job.id, source, job.spec.model.name)
 
     async def _find(self, job_id: str, group_ids: list[str], *, only_checked: bool) -> dict[str, tuple[int, bytes]]:
         """The first rollout number and the digest of those that the job has."""
@@ -138,4 +158,8 @@ def _obstacle(old: StoredJob, new: NewJob) -> str | None:
         return f"model.name is not job {old.name}'s, whose policy versions its rollouts have"
     if set(was.tasks.hidden_fields) != set(spec.tasks.hidden_fields):
         return f"tasks.hiddenFields is not job {old.name}'s, so its agents were given other tasks"
+    if was.tasks.oracle != spec.tasks.oracle:
+        return f"tasks.oracle is not job {old.name}'s, so the solutions' scores would be mixed with the agent's"
+    if (was.verifier is None) != (spec.verifier is None):
+        return f"only one of this job and job {old.name} has a verifier, so their rewards do not mean the same"
     return None

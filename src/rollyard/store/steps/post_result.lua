@@ -6,7 +6,7 @@ local number, fence, result = unpack(ARGV)
 local rollout, try = live(number, fence)
 if not rollout then return -1 end
 if refuse_at_ceiling(number, rollout) then return 'quota' end
-replace_data(number .. '.' .. #rollout.tries .. '.result', result)
+replace_field(K.data, number .. '.' .. #rollout.tries .. '.result', result)
 try.posted = true
 save(number, rollout)
 return 1

@@ -11,6 +11,6 @@ try.artifacts[name] = #content
 local count = 0
 for _ in pairs(try.artifacts) do count = count + 1 end
 if count > tonumber(limit) then return 0 end
-replace_data(number .. '.' .. #rollout.tries .. '.artifact.' .. name, content)
+replace_field(K.data, number .. '.' .. #rollout.tries .. '.artifact.' .. name, content)
 save(number, rollout)
 return 1

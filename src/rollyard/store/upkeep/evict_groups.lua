@@ -14,7 +14,7 @@ for i = 2, #ARGV, 3 do
       redis.call('XDEL', K.finished, load(number).sequence .. '-0')
       redis.call('HDEL', K.rollouts, number)
     end
-    remove_data({'labels.' .. first, 'row.' .. first})
+    remove_fields(K.data, {'labels.' .. first, 'row.' .. first})
     local position, digest = string.match(redis.call('HGET', K.group_ids, group_id), '%d+ (%d+) (%x+)')
     local bucket, print = fingerprint(group_id)
     local packed = print .. struct.pack(ARCHIVED_GROUP, first, position, tonumber(string.sub(digest, 1, 8), 16))
