@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -10,9 +11,13 @@ from structlog.testing import capture_logs
 
 from rollyard import Model
 from rollyard.gateway import metrics
-from rollyard.gateway.endpoint import Refused
+from rollyard.gateway.endpoint import ModelFailure, Refused
 from rollyard.gateway.routing import ejections, router
+from rollyard.gateway.upstream import Upstream
+from rollyard.store.redis.keys import AttemptId
+from rollyard.store.routing.placements import Placement
 from tests.support.jobs import Driver, http
+from tests.support.servers import free_port
 from tests.support.upstream import HELLO, ScriptedModel, generate, until, vllm_reply
 
 
@@ -162,6 +167,39 @@ async def test_a_request_that_fails_everywhere_ejects_none_and_is_shown_to_three
             await call(upstream, model, poison=True)
     assert (ejected(model), sum(len(engine.requests) for engine in engines)) == (0, 30)
     assert set(await burst(upstream, model)) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("send", [call, generate])
+async def test_a_request_that_cuts_its_connections_is_shown_to_three(upstream, engines, send):
+    async def crash(_):
+        raise asyncio.CancelledError
+
+    async def crash_in_stream(_):
+        yield 9
+        raise asyncio.CancelledError
+
+    for engine in engines:
+        engine.answer, engine.sample = crash, crash_in_stream
+    with pytest.raises(ModelFailure, match="cannot reach"):
+        await send(upstream, model_on(*engines))
+    assert sum(len(engine.requests) for engine in engines) == 3
+
+
+async def test_any_number_of_endpoints_that_take_no_connection_are_passed_over(upstream, engines):
+    closed = [f"http://127.0.0.1:{free_port()}/v1" for _ in range(4)]
+    assert await call(upstream, Model(name="mostly-down", endpoints=[*closed, engines[0].url])) == 4
+
+
+async def test_a_call_whose_redis_is_away_is_sent_unplaced_so_that_weight_updates_need_not_wait(engines, monkeypatch):
+    monkeypatch.setattr(router, "_PLACING_SECONDS", 0.01)
+    upstream = Upstream(SimpleNamespace(read=lambda *_: asyncio.Event().wait()))
+    placement = Placement(AttemptId("job", 1, "agent1"), auxiliary="", endpoint="")
+    async with asyncio.timeout(10):
+        _, (answer, _) = await upstream.complete(
+            model_on(*engines), placement, "/chat/completions", {"messages": HELLO}
+        )
+    assert (answer.status, placement.endpoint) == (200, "")
+    await upstream.close()
 
 
 async def test_an_ejected_endpoint_is_tried_when_no_other_answers(upstream, engines, long_pause):

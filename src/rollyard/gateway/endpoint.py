@@ -33,6 +33,10 @@ class Unreachable(ModelFailure):
     """No reply came, so another endpoint can be asked."""
 
 
+class Dropped(Unreachable):
+    """The server was sent a call, and the connection ended before its reply. The call may have crashed it."""
+
+
 class NotListed(Unreachable):
     """The server answers, but not with a list of its models."""
 
@@ -100,6 +104,7 @@ class Endpoint:
     async def stream(self, model: Model, url: str, body: bytes) -> AsyncGenerator[bytes]:
         """The data of each server-sent event."""
         self._in_flight += 1
+        response = None
         try:
             with closing(await self._client.request("POST", url, _api_key(model), body)) as response:
                 await response.read_head()
@@ -116,7 +121,7 @@ class Endpoint:
                         if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
                             yield data
         except OSError as error:
-            raise self._unreachable(model, url, error) from None
+            raise self._unreachable(model, url, error, took_call=response is not None) from None
         finally:
             self._in_flight -= 1
 
@@ -185,11 +190,12 @@ class Endpoint:
             return await self._send(model, "GET", url)
 
     async def _send(self, model: Model, method: str, url: str, body: bytes = b"") -> Answer:
+        response = None
         try:
             with closing(await self._client.request(method, url, _api_key(model), body)) as response:
                 content = await response.read()
         except OSError as error:
-            raise self._unreachable(model, url, error) from None
+            raise self._unreachable(model, url, error, took_call=response is not None and method == "POST") from None
         return Answer(200, content) if response.status == 200 else self._error(model, method, response, content)
 
     def _error(self, model: Model, method: str, response: Response, content: bytes) -> Answer:
@@ -198,9 +204,10 @@ class Endpoint:
         retry_after = response.headers.get(b"retry-after", b"").decode("latin-1").strip()
         return Answer(response.status, without_key(model, content), retry_after or None)
 
-    def _unreachable(self, model: Model, url: str, error: OSError) -> Unreachable:
+    def _unreachable(self, model: Model, url: str, error: OSError, *, took_call: bool = False) -> Unreachable:
         self.doubt_names()
-        return Unreachable(f"cannot reach model {model.name} at {url}: {str(error) or 'timed out'}")
+        kind = Dropped if took_call else Unreachable
+        return kind(f"cannot reach model {model.name} at {url}: {str(error) or 'timed out'}")
 
 
 def parse_reply(content: bytes) -> Any:

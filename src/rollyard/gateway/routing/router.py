@@ -9,7 +9,7 @@ from hashlib import blake2b
 from typing import TypeVar
 
 from rollyard.gateway.context_limits import Overflow
-from rollyard.gateway.endpoint import Endpoint, ModelFailure, Refused, Unreachable, parse_reply
+from rollyard.gateway.endpoint import Dropped, Endpoint, ModelFailure, Refused, Unreachable, parse_reply
 from rollyard.gateway.engines import ENGINES
 from rollyard.gateway.routing.ejections import Ejections, Failure
 from rollyard.gateway.routing.placer import Placer
@@ -25,8 +25,10 @@ _GRACE_SECONDS = 5
 _GRACE_CHECK_SECONDS = 0.05
 _FORGET_SECONDS = 600
 # A request that crashes engines must not be shown to a whole fleet.
-_MOST_ERRORS = 3
+_MOST_SHOWINGS = 3
 _PROBE_WAIT_SECONDS = 0.5
+# A weight update waits for a call that is being placed, and all of the model's jobs wait for the update.
+_PLACING_SECONDS = 10
 
 
 @dataclass(slots=True, eq=False)
@@ -107,6 +109,7 @@ class Router:
         urls = model.endpoints
         failures: list[Failure] = []
         errors: list[Exception] = []
+        drops = 0
         while True:
             if first and not failures:
                 known = self._get(first)
@@ -125,13 +128,15 @@ class Router:
                 if generates:
                     ejections = self._ejections.setdefault(model.full_name, Ejections(model.full_name))
                     failures.append(ejections.note_failure(url, error))
-                if not isinstance(error, Unreachable):
+                if isinstance(error, Dropped):
+                    drops += 1
+                elif not isinstance(error, Unreachable):
                     errors.append(error)
                     if url != first:
                         # One error does not move an attempt away from its cached prompt. An ejection does.
                         placement = None
                 urls = [other for other in urls if other != url]
-                if not urls or len(errors) == _MOST_ERRORS:
+                if not urls or len(errors) + drops == _MOST_SHOWINGS:
                     raise (errors[0] if errors else error) from None
                 continue
             finally:
@@ -192,9 +197,13 @@ class Router:
             if not placement:
                 return _likeliest(usable, ejections)
             candidates = tuple(known.id for known in usable)
-            placement.endpoint = await self._placer.place(
-                placement, candidates, self._only_endpoints.get(model.full_name)
-            )
+            former = self._only_endpoints.get(model.full_name)
+            try:
+                async with asyncio.timeout(_PLACING_SECONDS):
+                    placement.endpoint = await self._placer.place(placement, candidates, former)
+            except TimeoutError:
+                # The job's Redis is away, so this one call goes to any endpoint.
+                placement = None
 
     def _own(self, urls: list[str], endpoint_id: str) -> _Known | None:
         for url in urls:
