@@ -8,15 +8,17 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from rollyard import RollyardError
+from rollyard import AsyncRolloutStore, RollyardError
 from rollyard.store.redis import keys
 from rollyard.store.redis.link import Link, with_retries
 from rollyard.store.redis.primary import Replication
 from rollyard.store.redis.scripts import Script
 from rollyard.store.redis.wakes import Wakes
+from tests.support.jobs import Driver, http
 from tests.support.processes import eventually
 from tests.support.replicated_redis import PASSWORD, ReplicatedRedis
-from tests.support.servers import RedisClusterProcesses, RedisProcess, free_port
+from tests.support.servers import ADMIN_KEY, RedisClusterProcesses, RedisProcess, ServerProcess, free_port
+from tests.support.upstream import HELLO, ScriptedModel, until
 
 
 @asynccontextmanager
@@ -110,6 +112,35 @@ async def test_no_reply_shows_what_the_replica_lacks(pair):
         assert await asyncio.gather(write, repeat, read) == [1, 0, 1]
         primary.client.config_set("maxmemory", 1)
         await first.check_writes()
+
+
+async def test_too_few_replicas_are_named_as_the_cause(pair, monkeypatch):
+    monkeypatch.setattr("rollyard.store.redis.primary._REPLICAS_SECONDS", 0)
+    pair[1].kill()
+    async with linked(pair[0].url, None, Replication(min_replicas=2)) as link:
+        with pytest.raises(RollyardError, match="0 of its replicas answer, and 2 must"):
+            await link.call("SET", "key", 1)
+
+
+@pytest.mark.heavy
+@pytest.mark.long
+async def test_an_agent_sees_no_reply_until_the_replica_has_its_step(pair, tmp_path):
+    primary, replica = pair
+    with ServerProcess(primary.url, tmp_path / "log", redis_min_replicas=1) as server:
+        async with AsyncRolloutStore.connect(server.url, key=ADMIN_KEY) as store, ScriptedModel().serving() as model:
+            await model.register(store)
+            job = await Driver.start(store, [{}], model={"name": model.name})
+            lease, released = await job.next(expires=False), model.hold()
+            url = f"{server.url}/v1/chat/completions"
+            call = asyncio.create_task(http("POST", url, lease.model_key, {"messages": HELLO}))
+            await until(lambda: model.requests)
+            replica.process.send_signal(signal.SIGSTOP)
+            released.set()
+            answered, _ = await asyncio.wait([call], timeout=1)
+            replica.process.send_signal(signal.SIGCONT)
+            assert not answered
+            assert (await call)[0] == 200
+            assert replica.client.hget(keys.key(job.id, "job"), "model_calls") == b"1"
 
 
 @pytest.mark.heavy

@@ -1,6 +1,7 @@
 """Pipelines to the primary of a Redis that is not a Cluster, whichever node that is at present."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ Command = tuple[Argument, ...]
 REPLY_SECONDS = 30
 _WATCH_SECONDS = 0.5
 _WAIT_MS = 250
+# Under REPLY_SECONDS, so that the error can say what was waited for.
+_REPLICAS_SECONDS = 20
 # WAIT covers only its own connection's writes. A read, or a repeated write that finds its work done, makes none, and
 # could show what no replica has. A message is replicated after all that came before it, and costs no fsync.
 _BARRIER: Command = ("PUBLISH", f"{keys.PREFIX}:barrier", "")
@@ -88,10 +91,13 @@ class PrimaryClient:
         *results, barrier, copies = await connection.exchange([*commands, _BARRIER, self._wait_command()])
         if isinstance(barrier, Exception):
             raise exceptions.ConnectionError(f"cannot wait for its replicas: {barrier}")
+        give_up_at = time.monotonic() + _REPLICAS_SECONDS
         # In short turns, since a replica that has died stops being waited for.
         while not isinstance(copies, Exception) and copies < self._copies_needed():
             if copies < self._min_replicas and any(str(result).startswith("NOREPLICAS") for result in _errors(results)):
                 raise exceptions.ConnectionError("too few of its replicas are in sync")
+            if time.monotonic() > give_up_at:
+                raise exceptions.ConnectionError(f"{copies} of its replicas answer, and {self._copies_needed()} must")
             (copies,) = await connection.exchange([self._wait_command()])
         if isinstance(copies, Exception):
             raise exceptions.ReadOnlyError(f"cannot wait for its replicas: {copies}")
