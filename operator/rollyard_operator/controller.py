@@ -182,7 +182,9 @@ class JobController:
                 self._owner.name, spec, job_id=self._owner.uid, namespace=self._owner.namespace
             )
         except RollyardError as error:
-            if error.code in (ErrorCode.INVALID, ErrorCode.TOO_LARGE):
+            # The spec has passed our own models, so that is an older server's answer, during an upgrade.
+            is_too_new = "unknown field" in str(error)
+            if error.code in (ErrorCode.INVALID, ErrorCode.TOO_LARGE) and not is_too_new:
                 raise CannotRun("InvalidSpec", str(error)) from None
             raise
         # Before any task is added: once the status has the id, the job is never created again.

@@ -44,6 +44,7 @@ _COMPRESSOR = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
 # With the dictionary, compressing takes half as long again, and a longer frame gains nothing.
 _SHORT_FRAME_BYTES = 16_384
 _SHORT_FRAME_COMPRESSOR = zstandard.ZstdCompressor(compression_params=_PARAMETERS, dict_data=DICTIONARY)
+_FORMAT_1_COMPRESSOR = zstandard.ZstdCompressor(level=1)
 _MAY_REPEAT = {dict, list, str, TokenIds}
 _SECOND_FRAME = {"request", "response", "sampling", "completion_token_texts", "dropped_fields"}
 
@@ -77,6 +78,12 @@ def encode(steps: list[JsonObject], known: bytes, bookmarks: Bookmarks | None = 
     else:
         entry = writer.frame(steps)
     return entry, writer.stored.added()
+
+
+def encode_whole(steps: list[JsonObject]) -> bytes:
+    """An entry that shares no pieces, which the first release can read too. Its bytes must never change."""
+    header = jsontext.dumps([steps, []])
+    return _FORMAT_1_COMPRESSOR.compress(_HEADER_LENGTH.pack(len(header)) + header)
 
 
 class _Writer(NamedTuple):

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from rollyard.schemas.errors import RollyardError
+from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.jobs import NewJob
 from rollyard.schemas.quotas import Quotas
 from rollyard.schemas.registry import Model
@@ -91,7 +91,7 @@ class Store:
         )
         self.summaries = Summaries(self.reader)
         self.team_keys = TeamKeys(self.link)
-        self.recorder = Recorder(self.link)
+        self.recorder = Recorder(self.link, self.replicas)
         self.copier = Copier(self.link, self.jobs, self.reader, self.bindings, self._shares)
         self.trainer_rollouts = TrainerRollouts(self.link)
         self.trainer_models = TrainerModels(self.link, self.wakes, self.registry, self.updates)
@@ -113,6 +113,10 @@ class Store:
         if await self.jobs.is_kept(new.job_id):
             await self.jobs.create(new, namespace, {}, by_team=by_team)
             return
+        if self.replicas.include_first_release:
+            # It could not read the job's spec, and so could not list any job.
+            message = "a server of an older release is still running: create the job once the upgrade has ended"
+            raise RollyardError(message, ErrorCode.UNAVAILABLE)
         await self.copier.check(new.spec, home)
         keeping = await self.copier.successes.first_fields(new, home) if new.spec.keep_successes_of else {}
         async with self.meter.admitting(home) as quota:

@@ -27,6 +27,8 @@ class Replicas:
         self.own_id = identity.replica_id
         self.steady_since_ms = 0
         """Since when it has been in touch with Redis without a gap, by Redis's clock."""
+        self.include_first_release = False
+        """True during an upgrade, while a server that can read only format 1 is alive."""
         self.arrivals = Arrivals()
         self._link = link
         self._replaces = identity.replaces or ""
@@ -49,7 +51,8 @@ class Replicas:
         sent_at, drained = time.monotonic(), self.gate.drained_updates()
         term = self.own_id, self._term_seconds * 1000, " ".join(drained)
         lifespan = self._joined_ms, self._where, self._fate
-        now, weights = await self._link.run(_SYNC, keys.REGISTRY_TAG, *term, *lifespan, answer, self._replaces)
+        now, weights, older = await self._link.run(_SYNC, keys.REGISTRY_TAG, *term, *lifespan, answer, self._replaces)
+        self.include_first_release = bool(older)
         self._joined_ms = self._joined_ms or now
         if now - self._synced_ms > 3000 * _SYNC_SECONDS:
             self.steady_since_ms = now

@@ -1,6 +1,7 @@
 -- Says that a server replica is alive for another `term`, and which weight updates it has no calls in flight for.
 -- Notes its lifespan, and its answer to the last roll call that it saw. Forgets replicas that have gone quiet,
--- and the `dead` one at once. Returns the time, and the state of every model's weights.
+-- and the `dead` one at once. Returns the time, the state of every model's weights,
+-- and how many live replicas are of the first release.
 -- keys: replicas drained weights lifespans roll_answers
 local LIFESPANS_KEPT = 256
 local replica, term, updates = ARGV[1], tonumber(ARGV[2]), ARGV[3]
@@ -32,4 +33,10 @@ redis.call('ZREMRANGEBYRANK', K.lifespans, 0, -LIFESPANS_KEPT - 1)
 -- Or one that died before its next sync would seem to have gone before this one came, and not to be getting calls.
 if joined == '0' and fate == 'serving' then wake('joined') end
 if updates ~= '' then wake('drained') end
-return {now, redis.call('HGETALL', K.weights)}
+
+-- Those answer no roll call.
+local older = 0
+for _, other in ipairs(redis.call('ZRANGE', K.replicas, 0, -1)) do
+  if redis.call('HEXISTS', K.roll_answers, other) == 0 then older = older + 1 end
+end
+return {now, redis.call('HGETALL', K.weights), older}

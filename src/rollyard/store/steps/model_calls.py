@@ -146,7 +146,10 @@ class Calls:
             usage = {"auxiliary_calls": len(steps)}
         counters = [part for pair in usage.items() if pair[1] for part in pair]
         async with self._recording[self._link.node_of(admission.attempt.job_id)]:
-            stored = deltas.encode(steps, admission.known, recording.bookmarks)
+            if self._replicas.include_first_release:
+                stored = deltas.encode_whole(steps), b""
+            else:
+                stored = deltas.encode(steps, admission.known, recording.bookmarks)
             arguments = (admission.name, *stored, fields, totals, recording.to_keep, *counters)
             return bool(await self._run(_RECORD, admission.attempt, *arguments))
 

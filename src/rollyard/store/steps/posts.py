@@ -3,8 +3,6 @@
 import hashlib
 from typing import Any
 
-import zstandard
-
 from rollyard.common import deltas, jsontext
 from rollyard.common.limits import (
     MAX_ATTEMPT_BYTES,
@@ -13,7 +11,6 @@ from rollyard.common.limits import (
     MAX_STEP_BYTES,
     over_limit,
 )
-from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.records import Result
 from rollyard.schemas.runner import StepBatch
@@ -23,11 +20,11 @@ from rollyard.store.redis.keys import AttemptId
 from rollyard.store.redis.link import Argument, Link, with_retries
 from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts.stored import attempt_over
+from rollyard.store.servers.replicas import Replicas
 
 _POST_RESULT = Script("steps/post_result")
 _PUT_ARTIFACT = Script("steps/put_artifact")
 _APPEND = Script("steps/append_steps")
-_FORMAT_1_COMPRESSOR = zstandard.ZstdCompressor(level=1)
 
 ATTEMPT_LIMITS = (MAX_ATTEMPT_STEPS, MAX_ATTEMPT_BYTES)
 _PAST_LIMIT = {
@@ -57,19 +54,10 @@ def _check_size(what: str, text: bytes, limit: int) -> None:
         raise RollyardError(over_limit(what, limit), ErrorCode.TOO_LARGE)
 
 
-def _name_of_batch(batch_id: str, steps: list[JsonObject]) -> bytes:
-    """The same for a post and its retry, even if an upgrade comes between them.
-
-    It must not follow changes in how entries are written, so it hashes the entry as format 1 wrote it.
-    """
-    header = jsontext.dumps([steps, []])
-    entry = _FORMAT_1_COMPRESSOR.compress(len(header).to_bytes(4, "little") + header)
-    return hashlib.blake2b(jsontext.dumps(batch_id) + entry, digest_size=deltas.HASH_BYTES).digest()
-
-
 class Recorder:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, replicas: Replicas) -> None:
         self._link = link
+        self._replicas = replicas
 
     async def post_result(self, attempt: AttemptId, result: Result) -> None:
         text = result.model_dump_json(exclude_unset=True).encode()
@@ -85,8 +73,10 @@ class Recorder:
         steps = batch.model_dump()["steps"]
         for step in steps:
             _check_size("a step", jsontext.dumps(step), MAX_STEP_BYTES)
-        entry, _ = deltas.encode(steps, b"")
-        name = _name_of_batch(batch.id, steps)
+        # The name is the same in every release, since an upgrade may come between a post and its retry.
+        whole = deltas.encode_whole(steps)
+        name = hashlib.blake2b(jsontext.dumps(batch.id) + whole, digest_size=deltas.HASH_BYTES).digest()
+        entry = whole if self._replicas.include_first_release else deltas.encode(steps, b"")[0]
         reply = await run_for_attempt(self._link, _APPEND, attempt, name, entry, len(steps), *ATTEMPT_LIMITS)
         check_attempt_limits(reply)
         return bool(reply)
