@@ -23,9 +23,14 @@ QUOTAS = json.dumps({"default": {"memory": "1Mi"}, "namespaces": {"few": {"jobs"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("quotas")
-    with chosen_redis(folder) as redis, ServerProcess(redis.url, folder / "log", quotas=QUOTAS) as process:
+def redis(tmp_path_factory):
+    with chosen_redis(tmp_path_factory.mktemp("redis")) as process:
+        yield process
+
+
+@pytest.fixture(scope="module")
+def server(redis, tmp_path_factory):
+    with ServerProcess(redis.url, tmp_path_factory.mktemp("quotas") / "log", quotas=QUOTAS) as process:
         yield process
     assert "Traceback" not in process.log.read_text()
 
@@ -144,6 +149,18 @@ async def test_a_live_attempt_that_floods_is_stopped_and_never_scored(store, kin
     [attempt] = await store.list_attempts(rollout.id)
     assert (attempt.error.kind, attempt.error.message) == ("infrastructure", message)
     assert await job.lease() == []
+
+
+async def test_small_calls_count_for_about_what_redis_spends_on_them(store, server, redis):
+    async with ScriptedModel().serving() as model:
+        await model.register(store)
+        job = await start(store, "small", model={"name": model.name})
+        lease = await job.next()
+        for number in range(40):
+            body = {"messages": [{"role": "user", "content": str(number)}]}
+            await http("POST", f"{server.url}/v1/chat/completions", lease.model_key, body)
+    spent = sum(redis.client.memory_usage(keys.key(job.id, name), samples=0) for name in ("data", "notes"))
+    assert 0.7 < (await gauges(server.url, "small"))["memory_bytes"] / spent < 2
 
 
 @pytest.mark.parametrize("kind", ["metadata", "events"])

@@ -130,7 +130,9 @@ local function revoke_all(entries)
     append(lease_notes, 'lease|' .. string.sub(try.fence, -TOKEN_DIGITS) .. '|' .. number)
     if any_own_notes then redis.call('ZREMRANGEBYLEX', K.notes, '[' .. number .. '|', '(' .. number .. '}') end
     for _, endpoint in pairs(try.endpoints or {}) do append(endpoints, endpoint) end
+    if try.note_bytes then count_bytes(-try.note_bytes) end
     try.ended = now_ms()
+    try.note_bytes = nil
     try.fence = nil
     try.outage = nil
     try.pending = nil

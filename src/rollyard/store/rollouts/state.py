@@ -37,6 +37,8 @@ class AttemptState(TypedDict, total=False):
     """A length limit has cut one of them."""
     capped: bool
     """A cap or a limit has refused a model call."""
+    note_bytes: int
+    """While it is live: what its notes add to its job's `bytes`."""
     over_quota: bool
     """Its namespace's quota has refused a model call or a post."""
     weights: dict[str, int]

@@ -9,6 +9,18 @@ local function refuse_at_ceiling(number, rollout)
   return true
 end
 
+-- Adds notes that last as long as the attempt. They count for the quota until `revoke_all` drops them.
+local function add_notes(try, members)
+  local scored, bytes = {}, 0
+  for _, member in ipairs(members) do
+    append(scored, '0', member)
+    bytes = bytes + FIELD_BYTES + #member
+  end
+  redis.call('ZADD', K.notes, unpack(scored))
+  try.note_bytes = (try.note_bytes or 0) + bytes
+  count_bytes(bytes)
+end
+
 -- Counts steps against an attempt, or else returns the limit that leaves no room for them.
 local function count_steps(try, count, max_steps, max_bytes)
   local steps = (try.steps or 0) + count

@@ -10,7 +10,7 @@ if redis.call('ZSCORE', K.notes, note) then return 0 end
 if refuse_at_ceiling(number, rollout) then return 'quota' end
 local limit = count_steps(try, count, max_steps, max_bytes)
 if limit then return limit end
-redis.call('ZADD', K.notes, 0, note)
+add_notes(try, {note})
 append_entry(number, rollout, entry)
 save(number, rollout)
 return 1

@@ -31,10 +31,10 @@ end
 mark(try, call)
 -- The rest are counter and amount pairs.
 for i = 9, #ARGV, 2 do redis.call('HINCRBY', K.job, ARGV[i], ARGV[i + 1]) end
-local added = {'0', call_note(number, name, call)}
-if to_keep ~= '' then append(added, '0', past_note(number, call.entry) .. '|' .. to_keep) end
-if hashes ~= '' then append(added, '0', number .. '|known|' .. hashes) end
+local added = {call_note(number, name, call)}
+if to_keep ~= '' then append(added, past_note(number, call.entry) .. '|' .. to_keep) end
+if hashes ~= '' then append(added, number .. '|known|' .. hashes) end
 redis.call('ZREM', K.notes, note)
-redis.call('ZADD', K.notes, unpack(added))
+add_notes(try, added)
 save(number, rollout)
 return 1
