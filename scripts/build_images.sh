@@ -86,7 +86,8 @@ build_base() {
   build "$@"
   case $target in
     docker | kind) docker tag "$1" "localhost/$1" ;;
-    *) build "localhost/$1" "$2" "$3" ;;
+    testcluster) scripts/testcluster/testcluster tag "docker.io/$1" "localhost/$1" ;;
+    minikube) build "localhost/$1" "$2" "$3" ;;
   esac
 }
 
