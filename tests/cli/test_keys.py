@@ -7,6 +7,7 @@ import uuid
 import pytest
 
 from rollyard import RolloutStore, RollyardError
+from rollyard.cli.server import Server
 from tests.support.servers import ADMIN_KEY
 
 
@@ -16,6 +17,12 @@ def use_a_new_key(shell, url):
     key, _ = shell.run("key", "create", "ada", "--role", "admin", "-n", namespace, "--url", url)
     shell.env["ROLLYARD_ADMIN_KEY"] = key.strip()
     return namespace, key.strip()
+
+
+def test_a_namespace_that_overrules_the_url_says_so(monkeypatch, capsys):
+    monkeypatch.setenv("ROLLYARD_URL", "http://127.0.0.1:8000")
+    assert Server.choose(namespace="team-a").is_cluster
+    assert "add --url" in capsys.readouterr().err
 
 
 @pytest.mark.heavy

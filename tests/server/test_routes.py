@@ -76,7 +76,7 @@ WHO_MAY = {
         "GET /v1/sandbox-pods",
         "POST /v1/sandbox-pods",
     ],
-    "admin token neighbours-token verifiers-token": ["POST /v1/sandboxes"],
+    "admin token neighbours-token verifiers-token team-train": ["POST /v1/sandboxes"],
     "sandbox": [
         "POST /v1/sandboxes/{sandbox_id}/commands",
         "DELETE /v1/sandboxes/{sandbox_id}/commands",

@@ -80,6 +80,10 @@ async def test_a_key_is_shown_once_and_is_not_stored(team, own_redis, server):
     assert without_keys(f"KEY={made.key}\n") == "KEY=[key]\n"
     forged = [made.key.replace(made.id, second.id), viewer_key(made.key).removeprefix("view-"), "ryk-", "ryk-é"]
     assert {(await http("GET", f"{server.url}/v1/jobs", key))[0] for key in forged} == {401}
+    for neither in ("", "second"):
+        assert "neither" in (await refusal(store.revoke_key(neither)))[1]
+    await store.revoke_key(second.key)
+    assert await store.list_keys() == listed[:1]
 
 
 @pytest.mark.heavy

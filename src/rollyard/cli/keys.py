@@ -35,8 +35,7 @@ def list_keys(server: Server, as_json: bool) -> None:
 
 
 def revoke(server: Server, id_or_key: str, as_json: bool) -> None:
-    # Whoever finds a leaked key has the key, which must not go into a URL.
-    key_id = claimed_id(id_or_key)
     with server.store() as store:
-        store.revoke_key(key_id)
+        store.revoke_key(id_or_key)
+    key_id = claimed_id(id_or_key)
     report(as_json, {"revoked": key_id}, f"Revoked key {key_id}.")

@@ -42,6 +42,8 @@ class Server:
         if len(given) > 1:
             raise RollyardError("choose one server: --url, --data-dir, or a cluster with --context")
         if given or (namespace is not None and not local):
+            if not given and os.environ.get("ROLLYARD_URL"):
+                note("Using the kubeconfig's cluster, since --namespace was given. For ROLLYARD_URL, add --url.")
             return cls(url, data_dir, context, namespace)
         if url := os.environ.get("ROLLYARD_URL"):
             if local or DEFAULT_DATA_DIR.is_dir():

@@ -21,7 +21,7 @@ from rollyard.client.weights import updating
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.groups import DropReason, GroupBatch, OnFailure, Take
 from rollyard.schemas.jobs import AddedGroup, Job, JobChange, NewJob, Task, TaskBatch
-from rollyard.schemas.keys import CreatedKey, KeySettings, TeamKey, TeamRole
+from rollyard.schemas.keys import KEY_ID, CreatedKey, KeySettings, TeamKey, TeamRole, claimed_id
 from rollyard.schemas.queries import Exclusion, Filters, RolloutIds, Snapshot
 from rollyard.schemas.records import AttemptRecord, Rollout, RolloutPage
 from rollyard.schemas.registry import Model, PolicyVersion, UpdateEnd
@@ -354,7 +354,11 @@ class AsyncRolloutStore:
         return await self._transport.fetch(list[TeamKey], "GET", path("keys"))
 
     async def revoke_key(self, key_id: str) -> None:
-        """End the key that has this `id`. Every server refuses it within a second."""
+        """End the key that has this `id`, or this key itself. Every server refuses it within a second."""
+        # Whoever finds a leaked key has the key, which must not go into a URL.
+        key_id = claimed_id(key_id)
+        if not KEY_ID.fullmatch(key_id):
+            raise RollyardError("that is neither a team's key nor the id of one; `rollyard key list` shows the ids")
         await self._transport.request("DELETE", path("keys", key_id))
 
     async def add_model(self, model: Model, *, check: bool = True) -> None:
