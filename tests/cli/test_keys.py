@@ -1,5 +1,6 @@
 """A team at the command line, with its own key and no -n."""
 
+import asyncio
 import json
 import urllib.request
 import uuid
@@ -8,6 +9,7 @@ import pytest
 
 from rollyard import RolloutStore, RollyardError
 from rollyard.cli.server import Server
+from tests.support.jobs import http
 from tests.support.servers import ADMIN_KEY
 
 
@@ -87,3 +89,12 @@ def test_a_data_directorys_sandboxes_are_not_for_a_teams_job(tmp_path):
         url = admin._store._transport.url
         with RolloutStore.connect(url, key=key) as team, pytest.raises(RollyardError, match="as its own user"):
             team.create_job("j", spec)
+        # Each of these leads to an attempt's token, which starts a sandbox.
+        job = f"{url}/v1/jobs/{admin.create_job('j', spec, namespace='team-a').job_id}"
+        lease = {"id": uuid.uuid4().hex, "limit": 1}
+        for method, leaf, body in (
+            ("POST", "leases", lease),
+            ("GET", "leases", None),
+            ("POST", "keys", {"scope": "agent"}),
+        ):
+            assert asyncio.run(http(method, f"{job}/{leaf}", key, body))[0] == 403
