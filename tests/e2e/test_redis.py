@@ -79,25 +79,35 @@ def connected(release):
         yield store
 
 
-def test_an_agent_loses_no_call_with_the_primarys_volume_and_waits_while_all_of_redis_is_away(release):
+def start_agent(release, name):
     config = {"command": ["python", "-c", AGENT], "maxAttempts": 1}
-    release.create(manifest("steady", config=config, model={"name": "policy"}, podTemplate=RESTRICTED))
-    (agent,) = (pod["metadata"]["name"] for pod in release.running_pods("steady", 1))
+    release.create(manifest(name, config=config, model={"name": "policy"}, podTemplate=RESTRICTED))
 
-    def calls_go_on():
-        before = release.kubectl("logs", agent).stdout.count("answered")
-        eventually(lambda: release.kubectl("logs", agent).stdout.count("answered") > before + 2, "more calls")
 
-    calls_go_on()
+def agent_after_more_calls(release, name):
+    (pod,) = (pod["metadata"]["name"] for pod in release.running_pods(name, 1))
+    before = release.kubectl("logs", pod).stdout.count("answered")
+    eventually(lambda: release.kubectl("logs", pod).stdout.count("answered") > before + 2, "more calls")
+    return pod
+
+
+def stop_agent(release, name):
+    release.kubectl("exec", agent_after_more_calls(release, name), "--", "touch", "/tmp/stop")
+    release.wait(name, phase="Complete")
+
+
+def test_an_agent_loses_no_call_with_the_primarys_volume_and_waits_while_all_of_redis_is_away(release):
+    start_agent(release, "steady")
+    agent_after_more_calls(release, "steady")
     lost = primary(release)
     release.kubectl("exec", lost, "-c", "redis", "--", "redis-cli", "config", "set", "maxmemory", "1")
     assert in_server(release, "python", "-c", READYZ).strip() == "200"
-    calls_go_on()
+    agent_after_more_calls(release, "steady")
 
     claim = release.get("pvc", f"data-{lost}")["metadata"]["uid"]
     release.kubectl("delete", "pvc", f"data-{lost}", "--wait=false")
     release.kubectl("delete", "pod", lost, "--grace-period=1")
-    calls_go_on()
+    agent_after_more_calls(release, "steady")
     assert primary(release) != lost
     settle(release)
     assert release.get("pvc", f"data-{lost}")["metadata"]["uid"] != claim
@@ -110,10 +120,8 @@ def test_an_agent_loses_no_call_with_the_primarys_volume_and_waits_while_all_of_
     )
     assert "timed out" in waited.stderr
     release.kubectl("scale", "statefulset/rollyard-redis", "--replicas=3")
-    calls_go_on()
 
-    release.kubectl("exec", agent, "--", "touch", "/tmp/stop")
-    release.wait("steady", phase="Complete")
+    stop_agent(release, "steady")
     with connected(release) as store:
         (rollout,) = store.iter_rollouts("steady")
         assert (rollout.attempt, rollout.reward) == (1, len(rollout.steps))
@@ -128,15 +136,22 @@ def test_the_manuals_commands_restore_redis_and_the_archive(release, tmp_path):
     reader.type(f"kubectl config set-context --current --namespace {release.namespace}")
     with connected(release) as store:
         before = list(store.iter_rollouts("early"))
+    start_agent(release, "running")
+    agent_after_more_calls(release, "running")
     reader.type(backup)
+    agent_after_more_calls(release, "running")
 
     in_server(release, "sh", "-c", "rm -r /archive/*")
-    release.kubectl("exec", primary(release), "-c", "redis", "--", "redis-cli", "flushall")
+    with connected(release) as store:
+        store.delete_job("early")
     release.kubectl("exec", primary(release), "-c", "redis", "--", "redis-cli", "set", "later", "1")
     reader.type(restore)
 
+    stop_agent(release, "running")
     with connected(release) as store:
         assert list(store.iter_rollouts("early")) == before
+        (rollout,) = store.iter_rollouts("running")
+        assert rollout.reward == len(rollout.steps)
     for index in range(3):
         found = release.kubectl("exec", f"rollyard-redis-{index}", "-c", "redis", "--", "redis-cli", "exists", "later")
         assert json.loads(found.stdout) == 0
