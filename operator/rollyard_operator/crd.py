@@ -38,7 +38,8 @@ CONTRACT_VARIABLES = [
     ]
 ]
 _SPEC_RULES = {
-    "has(self.config.command) || has(self.tasks.commandField) || self.tasks.oracle || has(self.rescoreOf)": (
+    "has(self.config.command) || has(self.tasks.commandField) || "
+    "(has(self.tasks.oracle) && self.tasks.oracle) || has(self.rescoreOf)": (
         "config.command is required, unless tasks.commandField names each row's own"
     ),
     "!has(self.tasks.imageField) || self.isolation == 'Pod'": "tasks.imageField needs isolation: Pod",
@@ -165,6 +166,9 @@ def _spec(keep_unknown_pod_fields: bool) -> JsonObject:
     same_container = fields["verifier"]["properties"]["sameContainer"]
     del same_container["default"]
     same_container["description"] = same_container["description"].removesuffix(" Default: false.")
+    # Kubernetes adds defaults to stored jobs too, and an older operator fails a job with a field that it does not know.
+    del fields["tasks"]["properties"]["oracle"]["default"]
+    del fields["verifier"]["properties"]["transcript"]["default"]
     fields["tasks"][_RULES] = _rules(_TASK_RULES)
     fields["config"]["default"] = {}
     # CEL can look up the names of a map of untyped values but not loop over them, so the operator checks the rest.

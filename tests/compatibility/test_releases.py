@@ -1,6 +1,7 @@
 """The working tree against every release, and against a doctored release to show that the comparison can fail."""
 
 import pytest
+import yaml
 
 from tests.compatibility.compare import findings
 from tests.compatibility.doctoring import ADDITIONS, BREAKS
@@ -21,6 +22,28 @@ def test_nothing_that_was_released_is_removed_or_narrowed(released):
         advice = "These would break programs written for a release. See Compatibility in docs/contributing.md."
         pytest.fail("\n".join([advice, *breaks]), pytrace=False)
     assert ACCEPTED.keys() <= found.keys(), "remove from ACCEPTED what is no longer found"
+
+
+def new_defaults(old, new, where="spec"):
+    """The fields that the `new` schema would add to an object of the `old` one."""
+    if "items" in old:
+        yield from new_defaults(old["items"], new["items"], f"{where}[]")
+    for name, field in new.get("properties", {}).items():
+        if name in old.get("properties", {}):
+            yield from new_defaults(old["properties"][name], field, f"{where}.{name}")
+        elif "default" in field:
+            yield f"{where}.{name}"
+
+
+@pytest.mark.parametrize("commit", RELEASES)
+def test_the_crd_adds_no_field_to_a_released_job(commit, tmp_path):
+    """An upgrade applies the CRD first, and the old operator fails any job with a field that it does not know."""
+
+    def spec_of(tree):
+        crd = yaml.safe_load((tree / "charts/rollyard/crds/rolloutjobs.yaml").read_text())
+        return crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+
+    assert list(new_defaults(spec_of(unpack(commit, tmp_path)), spec_of(ROOT))) == []
 
 
 @pytest.mark.heavy

@@ -232,7 +232,6 @@ spec:
                   oracle:
                     description: 'Run each Harbor task''s own solution in place of config.command. Default: false.'
                     type: boolean
-                    default: false
                   keepOpen:
                     description: 'Wait for more tasks until the job is closed. Default: false.'
                     type: boolean
@@ -448,7 +447,6 @@ spec:
                     description: 'Give the verifier the agent''s conversation, as JSON in the file that ROLLYARD_TRANSCRIPT_FILE
                       names. Default: false.'
                     type: boolean
-                    default: false
                   sameContainer:
                     description: Run in the agent's own container, once all of the agent's processes have ended. tasks.harbor
                       implies it.
@@ -1994,7 +1992,8 @@ spec:
                       volumes: *id065
                       workloadRef: *id066
             x-kubernetes-validations:
-            - rule: has(self.config.command) || has(self.tasks.commandField) || self.tasks.oracle || has(self.rescoreOf)
+            - rule: has(self.config.command) || has(self.tasks.commandField) || (has(self.tasks.oracle) && self.tasks.oracle)
+                || has(self.rescoreOf)
               message: config.command is required, unless tasks.commandField names each row's own
             - rule: '!has(self.tasks.imageField) || self.isolation == ''Pod'''
               message: 'tasks.imageField needs isolation: Pod'
