@@ -180,7 +180,9 @@ async def test_an_agents_key_reaches_only_its_own_rollout(open_job):
             assert (await job.send("GET", own, key=key))[0] == 403
             assert (await job.send("POST", f"{own}/attempt/0/events", event, key))[0] == 403
     assert (await http("POST", agent.env["AGL_EVENT_URL"], None, event, {"x-api-key": agent.env["AGL_KEY"]}))[0] == 200
-    assert (await http("GET", f"{job.runner.url}/v1/jobs", None, None, {"x-api-key": ADMIN_KEY}))[0] == 401
+    # Every route reads that header, since Kubernetes' proxy passes no other on. It gives a key no further rights.
+    for key, status in {ADMIN_KEY: 200, agent.env["AGL_KEY"]: 403, "wrong": 401}.items():
+        assert (await http("GET", f"{job.runner.url}/v1/jobs", None, None, {"x-api-key": key}))[0] == status
 
 
 async def test_what_cannot_be_done_is_refused_with_the_reason(open_job, admin):
