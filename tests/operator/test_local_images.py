@@ -30,6 +30,6 @@ def test_only_a_local_name_is_kept_from_being_pulled(image, argument):
 
     said = f'Container image "{image}" is not present with pull policy of Never'
     status = {"name": "agent", "state": {"waiting": {"reason": "ErrImageNeverPull", "message": said}}}
-    pod = {"metadata": {"name": "a"}, "status": {"containerStatuses": [status]}}
+    pod = {"metadata": {"name": "a"}, "spec": {}, "status": {"containerStatuses": [status]}}
     for problem in (verdicts.obstacle(pod), verdicts.failed_pull(pod)):
         assert f"build_images.sh {argument}`" in problem.message if argument else problem.message.endswith(said)

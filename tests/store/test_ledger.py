@@ -41,7 +41,7 @@ class ServerDiedError(Exception):
 
 
 class World:
-    """A job with one rollout in each group, as the link, the reader, the weights and the reruns show it."""
+    """A job with one rollout in each group, as the link, the reader, the bindings, the weights and the reruns show it."""
 
     def __init__(self, dice):
         self.dice, self.dying = dice, 0.1
@@ -88,6 +88,12 @@ class World:
     async def call(self, _command, _key, name):
         return self.saved[name]
 
+    async def fields(self, *_):
+        return {}
+
+    async def policy(self, job):
+        return job.spec.model.name
+
     async def current(self, _):
         return self.weights
 
@@ -121,7 +127,7 @@ class World:
 class Trainer:
     def __init__(self, name, world):
         self.name, self.world, self.dice = name, world, world.dice
-        self.consumers = Consumers(world, None, world, world, SimpleNamespace(steady_since_ms=0), 30)
+        self.consumers = Consumers(world, None, world, world, world, SimpleNamespace(steady_since_ms=0), 30)
         self.consumers._reruns = world
         self.trained, self.held, self.from_before, self.checkpoints = [], [], [], []
 
