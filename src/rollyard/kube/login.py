@@ -1,17 +1,19 @@
-"""How we prove who we are to the API server. A kubeconfig's credentials expire, and are then read again."""
+"""How we prove who we are to the API server. A kubeconfig's credentials expire, and are then read again.
+
+Kubernetes' library is slow to import, so it is loaded on first use.
+"""
 
 import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
-
-from kubernetes.aio import config
-from kubernetes.aio.client import Configuration
-from kubernetes.aio.client.rest import RESTClientObject
+from typing import TYPE_CHECKING, Any
 
 from rollyard.schemas.errors import ErrorCode, RollyardError
+
+if TYPE_CHECKING:
+    from kubernetes.aio.client import Configuration
 
 # Of a token's life. The rest is for requests on their way, and for clocks that differ.
 _USED_SHARE = 0.8
@@ -24,7 +26,9 @@ _HOPELESS_SECONDS = 5
 class Credentials:
     """What one reading of a kubeconfig gave. `expiry` is a Unix time."""
 
-    def __init__(self, configuration: Configuration, expiry: float = math.inf) -> None:
+    def __init__(self, configuration: "Configuration", expiry: float = math.inf) -> None:
+        from kubernetes.aio.client.rest import RESTClientObject
+
         self.configuration = configuration
         rest = RESTClientObject(configuration)
         self.connection: dict[str, Any] = {
@@ -91,6 +95,9 @@ class Login:
 
 def pod_login() -> Login:
     """The library reads the service account's token again each minute."""
+    from kubernetes.aio import config
+    from kubernetes.aio.client import Configuration
+
     configuration = Configuration()
     config.load_incluster_config(client_configuration=configuration)  # type: ignore[no-untyped-call]
     return Login(Credentials(configuration))
@@ -110,6 +117,9 @@ async def _read_again(context: str) -> Credentials:
 
 
 async def _read_kubeconfig(context: str | None, failure: ErrorCode) -> tuple[Credentials, dict[str, Any]]:
+    from kubernetes.aio import config
+    from kubernetes.aio.client import Configuration
+
     configuration = Configuration()
     try:
         loader = await config.load_kube_config(  # type: ignore[no-untyped-call]
