@@ -15,9 +15,9 @@ def require_testcluster():
         pytest.skip("needs the test cluster of scripts/testcluster")
 
 
-def build(tag, folder):
+def build(tag, folder, *options):
     require_testcluster()
-    done = subprocess.run([_TESTCLUSTER, "build", tag, folder], capture_output=True, text=True)
+    done = subprocess.run([_TESTCLUSTER, "build", tag, *options, folder], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
