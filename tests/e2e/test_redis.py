@@ -12,17 +12,21 @@ from tests.support.manual import ROOT, Reader, blocks
 
 pytestmark = [pytest.mark.e2e, pytest.mark.long, pytest.mark.timeout(900)]
 
-# It makes a model call each half second until /tmp/stop exists, never retries, and scores how many were answered.
+# It makes a model call each half second until /tmp/stop exists, retries only if told to, and scores how many were answered.
 AGENT = """
-import json, os, time, urllib.request
+import json, os, sys, time, urllib.request
 
 url, headers = os.environ["OPENAI_BASE_URL"], {"authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
 calls = 0
 while not os.path.exists("/tmp/stop"):
     body = json.dumps({"model": "policy", "messages": [{"role": "user", "content": str(calls)}]}).encode()
-    urllib.request.urlopen(urllib.request.Request(url + "/chat/completions", body, headers)).read()
-    calls += 1
-    print("answered", flush=True)
+    try:
+        urllib.request.urlopen(urllib.request.Request(url + "/chat/completions", body, headers)).read()
+        calls += 1
+        print("answered", flush=True)
+    except OSError:
+        if "retry" not in sys.argv:
+            raise
     time.sleep(0.5)
 json.dump({"reward": calls}, open(os.environ["ROLLYARD_RESULT_FILE"], "w"))
 """
@@ -79,8 +83,8 @@ def connected(release):
         yield store
 
 
-def start_agent(release, name):
-    config = {"command": ["python", "-c", AGENT], "maxAttempts": 1}
+def start_agent(release, name, *arguments):
+    config = {"command": ["python", "-c", AGENT, *arguments], "maxAttempts": 1}
     release.create(manifest(name, config=config, model={"name": "policy"}, podTemplate=RESTRICTED))
 
 
@@ -136,7 +140,7 @@ def test_the_manuals_commands_restore_redis_and_the_archive(release, tmp_path):
     reader.type(f"kubectl config set-context --current --namespace {release.namespace}")
     with connected(release) as store:
         before = list(store.iter_rollouts("early"))
-    start_agent(release, "running")
+    start_agent(release, "running", "retry")
     agent_after_more_calls(release, "running")
     reader.type(backup)
     agent_after_more_calls(release, "running")
