@@ -12,7 +12,7 @@ from tests.support.manual import ROOT, Reader, blocks
 
 pytestmark = [pytest.mark.e2e, pytest.mark.long, pytest.mark.timeout(900)]
 
-# It makes a model call each half second until /tmp/stop exists, retries only if told to, and scores how many were answered.
+# It calls the model each half second until /tmp/stop exists, retries only if told to, and scores its answered calls.
 AGENT = """
 import json, os, sys, time, urllib.request
 
