@@ -41,7 +41,7 @@ class ServerDiedError(Exception):
 
 
 class World:
-    """A job with one rollout in each group, as the link, the reader, the bindings, the weights and the reruns show it."""
+    """A job with one rollout in each group, as the link, reader, bindings, weights and reruns show it."""
 
     def __init__(self, dice):
         self.dice, self.dying = dice, 0.1
