@@ -224,7 +224,7 @@ async def test_a_team_does_to_its_own_what_its_role_allows(server, model):
 async def test_a_team_neither_sees_nor_changes_what_is_not_its_own(server, model, owner):
     async with AsyncRolloutStore.connect(server.url, key=ADMIN_KEY, namespace=owner) as admin:
         scene = await Scene.start(admin, model)
-        stranger = await admin.create_key("stranger", role="admin", namespace=f"team-{uuid.uuid4().hex}")
+        stranger = await admin.create_key("stranger", role="admin", namespace=f"strangers-{uuid.uuid4().hex}")
         job = scene.job
         private = [job.id, job.name, ROW_TEXT, MODEL_KEY, scene.spare_key.id, scene.sandbox["id"]]
         # The release's models are for every team to use.
