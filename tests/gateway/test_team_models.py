@@ -318,3 +318,16 @@ async def test_the_releases_own_namespace_and_the_listed_tokenizers(tmp_path):
                 with pytest.raises(RollyardError, match="can have 100 models"):
                     await team.add_model(model, check=False)
             assert await admin.list_models() == []
+
+
+async def test_a_job_with_a_deleted_jobs_id_does_not_inherit_its_model(owners):
+    _, a, b = owners
+    job_id = str(uuid.uuid4())
+    spec = {"config": {"command": ["agent"]}, "tasks": {"keepOpen": True}, "model": {"name": a.name}}
+    for owner in (a, b):
+        await owner.register()
+        job = Driver(owner.store, await owner.store.create_job("same", spec, job_id=job_id))
+        await owner.store.add_tasks(job_id, [{"q": 1}])
+        await episode(job)
+        await owner.store.delete_job(job_id)
+    assert calls(owners) == [0, 1, 1]

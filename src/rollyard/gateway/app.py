@@ -73,7 +73,7 @@ class Gateway:
 
     async def _identify(self, key: str) -> _Identity:
         grant = await credentials.verify(self._store.jobs, key)
-        if grant.scope == "model" and (own := addressee.own_model(grant.job.spec, grant.attempt.stage)):
+        if grant.scope == "model" and (own := addressee.own_model(grant.job, grant.attempt.stage)):
             return _Identity(grant.attempt, grant.job, own)
         raise RollyardError("model calls need the attempt's OPENAI_API_KEY", ErrorCode.FORBIDDEN)
 
@@ -129,9 +129,7 @@ class Gateway:
             routes.check_query(request.route, request.query)
             sent = parsed | request.route.fields
             for_compaction = bool(identity.job.spec.auxiliary_models) and routes.is_for_compaction(request.headers)
-            to = await addressee.find(
-                self._store.registry, identity.job, to, sent.get("model"), for_compaction=for_compaction
-            )
+            to = await addressee.find(self._store.registry, to, sent.get("model"), for_compaction=for_compaction)
             if request.route.returns_token_ids and to.role == "policy":
                 sent["return_token_ids"] = True
             dropped = Dropped()

@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from rollyard.gateway.addressee import Addressee
 from rollyard.gateway.endpoint import ModelFailure
 from rollyard.schemas.registry import Model
 from rollyard.store.models.weights import Flight
@@ -16,7 +17,7 @@ _HOLD_SECONDS = 3
 
 
 class Flights:
-    def __init__(self, store: Store, name: str, attempt: AttemptId, placement: Placement | None = None) -> None:
+    def __init__(self, store: Store, to: Addressee, attempt: AttemptId, placement: Placement | None = None) -> None:
         self.attempt = attempt
         self.placement = placement
         self.model: Model | None = None
@@ -26,13 +27,14 @@ class Flights:
         self.started_at: float | None = None
         self._store = store
         self._gate = store.replicas.gate
-        self._name = name
+        self._job = to.job
+        self._name = to.use.name
         self._full_name = ""
 
     async def registered_model(self) -> Model:
         """To be called before the first flight."""
         if not self._full_name:
-            bound = await with_retries(self._store.bindings.bind, self.attempt.job_id, self._name)
+            bound = await with_retries(self._store.bindings.bind, self._job, self._name)
             if not bound:
                 raise ModelFailure(f"model {self._name!r} is not registered")
             self._full_name = bound

@@ -41,7 +41,7 @@ class Pipeline:
         return admission, Past() if is_auxiliary else past
 
     async def run(self, ask: Ask, admission: Admission, past: Past) -> Outcome:
-        flights = Flights(self._store, ask.to.use.name, admission.attempt, admission.placement)
+        flights = Flights(self._store, ask.to, admission.attempt, admission.placement)
 
         async def answer(ask: Ask) -> Outcome:
             try:
@@ -76,7 +76,7 @@ class Pipeline:
         past = self._memory.of(attempt)
         tasks_sampling, notes = await self._store.calls.read_past(attempt, past.last_entry, ask.to.role)
         self._memory.catch_up(attempt, past, notes)
-        flights = Flights(self._store, ask.to.use.name, attempt)
+        flights = Flights(self._store, ask.to, attempt)
         overrides = sampling.overridden(ask.to.use.sampling, tasks_sampling)
         if ask.to.role == "auxiliary":
             past = Past()

@@ -64,7 +64,7 @@ Target = Annotated[_Target, Depends(_target)]
 async def _trained_model(target: Target, team: Team, shared: Shared) -> str:
     """The full name of the model that the job's trainer pauses and registers."""
     job, name = target.job, target.model
-    bound = await with_retries(shared.store.bindings.bound, job.id, name)
+    bound = await with_retries(shared.store.bindings.bound, job, name)
     if team and bound == name:
         raise team_models.not_yours(name)
     return bound or full_name(name, await team_models.owner_of_entry(shared, name, job.namespace, team, insists=False))

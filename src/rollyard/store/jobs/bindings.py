@@ -31,23 +31,23 @@ class Bindings:
         self._link = link
         self._jobs = jobs
         self._registry = registry
-        self._known: LRUCache[str, tuple[float, dict[str, str] | None]] = LRUCache(_JOBS_KEPT)
+        # By secret, since a deleted job's id can be used again, even by another team.
+        self._known: LRUCache[bytes, tuple[float, dict[str, str] | None]] = LRUCache(_JOBS_KEPT)
 
-    async def bound(self, job_id: str, name: str, *, stale_seconds: float = 0) -> str | None:
+    async def bound(self, job: StoredJob, name: str, *, stale_seconds: float = 0) -> str | None:
         """The model's full name, if the job has settled on one. That is read from Redis only once."""
-        read_at, bound = self._known.get(job_id, (-math.inf, {}))
+        read_at, bound = self._known.get(job.secret, (-math.inf, {}))
         if bound is not None and name not in bound and time.monotonic() >= read_at + stale_seconds:
-            exists, text = await self._link.call("HMGET", keys.key(job_id, "job"), "name", "models")
-            bound = self._remember(job_id, text) if exists else {}
+            exists, text = await self._link.call("HMGET", keys.key(job.id, "job"), "name", "models")
+            bound = self._remember(job, text) if exists else {}
         return name if bound is None else bound.get(name)
 
-    async def bind(self, job_id: str, name: str) -> str | None:
+    async def bind(self, job: StoredJob, name: str) -> str | None:
         """For a call. None if there is no such model to bind it to."""
-        if found := await self.bound(job_id, name):
+        if found := await self.bound(job, name):
             return found
-        job = await self._jobs.by_id(job_id)
-        model = await self.meaning(name, job.namespace) if job else None
-        return await self._bind_to(job_id, name, model) if model else None
+        model = await self.meaning(name, job.namespace)
+        return await self._bind_to(job, name, model) if model else None
 
     async def policy(self, job: StoredJob) -> str | None:
         """The full name of the model whose versions the job's episodes have."""
@@ -61,17 +61,18 @@ class Bindings:
         model = await self._registry.find(name, namespace)
         return model.full_name if model else None
 
-    async def adopt(self, job_id: str, old_id: str, name: str) -> bool:
+    async def adopt(self, job: StoredJob, old_id: str, name: str) -> bool:
         """Binds a job's name as a call would, or else as the old job's is. False if the two then differ."""
-        olds = await self.bound(old_id, name)
+        old = await self._jobs.by_id(old_id)
+        olds = await self.bound(old, name) if old else None
         if olds is None:
             return True
-        return olds == (await self.bind(job_id, name) or await self._bind_to(job_id, name, olds))
+        return olds == (await self.bind(job, name) or await self._bind_to(job, name, olds))
 
     async def first_missing(self, job: StoredJob) -> str | None:
         """A model that the job could not call now, by its full name if it is bound."""
         for name in job.spec.model_names:
-            if found := await self.bound(job.id, name, stale_seconds=_UNBOUND_SECONDS):
+            if found := await self.bound(job, name, stale_seconds=_UNBOUND_SECONDS):
                 if not await self._registry.get(found):
                     return found
             elif not await self._is_registered(name, job.namespace):
@@ -83,7 +84,7 @@ class Bindings:
         for job in await asyncio.gather(*map(self._jobs.by_id, await active_job_ids(self._link))):
             if job and job.namespace == namespace and name in job.spec.model_names:
                 [finished_at] = await self._link.call("HMGET", keys.key(job.id, "job"), "finished_at")
-                if not finished_at and await self.bound(job.id, name) == full_name(name, None):
+                if not finished_at and await self.bound(job, name) == full_name(name, None):
                     return job
         return None
 
@@ -92,18 +93,18 @@ class Bindings:
 
     async def _bound_policy(self, job: StoredJob, name: str) -> str | None:
         if not job.spec.rescore_of:
-            return await self.bound(job.id, name)
-        found = await self.bound(job.id, _COPIED_POLICY)
+            return await self.bound(job, name)
+        found = await self.bound(job, _COPIED_POLICY)
         old = await self._jobs.by_id(job.spec.rescore_of) if found is None else None
         if old and (olds := await self._bound_policy(old, name)):
-            found = await self._bind_to(job.id, _COPIED_POLICY, olds)
+            found = await self._bind_to(job, _COPIED_POLICY, olds)
         return name if found == _COPIED_POLICY else found
 
-    async def _bind_to(self, job_id: str, name: str, model: str) -> str:
-        bound = self._remember(job_id, await self._link.run(_BIND, job_id, name, model))
+    async def _bind_to(self, job: StoredJob, name: str, model: str) -> str:
+        bound = self._remember(job, await self._link.run(_BIND, job.id, name, model))
         return name if bound is None else bound[name]
 
-    def _remember(self, job_id: str, text: bytes | None) -> dict[str, str] | None:
+    def _remember(self, job: StoredJob, text: bytes | None) -> dict[str, str] | None:
         bound: dict[str, str] | None = orjson.loads(text) if text else None
-        self._known[job_id] = (time.monotonic(), bound)
+        self._known[job.secret] = (time.monotonic(), bound)
         return bound

@@ -140,7 +140,7 @@ class Successes:
 
     async def _shares_versions(self, job: StoredJob, source: str) -> bool:
         """Kept rollouts have the versions of the model that sampled them, so the job must go on with that one."""
-        return not job.spec.model or await self._bindings.adopt(job.id, source, job.spec.model.name)
+        return not job.spec.model or await self._bindings.adopt(job, source, job.spec.model.name)
 
     async def _find(self, job_id: str, group_ids: list[str], *, only_checked: bool) -> dict[str, tuple[int, bytes]]:
         """The first rollout number and the digest of those that the job has."""
