@@ -25,8 +25,8 @@ async def error_kind(admin, job, lease, **report):
 async def test_the_sdks_own_retry_joins_a_slow_call(admin, model):
     job, lease, _ = await start(admin, model)
     released = model.hold()
-    chat = sdk(job.runner.url, lease, max_retries=9, timeout=0.5).chat.completions
-    asyncio.get_running_loop().call_later(1.2, released.set)
+    chat = sdk(job.runner.url, lease, max_retries=9, timeout=1).chat.completions
+    asyncio.get_running_loop().call_later(1.6, released.set)
     raw = await chat.with_raw_response.create(**ASK)
     assert raw.retries_taken > 0
     assert (len(model.requests), await steps(job)) == (1, [(raw.parse().id, True)])

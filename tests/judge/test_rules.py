@@ -8,7 +8,7 @@ from rollyard.store.attempts.facts import Facts
 from rollyard.store.attempts.judge import judge
 from rollyard.store.sandboxes.state import SandboxFault
 from rollyard.store.servers.lifespans import Lifespan, Place, with_gateway_expected
-from rollyard.store.steps.call import Call
+from rollyard.store.steps.call import Call, is_too_late
 
 SPEC = {
     "config": {"command": ["agent"], "timeoutSeconds": 20, "onFailure": "Verify"},
@@ -163,3 +163,9 @@ def test_exit_code_137_is_explained():
 def test_a_note_of_the_first_release_is_read():
     call = Call.parse('x|c|{"owner":"a","started":12000,"held":5}')
     assert verdict([call]).outcome == "lost"
+
+
+@pytest.mark.parametrize(("timeout", "latest"), [(0.5, 0.25), (1, 0.5), (3, 2.5), (8, 7.2), (600, 599)])
+def test_the_latest_reply_that_counts_as_received(timeout, latest):
+    assert not is_too_late(latest - 0.01, timeout)
+    assert is_too_late(latest + 0.01, timeout)

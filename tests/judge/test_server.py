@@ -73,6 +73,14 @@ async def test_a_reply_that_a_stall_held_until_its_caller_was_about_to_leave_is_
         assert (await store.list_attempts(lease.rollout_id))[0].error.kind == "model"
 
 
+async def test_nor_is_one_that_left_a_short_timeout_too_little_for_the_way_back(admin, model):
+    job, lease, chat = await start(admin, model)
+    asyncio.get_running_loop().call_later(0.7, model.hold().set)
+    await chat.create(**ASK, extra_headers={"x-stainless-read-timeout": "1"})
+    await job.finish(lease, {"reward": 0})
+    assert (await admin.list_attempts(lease.rollout_id))[0].error.kind == "model"
+
+
 async def test_a_stall_far_shorter_than_a_lease_is_added_to_the_timeout(own):
     async with AsyncRolloutStore.connect(own["server"].url, key=ADMIN_KEY) as store:
         job = await Driver.start(store)

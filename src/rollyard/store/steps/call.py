@@ -5,6 +5,9 @@ from typing import Literal, Self
 
 import orjson
 
+_LEAST_MARGIN_SECONDS = 0.5
+_MOST_MARGIN_SECONDS = 1
+
 Departure = Literal["unserved", "unanswered", "perhaps"]
 """A caller left before its call had been sent on, or while the model had it, or may have as the reply was sent."""
 
@@ -73,5 +76,9 @@ _NAMES = {field.name for field in fields(Call)}
 
 
 def is_too_late(waited_seconds: float, timeout: float) -> bool:
-    """A caller that gives up just as its reply is sent looks like one that took it, so a reply needs a margin."""
-    return waited_seconds > max(timeout - 1, 0.9 * timeout)
+    """A caller that gives up just as its reply is sent looks like one that took it, so a reply needs a margin.
+
+    The margin covers the way here and back, which on a busy machine is no shorter for a caller with a short timeout.
+    """
+    margin = min(max(timeout / 10, _LEAST_MARGIN_SECONDS), _MOST_MARGIN_SECONDS, timeout / 2)
+    return waited_seconds > timeout - margin
