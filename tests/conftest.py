@@ -3,8 +3,10 @@ import signal
 
 import pytest
 from hypothesis import settings
+from prometheus_client.metrics import MetricWrapperBase
 
 from rollyard import AsyncRolloutStore
+from rollyard.gateway import metrics as call_metrics
 from tests.support.servers import ADMIN_KEY, ServerProcess, chosen_redis
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -42,3 +44,12 @@ def shared_server(shared_redis, tmp_path_factory):
 async def admin(shared_server):
     async with AsyncRolloutStore.connect(shared_server.url, key=ADMIN_KEY) as store:
         yield store
+
+
+@pytest.fixture
+def no_models_counted():
+    """A process labels only so many models, and earlier tests in this one have used some of them."""
+    call_metrics._meters.clear()
+    for metric in vars(call_metrics).values():
+        if isinstance(metric, MetricWrapperBase):
+            metric.clear()

@@ -10,7 +10,6 @@ from prometheus_client import REGISTRY
 from structlog.testing import capture_logs
 
 from rollyard import Model
-from rollyard.gateway import metrics
 from rollyard.gateway.endpoint import ModelFailure, Refused
 from rollyard.gateway.routing import ejections, router
 from rollyard.gateway.upstream import Upstream
@@ -20,13 +19,7 @@ from tests.support.jobs import Driver, http
 from tests.support.servers import free_port
 from tests.support.upstream import HELLO, ScriptedModel, generate, until, vllm_reply
 
-
-@pytest.fixture(autouse=True)
-def _no_labels_left():
-    """A process has only so many, and another test counts them."""
-    yield
-    metrics._meters.clear()
-    metrics._seconds.clear()
+pytestmark = pytest.mark.usefixtures("no_models_counted")
 
 
 @pytest.fixture

@@ -134,6 +134,7 @@ async def test_model_calls_are_counted_and_every_metric_is_in_the_manual(server,
     assert documented == set(re.findall(r"^# TYPE (rollyard_\w+)", text, re.MULTILINE))
 
 
+@pytest.mark.usefixtures("no_models_counted")
 def test_models_past_a_hundred_share_a_label():
     for number in range(150):
         call_metrics.count_call(f"run-{number}", 1, {}, failed=True, trainable=True)
