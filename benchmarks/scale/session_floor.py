@@ -19,11 +19,12 @@ async def run_scripts(rig: Rig, store: AsyncRolloutStore, count: int) -> float:
     """Redis's CPU seconds for `count` rollouts. The server only makes the job, and says afterwards what came of it."""
     job = await open_job(store, "floor", _BATCH)
     add, lease, finish = (_loaded(rig, job, name) for name in ("jobs/add_tasks", "attempts/lease", "attempts/finish"))
+    secret = rig.redis.hget(keys.key(job, "job"), "secret")
     _, before = rig.cpu_seconds()
     for first in range(0, count, _BATCH):
         numbers = range(first, min(first + _BATCH, count))
         add(1, 0, keys.split_key("train"), 1, *(part for number in numbers for part in _task(number)))
-        *_, leased = lease(_BATCH, _TERM_MS, f"{first:016x}", 0, "agent")
+        *_, leased = lease(_BATCH, _TERM_MS, f"{first:016x}", 0, "needs_room", secret, "agent")
         finish(*(part for pair in zip(numbers, leased[::2], leased[1::2], strict=True) for part in _ending(*pair)))
     _, after = rig.cpu_seconds()
     expect((await store.get_job(job)).counts.succeeded, count, "the number that the scripts alone finished")

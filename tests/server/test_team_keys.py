@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from contextlib import suppress
 
 import pytest
 import redis
@@ -194,22 +195,29 @@ async def test_a_teams_job_gets_only_the_sandboxes_that_the_release_offers(team,
 async def test_a_team_cannot_put_its_own_job_in_the_place_of_a_rollout_jobs(team, admin):
     """The operator asks by id, and would run the new job's command with the RolloutJob's service account."""
     store, made = await team()
-    stranger, _ = await team()
-    job_id = (await admin.create_job("job", SPEC, namespace=made.namespace)).job_id
-    await store.delete_job(job_id)
-    for each in (store, stranger):
-        assert (await refusal(each.create_job("job", SPEC, job_id=job_id)))[0] == ErrorCode.CONFLICT
-    await stranger.create_job(job_id, SPEC)
-    assert (await refusal(admin.get_job(job_id)))[0] == ErrorCode.NOT_FOUND
-    await admin.create_job("job", SPEC, job_id=job_id, namespace=made.namespace)
+    operator = Driver(admin, await admin.create_job("job", SPEC, namespace=made.namespace))
+    await store.delete_job(operator.id)
+    assert (await refusal(store.create_job(operator.id, SPEC)))[0] == ErrorCode.INVALID
+    own = Driver(store, await store.create_job("job", SPEC, job_id=operator.id))
+    await store.add_tasks(own.id, [{"q": 1}])
+    assert (await refusal(operator.lease(expires=False)))[0] == ErrorCode.FORBIDDEN
+    assert (await refusal(operator.runner.make_key("runner")))[0] == ErrorCode.FORBIDDEN
+    assert len(await own.lease()) == 1
+    assert (await http("GET", f"{own.runner.url}/v1/jobs/{own.id}/leases", ADMIN_KEY))[0] == 403
 
 
-async def test_a_teams_own_deleted_job_leaves_nothing_in_redis(team, own_redis):
-    store, _ = await team()
-    job_id = (await store.create_job("job", SPEC)).job_id
-    await store.delete_job(job_id)
-    with redis.Redis.from_url(own_redis.url) as client:
-        assert client.keys(f"*{job_id}*") == []
+async def test_a_replica_that_remembers_a_deleted_job_leases_nothing_of_the_one_in_its_place(team, admin, replica):
+    store, made = await team()
+    job = await admin.create_job("job", SPEC, namespace=made.namespace)
+    async with AsyncRolloutStore.connect(replica.url, key=ADMIN_KEY) as other:
+        assert await Driver(other, job).lease() == []
+        await store.delete_job(job.job_id)
+        await store.create_job("job", SPEC, job_id=job.job_id)
+        await store.add_tasks(job.job_id, [{"q": 1}])
+        # Once the replica has read the new job, it refuses.
+        with suppress(RollyardError):
+            await Driver(other, job).lease()
+    assert (await store.get_job(job.job_id)).counts.running == 0
 
 
 async def test_a_team_makes_no_key_that_reaches_a_rollout_jobs_containers(team, admin):

@@ -24,7 +24,7 @@ from rollyard.server.access import ADMIN, Caller, NamedJob, Shared, Team, router
 from rollyard.server.leases import lease
 from rollyard.server.replies import json_reply
 from rollyard.server.services import Services
-from rollyard.server.team_jobs import check_team_may_run
+from rollyard.server.team_jobs import check_may_run
 from rollyard.store.attempts.judge import without_keys
 from rollyard.store.attempts.polls import Leased
 from rollyard.store.jobs import credentials
@@ -47,8 +47,8 @@ async def take_leases(
     stages = [stage for stage in _stages(caller) if asked.stage in (None, stage)]
     if not stages or ((caller or request.state.team) and not asked.expires):
         raise RollyardError("this key cannot take such leases", ErrorCode.FORBIDDEN)
-    if request.state.team:
-        check_team_may_run(found.spec, shared.settings)
+    if not caller:
+        check_may_run(found, request.state.team, shared.settings)
     store = shared.store
     leaving = asyncio.create_task(wait_until_caller_leaves(request.receive))
 
@@ -70,8 +70,7 @@ async def take_leases(
 @trainer.get("/jobs/{job}/leases", response_model=Leases)
 async def list_leases(found: NamedJob, team: Team, shared: Shared) -> Response:
     """Every live attempt, whoever leased it."""
-    if team:
-        check_team_may_run(found.spec, shared.settings)
+    check_may_run(found, team, shared.settings)
     over = (await shared.store.statuses.of(found)).finished
     return _leases(shared, found, await shared.store.attempts.all_live(found), over)
 
@@ -108,8 +107,8 @@ async def fail_job(found: NamedJob, failure: JobFailure, shared: Shared) -> Job:
 @trainer.post("/jobs/{job}/keys")
 async def make_key(found: NamedJob, asked: KeyRequest, team: Team, shared: Shared) -> Key:
     """A key that is good only for this job and scope. One that a team's key has made ends with that key."""
-    if team and asked.scope != "tasks":
-        check_team_may_run(found.spec, shared.settings)
+    if asked.scope != "tasks":
+        check_may_run(found, team, shared.settings)
     if team and asked.scope == "runner" and found.spec.shares_container:
         message = "a runner key would run commands in this job's containers, so only the admin key can make one"
         raise RollyardError(message, ErrorCode.FORBIDDEN)

@@ -7,7 +7,8 @@
 local limit, term, token = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3]
 local shares_container = ARGV[4] == '1'
 local needs_room = ARGV[5] == 'needs_room'
-if redis.call('EXISTS', K.job) == 0 or setting('finished_at') > 0 then return {1, 0, {}} end
+-- By its secret, since another job may have been given a deleted one's id.
+if redis.call('HGET', K.job, 'secret') ~= ARGV[6] or setting('finished_at') > 0 then return {1, 0, {}} end
 
 local function queued()
   return setting('waiting') + redis.call('ZCARD', K.queue_agent) + redis.call('ZCARD', K.queue_verifier)
@@ -87,7 +88,7 @@ end
 local busy = running()
 local free = setting('parallelism') - busy
 local leased = {}
-for i = 6, #ARGV do
+for i = 7, #ARGV do
   local stage, room = ARGV[i], free
   -- Places are kept for waiting verifiers, or no reward would come until the last agent had started.
   if stage == 'agent' then room = room - redis.call('ZCARD', K.queue_verifier) end

@@ -66,14 +66,14 @@ class Attempts:
         token = hmac.digest(job.secret, f"lease {stages} {asked.id}".encode(), "sha256")[:8].hex()
         arguments = (job.id, asked.limit, self._term_ms if asked.expires else 0, token, int(job.spec.shares_container))
         try:
-            reply = await self._link.run(_LEASE, *arguments, "needs_room", *stages)
+            reply = await self._link.run(_LEASE, *arguments, "needs_room", job.secret, *stages)
         except RedisFullError:
             reply = None
         if reply is None:
             # Verifiers still start: they finish rollouts, and agents would only add to what is stored.
             # But if the archive has nothing to move, only a complete group can make room.
             allowed = [stage for stage in stages if stage == "verifier" or await self._is_stuck(job)]
-            reply = await self._link.run(_LEASE_WHEN_FULL, *arguments, "makes_room", *allowed)
+            reply = await self._link.run(_LEASE_WHEN_FULL, *arguments, "makes_room", job.secret, *allowed)
         over, more, pairs = reply
         leased = [StoredRollout(int(n), orjson.loads(state)) for n, state in zip(pairs[::2], pairs[1::2], strict=True)]
         await self._reader.fill(job.id, leased, StoredRollout.summary_fields)

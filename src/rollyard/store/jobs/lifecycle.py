@@ -18,7 +18,6 @@ from rollyard.store.redis.shared_reads import SharedReads
 from rollyard.store.rollouts import metrics
 
 _CREATE = Script("jobs/create_job", when_full=False)
-_RETIRE_ID = Script("jobs/retire_id")
 _SET_NAMESPACE = Script("jobs/set_namespace")
 _CHANGE = Script("jobs/change_job")
 _STOP = Script("jobs/stop_job")
@@ -31,7 +30,6 @@ _SWEEP_SIZE = 50
 _CACHE_SECONDS = 2
 _CACHE_SIZE = 1024
 _CANDIDATES_SHOWN = 10
-_RETIRED_SECONDS = 30 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,8 @@ class StoredJob:
     spec: JobSpec
     secret: bytes
     """Signs the job's keys and tokens, which therefore end with it."""
+    by_team: bool
+    """A team created it over HTTP, so neither Kubernetes nor the admin has checked what it runs."""
 
     def check_namespace(self, namespace: str | None) -> None:
         """For a job that was asked for by id. An id cannot be mistaken, so a job with no namespace always passes."""
@@ -58,10 +58,6 @@ async def active_job_ids(link: Link) -> list[str]:
 
 def missing_job(job: str) -> RollyardError:
     return RollyardError(f"there is no job {job!r}; `rollyard list` shows those there are", ErrorCode.NOT_FOUND)
-
-
-def taken_id(job_id: str) -> RollyardError:
-    return RollyardError(f"job_id {job_id} is taken: pick another at random", ErrorCode.CONFLICT)
 
 
 def _candidates(jobs: list[StoredJob]) -> str:
@@ -107,14 +103,14 @@ class Jobs:
         }
         if namespace:
             fields["namespace"] = namespace
+        if by_team:
+            fields["by_team"] = 1
         if namespace or self._default_namespace:
             fields.setdefault("models", "{}")  # See jobs/bindings.py.
         if spec.max_failed_rollouts is not None:
             fields["max_failed"] = spec.max_failed_rollouts
         pairs = [part for pair in fields.items() for part in pair]
-        if not (stored := await self._link.run(_CREATE, new.job_id, int(by_team), *pairs)):
-            raise taken_id(new.job_id)
-        stored_digest, stored_namespace, created_us = stored
+        stored_digest, stored_namespace, created_us = await self._link.run(_CREATE, new.job_id, *pairs)
         if namespace and stored_namespace and stored_namespace.decode() != namespace:
             raise RollyardError(f"job {new.job_id} exists in another namespace", ErrorCode.CONFLICT)
         if stored_digest != digest:
@@ -136,7 +132,7 @@ class Jobs:
         return await self._reads.get(job_id, since=0)
 
     async def _read(self, job_id: str) -> StoredJob | None:
-        found = await self._link.fields(job_id, "job", ["name", "namespace", "spec", "secret"])
+        found = await self._link.fields(job_id, "job", ["name", "namespace", "spec", "secret", "by_team"])
         if not found:
             return None
         job = StoredJob(
@@ -145,6 +141,7 @@ class Jobs:
             namespace=found["namespace"].decode() if "namespace" in found else self._default_namespace,
             spec=JobSpec.model_validate_json(found["spec"]),
             secret=found["secret"],
+            by_team="by_team" in found,
         )
         if len(self._cache) >= _CACHE_SIZE:
             self._cache.clear()
@@ -153,13 +150,9 @@ class Jobs:
 
     async def find(self, name_or_id: str, namespace: str | None) -> StoredJob:
         """A name means the newest job of that name in the namespace. With no namespace, only one may have the name."""
-        if JOB_ID.fullmatch(name_or_id):
-            if job := await self.by_id(name_or_id):
-                job.check_namespace(namespace)
-                return job
-            # Or a job that was named after it would take its place.
-            if await self._link.call("EXISTS", keys.key(name_or_id, "retired")):
-                raise missing_job(name_or_id)
+        if JOB_ID.fullmatch(name_or_id) and (job := await self.by_id(name_or_id)):
+            job.check_namespace(namespace)
+            return job
         newest: dict[str | None, StoredJob] = {}
         for job in await self._load_newest_first(await self._named(name_or_id)):
             newest.setdefault(job.namespace, job)
@@ -246,8 +239,6 @@ class Jobs:
         await self._link.run(_EXCLUDE, job.id, number, reason)
 
     async def delete(self, job: StoredJob) -> None:
-        if job.namespace:
-            await self._link.run(_RETIRE_ID, job.id, _RETIRED_SECONDS)
         await self._link.call("UNLINK", *(keys.key(job.id, name) for name in keys.JOB_KEYS))
         self._cache.pop(job.id, None)
         self._reads.forget(job.id)

@@ -1,7 +1,7 @@
 """The names of Redis keys and fields, and of rollouts and attempts.
 
 A job is a fixed set of keys under one hash tag, however many rollouts it has. So every script can declare its keys,
-and deleting a job is one UNLINK. Only the key `retired` outlives it, for a while: see `jobs/retire_id.lua`.
+and deleting a job is one UNLINK.
 """
 
 import hashlib
