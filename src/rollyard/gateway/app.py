@@ -100,7 +100,7 @@ class Gateway:
 
     async def _call(self, request: _Request, receive: Receive, send: Send) -> None:
         arrivals = self._store.replicas.arrivals
-        caller = caller_of(request.headers, arrivals.earliest_arrival())
+        caller = caller_of(request.headers, arrivals.caught_up_at)
         with ExitStack() as arrival:
             arrival.enter_context(arrivals.recording(credentials.claimed_subject(request.key)))
             # Before any wait for Redis: the body of a caller that has left by then can no longer be read.

@@ -55,7 +55,9 @@ async def _wait_for_end_of(pipe: int) -> None:
 
 async def _serve(settings: Settings, worker: Worker) -> None:
     services = Services(settings, worker)
-    services.store.replicas.arrivals.listener = worker.listener
+    arrivals = services.store.replicas.arrivals
+    arrivals.listener = worker.listener
+    arrivals.caught_up_at = worker.unattended_since
     server = HttpServer(create_app(services), services.stop, settings.drain_seconds, settings.lame_duck_seconds)
 
     def stop(*_: object) -> None:

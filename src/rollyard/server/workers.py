@@ -45,6 +45,8 @@ class Worker:
     replica_id: str = field(default_factory=_new_id)
     replaces: str | None = None
     """The replica that had this place, and is known to be dead."""
+    unattended_since: float = field(default_factory=time.monotonic)
+    """From then until this process serves, connections wait at its listener."""
     lifeline: int | None = None
     """A pipe that ends when the worker is to stop, and so also when its parent is killed."""
     metrics_listeners: Sequence[socket.socket] = ()
@@ -99,8 +101,9 @@ class Supervisor:
                 self._stop()
             elif not self._stopping:
                 log.warning("worker_replaced", worker=worker.number, exit_code=code)
-                time.sleep(max(0, started_at + _SHORTEST_LIFE_SECONDS - time.monotonic()))
-                self._start(replace(worker, replica_id=_new_id(), replaces=worker.replica_id))
+                died_at = time.monotonic()
+                time.sleep(max(0, started_at + _SHORTEST_LIFE_SECONDS - died_at))
+                self._start(replace(worker, replica_id=_new_id(), replaces=worker.replica_id, unattended_since=died_at))
         return exit_code
 
     def _stop(self) -> None:

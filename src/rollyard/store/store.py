@@ -128,7 +128,7 @@ class Store:
         work = [
             self.wakes.listen(),
             self.replicas.sync_forever(),
-            self.replicas.arrivals.watch_for_stalls(),
+            self.replicas.arrivals.keep_catching_up(),
             self._shares.run_forever(),
         ]
         if "upkeep" in self._roles:

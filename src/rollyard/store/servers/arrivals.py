@@ -10,7 +10,8 @@ from contextlib import contextmanager
 
 _ACCEPT_SECONDS = 1
 _TICK_SECONDS = 0.1
-_STALL_SECONDS = 0.2
+# The event loop accepts at least one connection in a turn, and no more than this many can be waiting.
+_MOST_WAITING = 4096
 # From a connection's being accepted to the first step of its request, with as many again to spare.
 _LOOP_TURNS = 8
 
@@ -21,17 +22,19 @@ class Arrivals:
     def __init__(self) -> None:
         self.listener: socket.socket | None = None
         self._unrecorded: Counter[str] = Counter()
-        self._ticked_at = self._stall_started_at = self._stall_ended_at = time.monotonic()
+        self.caught_up_at = time.monotonic()
+        """Every request that had come by then has begun. So one that begins now has waited since then, at most."""
 
-    async def watch_for_stalls(self) -> None:
+    async def keep_catching_up(self) -> None:
         while True:
-            self._tick()
+            began_at = time.monotonic()
+            for _ in range(_MOST_WAITING):
+                if not self._connections_are_waiting():
+                    break
+                await asyncio.sleep(0)
+            await _let_accepted_requests_begin()
+            self.caught_up_at = began_at
             await asyncio.sleep(_TICK_SECONDS)
-
-    def earliest_arrival(self) -> float:
-        """Since when a request that is read now may have been waiting, by `time.monotonic`."""
-        now = self._tick()
-        return self._stall_started_at if now < self._stall_ended_at + _ACCEPT_SECONDS else now
 
     @contextmanager
     def recording(self, attempt_id: str) -> Iterator[None]:
@@ -48,16 +51,8 @@ class Arrivals:
         deadline = time.monotonic() + _ACCEPT_SECONDS
         while self._connections_are_waiting() and time.monotonic() < deadline:
             await asyncio.sleep(0)
-        for _ in range(_LOOP_TURNS):
-            await asyncio.sleep(0)
+        await _let_accepted_requests_begin()
         return set(self._unrecorded)
-
-    def _tick(self) -> float:
-        now = time.monotonic()
-        if now - self._ticked_at > _STALL_SECONDS:
-            self._stall_started_at, self._stall_ended_at = self._ticked_at, now
-        self._ticked_at = now
-        return now
 
     def _connections_are_waiting(self) -> bool:
         if self.listener is None or self.listener.fileno() < 0:
@@ -65,3 +60,8 @@ class Arrivals:
         readable = select.poll()
         readable.register(self.listener, select.POLLIN)
         return bool(readable.poll(0))
+
+
+async def _let_accepted_requests_begin() -> None:
+    for _ in range(_LOOP_TURNS):
+        await asyncio.sleep(0)
