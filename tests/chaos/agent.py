@@ -7,6 +7,7 @@ and its output. `checker.tasks` describes a row.
 import http.client
 import json
 import os
+import random
 import time
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -16,6 +17,7 @@ import rollyard
 # The retries of OpenAI's SDK, which takes a second of CPU to import.
 RETRY_PAUSES = (0.5, 1, None)
 IMPATIENT_SECONDS = 1
+SWALLOWERS_SERVERS = os.environ.get("CHAOS_SWALLOWERS_SERVERS", "").split()
 JOURNAL = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT) if (path := os.environ.get("CHAOS_JOURNAL")) else 1
 
 
@@ -41,13 +43,15 @@ class Episode:
             raise RuntimeError(steps.problem)
         self.note(sent, step=index)
 
-    def call(self, index, *, url=None, pauses=RETRY_PAUSES, timeout=600):
+    def call(self, index, *, servers=(), pauses=RETRY_PAUSES, timeout=600):
         sent, wiring = time.time(), self.attempt._wiring
         message = {"role": "user", "content": json.dumps({"by": self.identity, "index": index})}
         body = json.dumps({"model": wiring.model, "messages": [message], "max_tokens": 4})
+        address = urlsplit(wiring.model_url)
         for retry, pause in enumerate(pauses):
             try:
-                reply = post(url or wiring.model_url, wiring.model_key, body, retry, timeout)
+                connection = connect(servers or [address.netloc], timeout)
+                reply = post(connection, address.path, wiring.model_key, body, retry)
                 break
             except (OSError, http.client.HTTPException):
                 if pause is None:
@@ -59,7 +63,7 @@ class Episode:
         """False if the call failed, which the server is not told."""
         sent = time.time()
         try:
-            self.call(index, url=os.environ.get("CHAOS_SWALLOWERS_URL"), **patience)
+            self.call(index, servers=SWALLOWERS_SERVERS, **patience)
         except Exception as error:
             self.note(sent, swallowed=repr(error))
             return False
@@ -83,13 +87,23 @@ class Step(SimpleNamespace):
         return iter(vars(self).items())
 
 
-def post(base_url, key, body, retry, timeout):
-    address = urlsplit(base_url)
-    connection = http.client.HTTPConnection(address.netloc, timeout=timeout)
+def connect(servers, timeout):
+    """To any that is up, as through a Kubernetes Service."""
+    for server in random.sample(servers, len(servers)):
+        connection = http.client.HTTPConnection(server, timeout=timeout)
+        try:
+            connection.connect()
+        except ConnectionRefusedError:
+            continue
+        return connection
+    raise ConnectionRefusedError("no server is up")
+
+
+def post(connection, base_path, key, body, retry):
     try:
         headers = {"authorization": f"Bearer {key}", "x-stainless-retry-count": retry}
-        headers["x-stainless-read-timeout"] = timeout
-        connection.request("POST", f"{address.path}/chat/completions", body, headers)
+        headers["x-stainless-read-timeout"] = connection.timeout
+        connection.request("POST", f"{base_path}/chat/completions", body, headers)
         response = connection.getresponse()
         content = response.read()
     finally:

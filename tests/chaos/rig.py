@@ -107,8 +107,6 @@ class Rig:
                 stack.callback(server.kill)
             await asyncio.gather(*(asyncio.to_thread(server.start) for server in rig.servers))
             rig.front = await stack.enter_async_context(Proxy([server.port for server in rig.servers], seed))
-            # A reply that is lost on the way, and that the agent hides, cannot be known of. So theirs drops none.
-            rig.reliable_front = await stack.enter_async_context(Proxy(rig.front.ports, seed))
             rig.url = f"http://127.0.0.1:{rig.front.port}"
             rig.store = await stack.enter_async_context(AsyncRolloutStore.connect(rig.url, key=ADMIN_KEY))
             rig.provider = await stack.enter_async_context(Provider(rig.url))
@@ -121,7 +119,8 @@ class Rig:
     async def start_job(self, isolation, parallelism, samples, *, sandboxes=None, node=SHARED_NODE, agents=2):
         # The folder, so that `leftovers` can tell this run's processes.
         command, env = [sys.executable, str(_AGENT), str(self.folder)], {"CHAOS_JOURNAL": str(self.journal)}
-        env["CHAOS_SWALLOWERS_URL"] = f"http://127.0.0.1:{self.reliable_front.port}/v1"
+        # No server can know that a proxy lost or held up a reply, if the agent hides it. So such agents use none.
+        env["CHAOS_SWALLOWERS_SERVERS"] = " ".join(f"127.0.0.1:{server.port}" for server in self.servers)
         env["CHAOS_HOLD"] = str(self.hold)
         program = {"command": command, "env": env, "maxAttempts": 1}
         spec = {
