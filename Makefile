@@ -71,7 +71,7 @@ test: .venv/dev
 test-heavy: .venv/heavy
 	$(BIN)/pytest -m 'heavy and not e2e$(LESS)' $(ARGS)
 
-# Installs the chart into a namespace of its own. Build the images first: see docs/contributing.md.
+# Installs the chart into a namespace of its own. Build the images first: see docs/architecture.md.
 e2e: .venv/dev
 	@test -n "$(CONTEXT)" || { echo "Name the kube context to test on: make e2e CONTEXT=minikube" >&2; exit 2; }
 	ROLLYARD_E2E_CONTEXT="$(CONTEXT)" ROLLYARD_E2E_VALUES="$(VALUES)" $(BIN)/pytest -m 'e2e$(LESS)' tests/e2e

@@ -19,7 +19,7 @@ def test_nothing_that_was_released_is_removed_or_narrowed(released):
     found = {finding: commit for commit in RELEASES for finding in findings(released[commit], current)}
     breaks = [f"{finding}  (since {found[finding]:.7})" for finding in sorted(found) if finding not in ACCEPTED]
     if breaks:
-        advice = "These would break programs written for a release. See Compatibility in docs/contributing.md."
+        advice = "These would break programs written for a release. See Compatibility in docs/architecture.md."
         pytest.fail("\n".join([advice, *breaks]), pytrace=False)
     assert ACCEPTED.keys() <= found.keys(), "remove from ACCEPTED what is no longer found"
 

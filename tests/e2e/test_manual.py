@@ -1,4 +1,4 @@
-"""The README from top to bottom, and then the guides' cluster commands, in a namespace of their own."""
+"""The tutorial on one machine, and then the whole manual's cluster commands, in a namespace of their own."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from tests.support.manual import PAGES, ROOT, Reader, blocks
 pytestmark = [pytest.mark.e2e, pytest.mark.long, pytest.mark.timeout(1200)]
 
 # The chart's page ends with restarts, which the others would have to wait for.
-ORDER = ["README", "minikube", "kubernetes", "cli", "operating", "chart"]
+ORDER = ["README", "tutorial", "kubernetes", "api", "operating", "chart"]
 
 
 @pytest.fixture
@@ -44,6 +44,9 @@ def test_a_newcomer_follows_the_manual_to_a_cluster(release, tmp_path):
     reader, done = Reader(tmp_path), set()
     reader.type(f"kubectl config set-context --current --namespace {release.namespace}")
 
+    for block in pages["tutorial"]:
+        if block.runs_here:
+            reader.follow(block)
     for name in ORDER:
         for block in pages[name]:
             if block.mark == "cluster":
@@ -51,9 +54,7 @@ def test_a_newcomer_follows_the_manual_to_a_cluster(release, tmp_path):
                 lines = [line for line in block.text.splitlines(keepends=True) if line not in done]
                 done |= {line for line in lines if line.startswith(("scripts/build_images.sh", "helm install"))}
                 reader.type(for_this_cluster("".join(lines), release))
-            elif name == "README" and block.runs_here:
-                reader.follow(block)
-        if name == "README":
+        if name == "tutorial":
             check_the_same_job_ran_in_both_places(reader, release)
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from tests.support.manual import PAGES, ROOT, Reader, blocks
 
-# The cluster's test of the manual follows the whole README as well.
+# The cluster's test of the manual follows the whole tutorial as well.
 RUNNABLE = [
-    pytest.param(page, id=page.stem, marks=[pytest.mark.long] if page.name == "README.md" else [])
+    pytest.param(page, id=page.stem, marks=[pytest.mark.long] if page.stem == "tutorial" else [])
     for page in PAGES
     if any(block.runs_here for block in blocks(page))
 ]
@@ -28,7 +28,7 @@ def math_data(tmp_path_factory):
 @pytest.mark.heavy
 @pytest.mark.parametrize("page", RUNNABLE)
 def test_a_pages_commands_work_in_order(page, math_data, tmp_path):
-    if page.name != "README.md":
+    if page.stem not in ("README", "tutorial"):
         shutil.copytree(math_data, tmp_path / ".rollyard")
     reader = Reader(tmp_path)
     for block in blocks(page):
