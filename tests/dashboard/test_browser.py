@@ -121,7 +121,7 @@ async def test_a_running_job_is_followed_through_an_outage_without_losing_what_i
     await expect(page.locator("dl.facts")).to_contain_text("0 of 2")
     await page.get_by_label("Task").fill("half a wor")
     await page.context.set_offline(True)
-    await expect(page.get_by_role("status")).to_have_text("The server cannot be reached. Trying again.")
+    await expect(page.get_by_role("status")).to_contain_text("The server cannot be reached. Trying again. The fig")
     await job.finish(await job.next(), {"reward": 0.25})
     await page.context.set_offline(False)
     await expect(page.locator("dl.facts")).to_contain_text("1 of 21 succeeded, 1 queuedMean reward0.25")

@@ -3,6 +3,8 @@
 import { queryOf } from "./links.js";
 
 const KEY = "rollyard-key";
+// A connection can stay open for ever with nobody at its other end.
+const PATIENCE_MS = 120_000;
 
 export class Refusal extends Error {
   constructor(status, message) {
@@ -36,7 +38,8 @@ export async function request(path, parameters = {}, signal = null) {
 }
 
 export async function getJson(path, parameters, signal) {
-  const text = await (await request(path, parameters, signal)).text().catch(unreachable);
+  const limited = AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]);
+  const text = await (await request(path, parameters, limited)).text().catch(unreachable);
   return JSON.parse(text, /[:,[]-?\d{16}/.test(text) ? keepLongIntegers : undefined);
 }
 

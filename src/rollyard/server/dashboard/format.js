@@ -33,4 +33,11 @@ export const asText = (value, indent = 0) => (typeof value === "string" ? value 
 
 export const brief = (text, most = 160) => (text.length > most ? `${text.slice(0, most)}…` : text);
 
+/** Cuts a long id in the middle, since ids often differ only at their end. */
+export function briefId(id, most = 100) {
+  const characters = [...id];
+  const half = Math.floor(most / 2);
+  return characters.length > most ? `${characters.slice(0, half).join("")}…${characters.slice(-half).join("")}` : id;
+}
+
 export const firstLine = (error) => error.message.split("\n", 1)[0];

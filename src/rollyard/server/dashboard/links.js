@@ -9,8 +9,10 @@ export function link(kind = "", name = "", parameters = {}) {
   return `#/${kind}${name && `/${encodeURIComponent(name)}`}${queryOf(parameters)}`;
 }
 
-export function currentView() {
-  const [, kind, name, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^?]*)\??(.*)$/);
+export const currentView = () => viewOf(location.hash);
+
+export function viewOf(address) {
+  const [, kind, name, query] = address.match(/^#?\/?([^/?]*)\/?([^?]*)\??(.*)$/);
   // Unlike decodeURIComponent, this does not throw on a mangled link.
   const decoded = new URLSearchParams(`name=${name}`).get("name");
   return { kind, name: decoded, parameters: Object.fromEntries(new URLSearchParams(query)) };

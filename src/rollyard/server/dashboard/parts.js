@@ -29,12 +29,22 @@ export const facts = (...entries) =>
   h("dl.facts", entries.filter(Boolean).map(([name, value, remark]) =>
     h("div", h("dt", name), h("dd", value), remark ? h("dd.note", remark) : null)));
 
-/** A heading that starts with # is of numbers. A cell is its content. */
+/**
+ * A heading is its text, which starts with # if the column is of numbers. One that sorts the table is
+ * `{text, href, order}`, where the order is "ascending", "descending" or absent. A cell is its content.
+ */
 export function table(headings, rows) {
-  const kinds = headings.map((heading) => (heading.startsWith("#") ? ".number" : ""));
+  const columns = headings.map((heading) => {
+    const { text, href, order } = typeof heading === "string" ? { text: heading } : heading;
+    return { label: text.replace(/^#/, ""), kind: text.startsWith("#") ? ".number" : "", href, order };
+  });
+  const head = ({ label, kind, href, order }) =>
+    h(`th${kind}`, { scope: "col", "aria-sort": order }, href ? h("a", { href }, label) : label);
+  // On a narrow screen a row is a card, in which each cell shows its own label.
+  const cell = (content, at) => h(`td${columns[at].kind}`, { "data-label": columns[at].label }, [content]);
   return h("div.wide", h("table",
-    h("thead", h("tr", headings.map((text, at) => h(`th${kinds[at]}`, { scope: "col" }, text.replace("#", ""))))),
-    h("tbody", rows.map((cells) => h("tr", cells.map((cell, at) => h(`td${kinds[at]}`, [cell])))))));
+    h("thead", h("tr", columns.map(head))),
+    h("tbody", rows.map((cells) => h("tr", cells.map(cell))))));
 }
 
 /** A link that j and k stop at. */

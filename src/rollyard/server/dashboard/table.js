@@ -2,7 +2,7 @@
 
 import { Refusal } from "./api.js";
 import { h } from "./dom.js";
-import { asText, brief, figure, firstLine } from "./format.js";
+import { asText, brief, briefId, figure, firstLine } from "./format.js";
 import { currentView, link, linkWith } from "./links.js";
 import { STATES, badge, note, rowLink, table } from "./parts.js";
 
@@ -49,7 +49,7 @@ export function rolloutTable({ rollouts, cursor, problem }, splits, parameters) 
 function row(rollout) {
   const outcome = rollout.error ? firstLine(rollout.error) : asText(rollout.output ?? "");
   return [
-    rowLink(link("rollouts", rollout.id), brief(rollout.task_id, 40)),
+    rowLink(link("rollouts", rollout.id), briefId(rollout.task_id)),
     rollout.sample,
     [badge(rollout.state), rollout.excluded && badge("excluded")],
     figure(rollout.reward),
