@@ -26,6 +26,9 @@ WHO_MAY = {
         "GET /v1/jobs/{job}/results",
         "GET /v1/jobs/{job}/snapshot",
         "GET /v1/jobs/{job}/summary",
+        "GET /v1/jobs/{job}/task-summaries",
+        "GET /v1/jobs/{job}/group-summaries?task_id=0",
+        "GET /v1/jobs/{job}/comparison?other={job}",
         "POST /v1/jobs/{job}/lookups",
         "POST /v1/jobs/{job}/task-settings",
         "GET /v1/rollouts/{rollout_id}",
@@ -127,7 +130,7 @@ def server(tmp_path_factory):
 
 async def test_the_table_has_every_route(server):
     documented = operations((await http("GET", f"{server.url}/openapi.json"))[1])
-    listed = [route for routes in WHO_MAY.values() for route in routes]
+    listed = [route.partition("?")[0] for routes in WHO_MAY.values() for route in routes]
     gateway = ["GET /v1/models", "GET /v1/models/{name}"]
     for pattern in (each for dialect in DIALECTS.values() for each in (dialect.path, dialect.count_path) if each):
         [route] = [route for route in listed if pattern.fullmatch(route.removeprefix("POST "))]

@@ -20,6 +20,7 @@ from rollyard.server.replies import error_reply
 from rollyard.server.routes import (
     agent_lightning,
     attempt,
+    by_task,
     consumers,
     containers,
     dashboard,
@@ -52,6 +53,7 @@ _ROUTERS = (
     jobs.watcher,
     rollouts.trainer,
     rollouts.reader,
+    by_task.reader,
     runners.trainer,
     images.admin,
     consumers.trainer,

@@ -35,6 +35,7 @@ from rollyard.store.steps.model_calls import Calls
 from rollyard.store.steps.posts import Recorder
 from rollyard.store.summaries.cache import Summaries
 from rollyard.store.summaries.job_status import Statuses
+from rollyard.store.summaries.task_tallies import TaskTallies
 from rollyard.store.team_keys.records import TeamKeys
 from rollyard.store.upkeep.archiver import Archiver, Keeping
 from rollyard.store.upkeep.reaper import Reaper
@@ -90,6 +91,7 @@ class Store:
             self.link, self.jobs, self.reader, self.bindings, self.updates, self.replicas, lease_seconds
         )
         self.summaries = Summaries(self.reader)
+        self.task_tallies = TaskTallies(self.link, self.reader)
         self.team_keys = TeamKeys(self.link)
         self.recorder = Recorder(self.link, self.replicas)
         self.copier = Copier(self.link, self.jobs, self.reader, self.bindings, self._shares)
