@@ -1,1 +1,1 @@
-"""What a million rollouts and thousands of pods cost. See docs/sizing.md."""
+"""What a million rollouts and thousands of pods cost. See docs/benchmarks.md."""

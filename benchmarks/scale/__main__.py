@@ -12,7 +12,7 @@ _PARTS = ["million", "pods", "idle", "sessions", "dashboard"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description="See docs/sizing.md.")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description="See docs/benchmarks.md.")
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=["million", "pods"])
     parser.add_argument("--rollouts", type=positive(int), default=1_000_000, help="the size of the `million` job")
     parser.add_argument("--pods", type=positive(int), default=500, help="how many the `pods` part stands in for")
