@@ -1,20 +1,20 @@
 """An attempt's steps as conversations and runs of tokens."""
 
 import asyncio
-from typing import cast
 
 from rollyard.common import jsontext
-from rollyard.exports.conversations import to_conversations
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.compact import attach, numbers_of
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.records import AttemptRecord, ModelCall, Rollout
-from rollyard.schemas.transcript import CallOutline, Dialogue, Sample, TokenRun, Transcript, TranscriptQuery, Turn
-from rollyard.sequences import merge_calls
+from rollyard.schemas.transcript import CallOutline, Sample, Transcript, TranscriptQuery
+from rollyard.server.dialogues import to_dialogues
+from rollyard.server.token_runs import read_sequences
 from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.reading.reader import Reader
 from rollyard.store.reading.records import attempt_record
 from rollyard.store.redis import keys
+from rollyard.store.rollouts.stored import StoredRollout
 
 
 async def read_transcript(reader: Reader, job: StoredJob, number: int, query: TranscriptQuery) -> bytes:
@@ -23,8 +23,7 @@ async def read_transcript(reader: Reader, job: StoredJob, number: int, query: Tr
     shown = query.attempt or stored.last_agent_try
     if shown and shown not in tries:
         raise RollyardError(f"there is no attempt {shown}; this rollout has had {len(tries)}", ErrorCode.NOT_FOUND)
-    members = await reader.states(job.id, stored.group_numbers)
-    group = [Sample(id=keys.rollout_id(job.id, m.number), state=m.state["state"], reward=m.reward) for m in members]
+    group = await _group(reader, job, stored)
     [record] = await reader.records(job, [stored], steps=False)
     attempts = [AttemptRecord.model_validate(attempt_record(stored, index)) for index in tries]
     await reader.fill(job.id, [stored], lambda _: stored.step_fields(shown))
@@ -34,12 +33,31 @@ async def read_transcript(reader: Reader, job: StoredJob, number: int, query: Tr
         whole = rollout.model_copy()
         attach(whole, stored.steps(shown))
         transcript = Transcript(
-            rollout=rollout, attempts=attempts, attempt=shown, group=group, **_readings(whole, query.tokens)
+            rollout=rollout,
+            attempts=attempts,
+            attempt=shown,
+            not_trained=_why_not_trained(rollout, stored, shown),
+            group=group,
+            **_readings(whole, query.tokens, query.first_sequence),
         )
         return _as_json(transcript)
 
     # A long conversation takes a while, which heartbeats and model calls must not wait for.
     return await asyncio.to_thread(arrange)
+
+
+async def _group(reader: Reader, job: StoredJob, stored: StoredRollout) -> list[Sample]:
+    members = await reader.states(job.id, stored.group_numbers)
+    exclusions = await reader.exclusions(job.id, stored.group_numbers)
+    return [
+        Sample(
+            id=keys.rollout_id(job.id, member.number),
+            state=member.state["state"],
+            reward=member.reward,
+            excluded=exclusions.get(member.number),
+        )
+        for member in members
+    ]
 
 
 def _as_json(transcript: Transcript) -> bytes:
@@ -49,22 +67,32 @@ def _as_json(transcript: Transcript) -> bytes:
     return b"".join(jsontext.with_list(others, "sequences", (f"[{runs}]".encode() for runs in sequences)))
 
 
-def _readings(rollout: Rollout, tokens: bool) -> JsonObject:
-    index_of = {id(step): index for index, step in enumerate(rollout.steps)}
-    conversations = [
-        Dialogue(
-            tools=conversation.tools,
-            auxiliary=conversation.auxiliary,
-            turns=[Turn(message=chat, step=index_of.get(id(call))) for chat, call in conversation.messages],
-        )
-        for conversation in to_conversations(rollout, with_auxiliary=True)[0]
-    ]
-    in_a_conversation = {turn.step for conversation in conversations for turn in conversation.turns}
+def _why_not_trained(rollout: Rollout, stored: StoredRollout, shown: int | None) -> str | None:
+    if shown is None:
+        return None
+    if shown in stored.tries_of("verifier"):
+        return "this is a verifier's attempt, and only the agent's calls are trained on"
+    if shown != stored.last_agent_try:
+        return "this attempt was discarded, and a later one took its place"
+    if rollout.state == "queued" and stored.state["stage"] == "agent":
+        return "this attempt was discarded, and the rollout waits for another"
+    if rollout.state == "failed":
+        return "the rollout failed"
+    if rollout.state == "cancelled":
+        return "the rollout was cancelled"
+    if rollout.excluded is not None:
+        return f"the rollout was excluded: {rollout.excluded}"
+    return None
+
+
+def _readings(rollout: Rollout, tokens: bool, first_sequence: int | None = None) -> JsonObject:
+    conversations, prompts = to_dialogues(rollout)
     steps = [
-        _outline(step, index in in_a_conversation) if isinstance(step, ModelCall) else step
+        _outline(step, index in prompts) if isinstance(step, ModelCall) else step
         for index, step in enumerate(rollout.steps)
     ]
-    return {"steps": steps, "conversations": conversations, "sequences": _token_runs(rollout) if tokens else []}
+    sequences = read_sequences(rollout, prompts, first_sequence) if tokens else {"sequences": []}
+    return {"steps": steps, "conversations": conversations, **sequences}
 
 
 def _outline(call: ModelCall, in_a_conversation: bool) -> CallOutline:
@@ -76,23 +104,8 @@ def _outline(call: ModelCall, in_a_conversation: bool) -> CallOutline:
         completion_tokens=None if completion is None else len(completion),
         policy_version=call.policy_version,
         untrainable_reason=call.untrainable_reason,
+        truncated=call.truncated,
         seconds=call.seconds,
         request=None if in_a_conversation else call.request,
         response=None if in_a_conversation else call.response,
     )
-
-
-def _token_runs(rollout: Rollout) -> list[list[TokenRun]]:
-    sequences = []
-    for outline, token_ids, logprobs_by_call in merge_calls(rollout):
-        runs = []
-        position = 0
-        for span, sampled in zip(outline.calls, logprobs_by_call, strict=True):
-            if span.start > position:
-                runs.append(TokenRun(token_ids=list(token_ids[position : span.start])))
-            ids = list(token_ids[span.start : span.end])
-            texts = cast(ModelCall, rollout.steps[span.step]).completion_token_texts
-            runs.append(TokenRun(step=span.step, token_ids=ids, texts=texts, logprobs=list(sampled)))
-            position = span.end
-        sequences.append(runs)
-    return sequences

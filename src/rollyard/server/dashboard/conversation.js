@@ -1,7 +1,7 @@
 // An attempt's messages, and its steps that are not messages.
 
 import { h } from "./dom.js";
-import { asText, count, duration, figure, plural } from "./format.js";
+import { asText, brief, count, duration, figure, plural } from "./format.js";
 import { fields, folded, note, paged, table, written } from "./parts.js";
 
 const ROLES = new Set(["system", "user", "assistant", "tool"]);
@@ -11,24 +11,66 @@ export function conversations({ conversations: all, steps }, shared = 0) {
   return all.map(({ tools, turns: said, auxiliary }, index) => h("div.conversation",
     all.length > 1 && h("h3", `Conversation ${index + 1} of ${all.length}`, auxiliary && `, with the auxiliary model ${auxiliary}`),
     shared === 0 && toolList(tools),
-    turns(said.slice(index === 0 ? shared : 0), steps)));
+    turns(said, steps, index === 0 ? shared : 0)));
 }
 
 export const toolList = (tools) =>
   tools.length > 0 && folded(`${plural(tools.length, "tool")} offered`, written(tools));
 
-export function turns(said, steps) {
-  const toolNames = new Map();
-  return said.map(({ message, step }) => {
-    for (const call of message.tool_calls ?? []) toolNames.set(call.id, asText(call.function.name));
-    const name = toolNames.get(message.tool_call_id) ?? message.name;
-    return h(ROLES.has(message.role) ? `article.turn.${message.role}` : "article.turn",
-      h("div.speaker", h("strong", asText(message.role)), name && h("code", asText(name)), step !== null && callFacts(steps[step])),
-      message.reasoning_content && h("details.reasoning", { open: "" }, h("summary", "Reasoning"), written(message.reasoning_content)),
-      [message.content].flat().filter(Boolean).map(contentPart),
-      message.tool_calls?.map(({ function: called }) =>
-        h("div.call", h("div", "Calls ", h("code", asText(called.name))), fields(called.arguments))));
+/** The turns from `from` on. A tool's result goes under its call, unless the model spoke again in between. */
+export function turns(said, steps, from = 0) {
+  const elements = [];
+  let latestReply = null;
+  for (const [number, turn] of said.entries()) {
+    if (number < from) continue;
+    const { message, step, answers, dropped, inserted } = turn;
+    const calls = toolCalls(message);
+    const name = answers ? said[answers.turn].message.tool_calls[answers.call].function.name : message.name;
+    const remarks = [
+      h("span.note", `turn ${count(number + 1)}`),
+      step !== null && callFacts(steps[step]),
+      inserted && h("span.warning", "inserted among the earlier turns"),
+    ];
+    const element = bubble(message, name, remarks, calls);
+    if (dropped.length) elements.push(droppedMark(dropped, said));
+    if (answers && answers.turn === latestReply?.number) latestReply.calls[answers.call].append(element);
+    else elements.push(element);
+    if (message.role === "assistant") latestReply = { number, calls };
+  }
+  return elements;
+}
+
+/** One message alone, with nothing about the call that it may have come from. */
+export const contextTurn = ({ message }) => bubble(message, message.name, null, toolCalls(message));
+
+const bubble = (message, name, remarks, calls) =>
+  h(ROLES.has(message.role) ? `article.turn.${message.role}` : "article.turn",
+    h("div.speaker", h("strong", asText(message.role)), name && h("code", asText(name)), remarks),
+    message.reasoning_content && h("details.reasoning", { open: "" }, h("summary", "Reasoning"), written(message.reasoning_content)),
+    [message.content].flat().filter(Boolean).map(contentPart),
+    calls);
+
+const toolCalls = ({ tool_calls = [] }) => tool_calls.map(({ function: called }) =>
+  h("div.call", h("div", "Calls ", h("code", asText(called.name))), fields(called.arguments)));
+
+function droppedMark(numbers, said) {
+  const lines = numbers.map((number) => {
+    const { role, content, tool_calls = [] } = said[number].message;
+    const text = asText(content) || `calls ${tool_calls.map((call) => call.function.name).join(", ")}`;
+    return h("li", `Turn ${count(number + 1)}, ${role}: ${brief(text, 80)}`);
   });
+  return h("details.dropped", h("summary", `Dropped from the context before the next reply: ${turnRanges(numbers)}`), h("ul", lines));
+}
+
+/** Such as "turns 3 to 6, 9", from rising places. */
+function turnRanges(numbers) {
+  const ranges = [];
+  for (const number of numbers) {
+    if (ranges.at(-1)?.last === number - 1) ranges.at(-1).last = number;
+    else ranges.push({ first: number, last: number });
+  }
+  const texts = ranges.map(({ first, last }) => (first === last ? count(first + 1) : `${count(first + 1)} to ${count(last + 1)}`));
+  return `${numbers.length > 1 ? "turns" : "turn"} ${texts.join(", ")}`;
 }
 
 // An image's address is shown, and never fetched.
@@ -43,6 +85,7 @@ export function callFacts(call) {
   ];
   return [
     h("span.note", said.filter(Boolean).join(" · ")),
+    call.truncated && h("span.badge.cut", "cut by a length limit"),
     call.untrainable_reason && h("span.warning", `not trainable: ${call.untrainable_reason}`),
   ];
 }

@@ -3,18 +3,20 @@
 import { request } from "./api.js";
 import { conversations, otherSteps } from "./conversation.js";
 import { h } from "./dom.js";
-import { brief, count, elapsed, figure, firstLine, moment, plural } from "./format.js";
+import { brief, briefId, count, elapsed, figure, firstLine, moment, plural } from "./format.js";
 import { currentView, link, linkWith } from "./links.js";
-import { badge, crumbs, facts, fields, folded, isOver, jobsCrumbs, log, note, panel, written } from "./parts.js";
+import { badge, crumbs, facts, fields, isOver, jobsCrumbs, log, note, panel, written } from "./parts.js";
 import { tokens } from "./tokens.js";
+import { agentReport, cutMark, exclusion, failure, verifierReport } from "./verdict.js";
 
 const PREVIEW_BYTES = 1 << 20;
 const NEIGHBOURS = 16;
 
-export async function rolloutView(get, id, { attempt, view, artifact }) {
-  const transcript = await get(["rollouts", id, "transcript"], { attempt, tokens: view === "tokens" });
+export async function rolloutView(get, id, { attempt, view, artifact, from }) {
+  const tokenQuery = view === "tokens" && { tokens: true, first_sequence: Math.max(Number.parseInt(from) || 0, 0) };
+  const transcript = await get(["rollouts", id, "transcript"], { attempt, ...tokenQuery });
   const { rollout, attempts } = transcript;
-  const title = `Task ${brief(rollout.task_id, 80)}, sample ${rollout.sample}`;
+  const title = `Task ${briefId(rollout.task_id)}, sample ${rollout.sample}`;
   const tab = (name, text) =>
     h("a", { href: linkWith({ view: name, from: null }), "aria-current": name === (view ?? null) && "page" }, text);
   const shown = attempts[transcript.attempt - 1];
@@ -28,22 +30,17 @@ export async function rolloutView(get, id, { attempt, view, artifact }) {
         h("section.panel", { "aria-label": "Steps" },
           h("nav.tabs", { "aria-label": "Ways to read it" },
             tab(null, "Conversation"), tab("tokens", "Tokens"), shown && h("span.note", attemptName(shown))),
+          h("div", transcript.not_trained && h("p.not-trained.text", `Not trained: ${transcript.not_trained}`)),
           shown ? stepsOf(transcript, view) : note("It has had no attempt.")),
         attempts.length > 0 && panel("Attempts", attempts.map((each, at) => attemptEntry(each, at + 1, transcript)))),
-      h("aside", outcome(rollout), samples(transcript), panel("Input", fields(rollout.input)), artifacts(rollout))),
+      h("aside", outcome(transcript), samples(transcript), panel("Input", fields(rollout.input)), artifacts(rollout))),
   ];
   return { title: `${title} · ${rollout.job}`, live: !isOver(rollout), content };
 }
 
 function stepsOf(transcript, view) {
-  if (view === "tokens") return h("article", tokens(transcript));
+  if (view === "tokens") return tokens(transcript);
   return h("div", conversations(transcript), otherSteps(transcript));
-}
-
-export function failure(error) {
-  const rest = error.message.slice(firstLine(error).length + 1);
-  return h("section.panel.alert", { "aria-label": "Why it failed" },
-    h("h2", `Why it failed: ${error.kind}`), h("p.text", firstLine(error)), rest && log(rest));
 }
 
 const attemptName = ({ stage, attempt }) => `${stage} attempt ${attempt}`;
@@ -68,28 +65,29 @@ function attemptEntry(attempt, place, transcript) {
       : note(ended_at ? "It printed nothing." : "Its log comes when it ends."));
 }
 
-const outcome = (rollout) => panel("Result",
-  facts(
-    ["Reward", figure(rollout.reward)],
-    ["Version", rollout.policy_version ?? "–"],
-    ["Split", brief(rollout.split, 24)]),
-  rollout.kept_from && h("p.text", `Kept from an earlier job's rollout ${rollout.kept_from}`),
-  rollout.excluded && h("p.warning.text", `Excluded from training: ${rollout.excluded}`),
-  fields({
-    "stop reason": rollout.stop_reason ?? "–",
-    ...(rollout.output !== null && { output: rollout.output }),
-    ...(rollout.verifier_output !== null && { "verifier output": rollout.verifier_output }),
-    ...(Object.keys(rollout.metrics).length && { metrics: rollout.metrics }),
-  }));
+function outcome(transcript) {
+  const { rollout } = transcript;
+  return panel("Result",
+    facts(
+      ["Reward", figure(rollout.reward)],
+      ["Version", rollout.policy_version ?? "–"],
+      ["Split", brief(rollout.split, 24)]),
+    rollout.kept_from && h("p.text", `Kept from an earlier job's rollout ${rollout.kept_from}`),
+    exclusion(rollout),
+    cutMark(rollout),
+    fields({ "stop reason": rollout.stop_reason ?? "–", ...agentReport(transcript) }),
+    verifierReport(transcript));
+}
 
 function samples({ group, rollout }) {
   if (group.length < 2) return null;
   const from = Math.max(Math.min(rollout.sample - NEIGHBOURS / 2, group.length - NEIGHBOURS), 0);
   const { view } = currentView().parameters;
-  const chips = group.slice(from, from + NEIGHBOURS).map(({ id, state, reward }, at) => {
-    const tip = `Sample ${from + at}: ${state}, reward ${figure(reward)}`;
+  const chips = group.slice(from, from + NEIGHBOURS).map(({ id, state, reward, excluded }, at) => {
+    const standing = excluded === null ? state : "excluded";
+    const tip = `Sample ${from + at}: ${standing}, reward ${figure(reward)}`;
     const attributes = { href: link("rollouts", id, { view }), "aria-current": id === rollout.id && "page", "aria-label": tip, "data-tip": tip };
-    return h(`a.badge.${state}`, attributes, reward === null ? state : figure(reward));
+    return h(`a.badge.${standing}`, attributes, reward === null ? standing : figure(reward));
   });
   return panel("Group", h("div.chips", chips), h("a", { href: link("groups", rollout.id) }, `Compare ${count(group.length)} samples`));
 }
@@ -105,7 +103,8 @@ const fetchArtifact = (id, name) => request(["rollouts", id, "artifacts", name])
 async function preview(rollout, name) {
   const small = rollout.artifacts[name] <= PREVIEW_BYTES;
   const text = small ? await (await fetchArtifact(rollout.id, name)).text() : null;
-  return panel(name,
+  return h("section.panel", { "aria-label": name, "data-reveal": "" },
+    h("h2", name),
     h("form.speaker", { "data-action": "download" }, h("button", "Download"), h("a", { href: linkWith({ artifact: null }) }, "Close")),
     text === null || /[\0\ufffd]/.test(text) ? note("It is not text, or too large to show.") : h("div.code", written(text)));
 }

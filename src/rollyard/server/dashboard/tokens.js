@@ -1,52 +1,63 @@
 // An attempt as a trainer sees it: sequences of tokens, with their loss mask and logprobs.
 
-import { callFacts } from "./conversation.js";
+import { callFacts, contextTurn } from "./conversation.js";
 import { h } from "./dom.js";
 import { count, figure, plural } from "./format.js";
-import { folded, note } from "./parts.js";
+import { folded, note, paged, written } from "./parts.js";
+import { legend, sampledTokens, startShading } from "./shading.js";
 
-// A token's shade is how many of these its probability is below.
-const PROBABILITIES = [0.9, 0.5, 0.1, 0.01];
+// A longer context is the history that an earlier sequence has shown.
+const UNFOLDED_MESSAGES = 8;
 
-export function tokens({ sequences, steps }) {
+export function tokens(transcript) {
+  const { sequences, sequence_outlines, sequences_per_page, steps, not_trained } = transcript;
   const reasons = steps.map((step) => step.untrainable_reason).filter(Boolean);
-  return [
-    sequences.length ? legend() : note("This attempt has no tokens to train on."),
+  const [shown, pager] = paged([...sequence_outlines.entries()], sequences_per_page, "sequences");
+  startShading();
+  return h(not_trained ? "article.untrained" : "article",
+    sequences.length ? legend(!not_trained) : note("This attempt has no tokens to train on."),
     reasons.length > 0 && h("p.warning", `${plural(reasons.length, "call")} left out: ${[...new Set(reasons)].join("; ")}`),
-    sequences.map((runs, index) => sequence(runs, index, steps)),
+    pager,
+    shown.map(([index, outline], at) => [heading(index, outline, !not_trained), sequence(sequences[at], transcript)]));
+}
+
+function heading(index, { tokens: length, sampled, break_cause, why, advice }, trained) {
+  const masked = trained ? `${count(sampled)} with mask 1` : `${count(sampled)} sampled, none trained`;
+  return [
+    h("h3", `Sequence ${index + 1}: ${plural(length, "token")}, ${masked}`),
+    break_cause && h("p.break", h("span.warning", `A new sequence began: ${why}`), " (", h("code", break_cause), "). ", advice),
   ];
 }
 
-const legend = () => h("p.legend",
-  "Mask 1, by probability",
-  [...PROBABILITIES.map((least) => `≥ ${least}`), `< ${PROBABILITIES.at(-1)}`].map((text, shade) => h(`span.token.shade-${shade}`, text)),
-  h("span.token.masked", "Mask 0"));
-
-function sequence(runs, index, steps) {
+function sequence(runs, transcript) {
   let length = 0;
-  let sampled = 0;
-  const blocks = runs.map((run) => {
+  return runs.map((run) => {
     const start = length;
     length += run.token_ids.length;
-    sampled += run.logprobs?.length ?? 0;
-    return run.logprobs ? sampledRun(run, start, steps[run.step]) : contextRun(run);
+    return run.logprobs ? sampledRun(run, start, transcript) : contextRun(run, transcript);
   });
-  return [h("h3", `Sequence ${index + 1}: ${plural(length, "token")}, ${count(sampled)} with mask 1`), blocks];
 }
 
-// Engines spell only the tokens that they sample.
-const contextRun = ({ token_ids }) =>
-  h("div.run.masked", folded(`${plural(token_ids.length, "token")} of context, mask 0`, h("div.text.code", token_ids.join(" "))));
+const contextRun = (run, { conversations }) => h("div.run.masked",
+  h("div.speaker", h("strong", `${plural(run.token_ids.length, "token")} of context, mask 0`)),
+  run.text === null ? addedMessages(run.added, conversations) : h("div.code", written(run.text)),
+  folded("Token ids", h("div.text.code", run.token_ids.join(" "))));
 
-function sampledRun({ token_ids, texts, logprobs }, start, call) {
-  const spans = token_ids.map((id, at) => {
-    const probability = Math.exp(logprobs[at]);
-    const shade = PROBABILITIES.filter((least) => probability < least).length;
-    const tip = `id ${id} at ${start + at} · logprob ${figure(logprobs[at])} · probability ${figure(probability)} · mask 1`;
-    return h(`span.token.shade-${shade}`, { "data-tip": tip }, texts?.[at] ? texts[at].replaceAll("\n", "↵\n") : `⟨${id}⟩`);
-  });
-  const mean = logprobs.reduce((sum, logprob) => sum + logprob, 0) / logprobs.length;
+/** Engines spell only the tokens that they sample, so without a tokenizer the messages stand in for the text. */
+function addedMessages(added, conversations) {
+  if (!added) return note("Its text is not known without the model's tokenizer.");
+  if (!added.turns.length) return note("It adds no message.");
+  const label = `The ${plural(added.turns.length, "message")} that it adds, as sent and without the chat template`;
+  const messages = added.turns.map((number) => contextTurn(conversations[added.conversation].turns[number]));
+  return messages.length > UNFOLDED_MESSAGES ? folded(label, messages) : [note(label), messages];
+}
+
+function sampledRun(run, start, { steps, not_trained }) {
+  const mean = run.logprobs.reduce((sum, logprob) => sum + logprob, 0) / run.logprobs.length;
   return h("div.run",
-    h("div.speaker", h("strong", "sampled"), callFacts(call), h("span.note", `mean logprob ${figure(mean)}`)),
-    h("div.text.code", { tabindex: 0, role: "group", "aria-label": "Sampled tokens", "data-roving": "" }, spans));
+    h("div.speaker",
+      h("strong", not_trained ? "sampled, not trained" : "sampled"),
+      callFacts(steps[run.step]),
+      h("span.note", `mean logprob ${figure(mean)}`)),
+    sampledTokens(run, start, !not_trained));
 }

@@ -1,0 +1,41 @@
+// Why a rollout has its reward, and whether it counts. A rollout's page and its group's show the same.
+
+import { h } from "./dom.js";
+import { firstLine } from "./format.js";
+import { fields, log, note } from "./parts.js";
+
+export function failure(error) {
+  const rest = error.message.slice(firstLine(error).length + 1);
+  return h("section.panel.alert", { "aria-label": "Why it failed" },
+    h("h2", `Why it failed: ${error.kind}`), h("p.text", firstLine(error)), rest && log(rest));
+}
+
+export const exclusion = ({ excluded }) => excluded !== null && h("p.warning.text", `Excluded from training: ${excluded}`);
+
+export const cutMark = ({ truncated }) => truncated && h("p.warning", "A length limit cut one of its replies.");
+
+/** The attempt that judged the agent's last, if there is one. */
+const lastVerifier = ({ attempts }) => (attempts.at(-1)?.stage === "verifier" ? attempts.at(-1) : null);
+
+/** What the agent reported. A rollout's metrics are the agent's and the verifier's together. */
+export function agentReport(transcript) {
+  const { output, metrics } = transcript.rollout;
+  const verifiers = lastVerifier(transcript)?.result?.metrics ?? {};
+  const own = Object.entries(metrics).filter(([name]) => !Object.hasOwn(verifiers, name));
+  return { ...(output !== null && { output }), ...(own.length > 0 && { metrics: Object.fromEntries(own) }) };
+}
+
+export function verifierReport(transcript) {
+  const attempt = lastVerifier(transcript);
+  if (!attempt) return null;
+  const { output = null, metrics = {} } = attempt.result ?? {};
+  const reported = { ...(output !== null && { output }), ...(Object.keys(metrics).length > 0 && { metrics }) };
+  const hasReported = Object.keys(reported).length > 0;
+  return h("section.verifier", { "aria-label": "Verifier" },
+    h("h3", attempt.attempt > 1 ? `Verifier, attempt ${attempt.attempt}` : "Verifier"),
+    attempt.error && h("p.bad.text", firstLine(attempt.error)),
+    hasReported && fields(reported),
+    attempt.notes.map((text) => h("p.warning.text", text)),
+    attempt.log && log(attempt.log),
+    !hasReported && !attempt.log && note(attempt.ended_at ? "It gave no output, metrics or log." : "It has not ended."));
+}
