@@ -4,11 +4,13 @@ import sys
 from collections.abc import Callable, Coroutine
 from functools import partial
 
+from benchmarks.gateway.workload import SHAPES
 from benchmarks.harness import hardware, positive
-from benchmarks.scale import dashboard, idle, million, pods, rig, sessions
+from benchmarks.scale import dashboard, idle, long_rollout, million, pods, rig, sessions
 from rollyard.schemas.errors import RollyardError
 
-_PARTS = ["million", "pods", "idle", "sessions", "dashboard"]
+_PARTS = ["million", "pods", "idle", "sessions", "dashboard", "long-rollout"]
+_TURNS = SHAPES["episode"].turns
 
 
 def main() -> None:
@@ -27,7 +29,8 @@ def main() -> None:
         "pods": (pods.measure, options.pods),
         "idle": (idle.measure, options.runners),
         "sessions": (partial(sessions.measure, at_once=options.at_once), options.sessions),
-        "dashboard": (dashboard.measure, options.shown),
+        "dashboard": (partial(dashboard.measure, turns=_TURNS), options.shown),
+        "long-rollout": (long_rollout.measure, _TURNS),
     }
     try:
         for part in options.parts:

@@ -1,15 +1,15 @@
 """How long the dashboard's pages take in Chromium for a large job, beside the same pages for a small one."""
 
-import shutil
 import statistics
 import time
 from typing import TYPE_CHECKING
 
 from benchmarks.harness import markdown_table, say
+from benchmarks.scale import long_rollout
+from benchmarks.scale.browser import SHOWS, open_page, time_to_show
 from benchmarks.scale.rig import KEY, Rig, open_job
 from rollyard import AsyncRolloutStore
 from rollyard.client.runner import RunnerClient
-from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.runner import MAX_BATCH, LeaseRequest, Report
 
 if TYPE_CHECKING:
@@ -19,32 +19,16 @@ _SMALL = 1000
 _SAMPLES = 4
 _FAILS_EVERY = 20
 _REPEATS = 5
-_LOOPBACK_ONLY = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
-# Looks at every change of the page, since Playwright's own waits look only now and then.
-_SHOWS = """([wanted, unwanted]) => new Promise((resolve) => {
-  const look = () => {
-    const text = document.body.textContent;
-    if (text.includes(wanted) && !(unwanted && text.includes(unwanted))) requestAnimationFrame(resolve);
-  };
-  new MutationObserver(look).observe(document.body, { childList: true, subtree: true });
-  look();
-})"""
 
 
-async def measure(rig: Rig, total: int) -> str:
-    from playwright.async_api import async_playwright
-
-    if not (program := shutil.which("chromium")):
-        raise RollyardError("this part needs chromium on the PATH")
+async def measure(rig: Rig, total: int, turns: int) -> str:
     async with AsyncRolloutStore.connect(rig.url, key=KEY) as store:
         jobs = {size: await _finished_job(store, size // _SAMPLES) for size in (_SMALL, total)}
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program, args=_LOOPBACK_ONLY)
-        page = await browser.new_page(base_url=f"{rig.url}/ui/")
-        await _load(page, f"?key={KEY}", "Mean reward")
+    async with open_page(rig) as page:
         small, large = [await _pages(page, job, size // _SAMPLES) for size, job in jobs.items()]
     rows = [[name, f"{small[name]:,.0f}", f"{ms:,.0f}", f"{ms / small[name]:.1f}"] for name, ms in large.items()]
-    return markdown_table(["Page", f"{_SMALL:,} rollouts, ms", f"{total:,}, ms", "Ratio"], rows)
+    pages = markdown_table(["Page", f"{_SMALL:,} rollouts, ms", f"{total:,}, ms", "Ratio"], rows)
+    return f"{pages}\n\n{await long_rollout.measure(rig, turns)}"
 
 
 async def _finished_job(store: AsyncRolloutStore, tasks: int) -> str:
@@ -65,9 +49,9 @@ def _report(attempt_id: str, number: int) -> Report:
 
 
 async def _pages(page: "Page", job: str, tasks: int) -> dict[str, float]:
-    first = await _load(page, f"jobs/{job}", "Compare")
+    first = await time_to_show(page, f"jobs/{job}", "Compare")
     started = time.monotonic()
-    await page.evaluate(_SHOWS, ["Compare", "What follows covers"])
+    await page.evaluate(SHOWS, ["Compare", "What follows covers"])
     found = {
         "A job that this server has not read yet": first,
         "The same, until its charts cover every rollout": first + 1000 * (time.monotonic() - started),
@@ -83,14 +67,5 @@ async def _pages(page: "Page", job: str, tasks: int) -> dict[str, float]:
         "A rollout": (f"rollouts/{last}", "Attempts"),
     }.items():
         say(name)
-        found[name] = statistics.median([await _load(page, link, text) for _ in range(_REPEATS)])
+        found[name] = statistics.median([await time_to_show(page, link, text) for _ in range(_REPEATS)])
     return found
-
-
-async def _load(page: "Page", link: str, text: str) -> float:
-    """Milliseconds from an empty tab until the text is drawn."""
-    await page.goto("about:blank")
-    started = time.monotonic()
-    await page.goto(f"#/{link}")
-    await page.evaluate(_SHOWS, [text, ""])
-    return 1000 * (time.monotonic() - started)
