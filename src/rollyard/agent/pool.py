@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 
 from rollyard.agent.attempt import Attempt, Wiring, job_sandbox_owner
+from rollyard.agent.printing import Log, keep_printing, session_log
 from rollyard.agent.session import Agent, Ending, metrics_only, play
 from rollyard.agent.single import CLOSING_SECONDS, post_result
 from rollyard.agent.stalls import TICK_SECONDS, Stalls
@@ -23,7 +24,6 @@ from rollyard.worker.family import Groups
 from rollyard.worker.loop import Lease, Report
 from rollyard.worker.main import Worker
 from rollyard.worker.processes import MAX_RESULT_BYTES
-from rollyard.worker.programs import LOG_TAIL_BYTES
 from rollyard.worker.scratch import Scratch, Site
 
 _MOST_STUCK = 8
@@ -32,6 +32,7 @@ _HARMFUL_STALL_SECONDS = 0.5
 
 
 def run_pool(agent: Agent) -> None:
+    keep_printing()
     worker = Worker()
     executor = SessionExecutor(agent, Site(worker.url, Groups(), worker.surroundings), worker.retire)
     worker.run(executor)
@@ -49,6 +50,7 @@ class _Run:
         self.done = done
         self.scratch = Scratch(site, lease)
         self.lane = Lane(pooled=True)
+        self.log = Log()
         self.api = AttemptApi(site.url, lease["token"])
         self.steps = StepBuffer(functools.partial(self.api.request, "POST", "/steps"))
         model = (lease["model"], f"{gateway_of(site.url)}/v1", lease["model_key"])
@@ -144,6 +146,7 @@ class SessionExecutor:
             self._end(run, {"ending": "released"})
             return
         run.task, run.started_at = asyncio.current_task(), time.monotonic()
+        session_log.set(run.log)
         ending = await play(self._agent, run.attempt, run.lane)
         if run.lane.busy:
             self._stuck[run.id] = run
@@ -152,7 +155,8 @@ class SessionExecutor:
     def _describe(self, run: _Run, ending: Ending) -> Report:
         if not ending.error:
             return {"exit_code": 0}
-        report = {"exit_code": 1, "log": ending.log[-LOG_TAIL_BYTES:]}
+        run.log.add_on_new_line(ending.log)
+        report: Report = {"exit_code": 1}
         if run.scratch.switch.stopped:
             return report
         return report | {"message": f"the {run.stage} raised {ending.cause}"}
@@ -161,6 +165,8 @@ class SessionExecutor:
         if not self._runs.pop(run.id, None):
             return
         report = {"id": run.id, "run_seconds": time.monotonic() - run.started_at, **report}
+        if log := run.log.text():
+            report["log"] = log
         if (blocked := min(run.longest_stall, self._stalled(run))) >= _HARMFUL_STALL_SECONDS:
             report["blocked_seconds"] = blocked
         if run.steps.used or run.scratch.used or len(result or b"") > MAX_RESULT_BYTES:
@@ -211,8 +217,9 @@ class SessionExecutor:
         for run in self._runs.copy().values():
             if run.give_up_at <= now:
                 self._stuck[run.id] = run
-                log = f"The session had not ended {CLOSING_SECONDS} s after it was cancelled."
-                self._end(run, {"log": log} if run.task else {"ending": "released"}, metrics_only(run.attempt))
+                if run.task:
+                    run.log.add_on_new_line(f"The session had not ended {CLOSING_SECONDS} s after it was cancelled.")
+                self._end(run, {} if run.task else {"ending": "released"}, metrics_only(run.attempt))
 
     def _retire_because(self, reason: str) -> None:
         self.retiring_because = reason

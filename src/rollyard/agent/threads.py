@@ -12,6 +12,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from rollyard.agent.printing import with_current_log
+
 T = TypeVar("T")
 _LOOP_THREAD = "rollyard-sessions"
 
@@ -31,7 +33,7 @@ class _Threads(ThreadPoolExecutor):
         except IndexError:
             inbox = SimpleQueue()
             threading.Thread(target=self._serve, args=[inbox], daemon=True).start()
-        inbox.put((future, functools.partial(fn, *args, **kwargs)))
+        inbox.put((future, with_current_log(functools.partial(fn, *args, **kwargs))))
         return future
 
     def _forget(self) -> None:
