@@ -70,3 +70,17 @@ async def test_rows_with_long_ids_are_whole_and_told_apart_at_any_width(unlocked
         overflowing = "all => all.filter((each) => each.scrollWidth > each.clientWidth).length"
         assert await page.locator("html, .wide").evaluate_all(overflowing) == 0
     assert (await rows(page).first.locator("td").first.bounding_box())["width"] > 300
+
+
+async def test_a_search_shows_where_the_text_is_and_leads_to_that_attempt(unlocked, admin):
+    page, job = unlocked, await Driver.start(admin, [{}] * 2)
+    await job.finish(await job.next(), exit_code=1, log='KeyError: "<b>Größe</b>"')
+    await job.finish(await job.next(), {"reward": 1})
+    await job.finish(await job.next(), {"reward": 1})
+    await page.goto(f"#/jobs/{job.id}")
+    await page.get_by_label("Search transcripts and errors").fill('"<B>GRÖ')
+    await page.keyboard.press("Enter")
+    await expect(rows(page).locator("mark")).to_have_text(['"<b>Grö'])
+    await expect(rows(page)).to_have_count(1)
+    await rows(page).get_by_role("link", name="In the error").click()
+    await expect(page).to_have_url(re.compile(rf"rollouts/{job.id}\.0\?attempt=1$"))

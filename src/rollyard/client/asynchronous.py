@@ -209,7 +209,7 @@ class AsyncRolloutStore:
         """Rollouts as they stand, in task then sample order.
 
         The filters are `task_id`, `state`, `split`, `min_policy_version`, `max_policy_version`, `min_reward`,
-        `max_reward` and `snapshot`. Bounds are inclusive, and leave out rollouts that have no such value.
+        `max_reward`, `search` and `snapshot`. Bounds are inclusive, and leave out rollouts that have no such value.
         """
         route = path("jobs", (await self.get_job(job)).job_id, "rollouts")
         query: dict[str, Any] = {"steps": steps, "limit": 100 if steps else 500, "cursor": "0", **filters}

@@ -10,6 +10,7 @@ from rollyard.schemas.runner import Wait
 from rollyard.schemas.spec import Text
 
 MAX_PAGE = 1000
+MAX_SEARCH_CHARACTERS = 500
 
 
 class Filters(TypedDict, total=False):
@@ -23,6 +24,7 @@ class Filters(TypedDict, total=False):
     min_reward: float | None
     max_reward: float | None
     cause: str | None
+    search: str | None
     snapshot: str | None
 
 
@@ -45,6 +47,8 @@ class RolloutQuery(Paging):
     max_reward: FiniteFloat | None = None
     cause: Text | None = None
     """Of a failure, as the job's summary words it."""
+    search: str | None = Field(None, max_length=MAX_SEARCH_CHARACTERS)
+    """A text in the steps, output, error or log of any attempt. Case is ignored, and a line break counts as a space."""
     snapshot: Text | None = None
     descending: bool = False
     """Start from the task that was added last."""

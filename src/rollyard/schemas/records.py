@@ -209,7 +209,20 @@ class AttemptRecord(Deferring):
     steps: list[Step]
 
 
+class SearchHit(Reply):
+    """The first place in a rollout that has the text that was searched for, from the last attempt back."""
+
+    attempt: int | None
+    """Its place among the attempts of both stages, from 1. Null for the error of a job that was stopped."""
+    part: str
+    """One of steps, output, error and log."""
+    excerpt: tuple[str, str, str]
+    """What comes just before the text, the text as it is written there, and what follows."""
+
+
 class RolloutPage(Reply):
     rollouts: list[Rollout]
     cursor: str | None
     """Pass it back for the next page; null on the last."""
+    hits: dict[str, SearchHit] = {}
+    """By rollout id, if the filter `search` was given."""

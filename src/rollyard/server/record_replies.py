@@ -6,7 +6,9 @@ from typing import Annotated
 from fastapi import Depends, Request, Response
 from fastapi.responses import StreamingResponse
 
+from rollyard.common import jsontext
 from rollyard.schemas import compact
+from rollyard.schemas.base import JsonObject
 from rollyard.server.replies import json_reply
 from rollyard.store.reading.reader import PAGE_BYTES
 from rollyard.store.reading.records import Record
@@ -28,11 +30,11 @@ class RecordWriter:
     def array(self, records: list[Record]) -> Response:
         return self._reply(b"[", records, lambda _: b"]", is_page=False)
 
-    def page(self, records: list[Record], name: str, value_after: Callable[[int], bytes]) -> Response:
-        """An object with as many of the `rollouts` as a reply should hold, and one more member."""
+    def page(self, records: list[Record], members_after: Callable[[int], JsonObject]) -> Response:
+        """An object with as many of the `rollouts` as a reply should hold, and the members that follow that many."""
 
         def closing(sent: int) -> bytes:
-            return b'],"%b":%b}' % (name.encode(), value_after(sent))
+            return b"]," + jsontext.dumps(members_after(sent)).removeprefix(b"{")
 
         return self._reply(b'{"rollouts":[', records, closing, is_page=True)
 

@@ -9,22 +9,26 @@ import { STATES, badge, note, rowLink, table } from "./parts.js";
 const ROWS = 50;
 // The server looks through only so many rollouts for each request.
 const REQUESTS = 10;
+// It spends up to a second on each request of a search.
+const SEARCH_REQUESTS = 3;
 const BOUNDS = {
   min_reward: "Reward from",
   max_reward: "Reward to",
   min_policy_version: "Version from",
   max_policy_version: "Version to",
 };
-const FILTERS = ["state", "split", "task_id", "cause", "descending", ...Object.keys(BOUNDS)];
+const FILTERS = ["search", "state", "split", "task_id", "cause", "descending", ...Object.keys(BOUNDS)];
 
 export async function findRollouts(get, job, parameters) {
   const query = { ...Object.fromEntries(FILTERS.map((name) => [name, parameters[name]])), steps: false };
-  const found = { rollouts: [], cursor: parameters.cursor || "0" };
+  const found = { rollouts: [], hits: {}, cursor: parameters.cursor || "0" };
+  const requests = query.search ? SEARCH_REQUESTS : REQUESTS;
   try {
-    for (let asked = 0; asked < REQUESTS && found.cursor && found.rollouts.length < ROWS; asked++) {
+    for (let asked = 0; asked < requests && found.cursor && found.rollouts.length < ROWS; asked++) {
       const limit = ROWS - found.rollouts.length;
       const page = await get(["jobs", job.job_id, "rollouts"], { ...query, cursor: found.cursor, limit });
       found.rollouts.push(...page.rollouts);
+      Object.assign(found.hits, page.hits);
       found.cursor = page.cursor;
     }
   } catch (error) {
@@ -34,31 +38,42 @@ export async function findRollouts(get, job, parameters) {
   return found;
 }
 
-export function rolloutTable({ rollouts, cursor, problem }, splits, parameters) {
-  const headings = ["Task", "#Sample", "State", "#Reward", "#Version", "#Attempts", "Input", "Outcome", "Group"];
+export function rolloutTable({ rollouts, hits, cursor, problem }, splits, parameters) {
+  const texts = parameters.search ? ["Found"] : ["Input", "Outcome"];
+  const headings = ["Task", "#Sample", "State", "#Reward", "#Version", "#Attempts", ...texts, "Group"];
   const nothing = problem ? h("p.alert", problem) : note(cursor ? "None match so far." : "No rollouts match.");
   return [
     filterForm(splits, parameters),
-    rollouts.length ? table(headings, rollouts.map(row)) : nothing,
+    rollouts.length ? table(headings, rollouts.map((rollout) => row(rollout, hits[rollout.id]))) : nothing,
     h("nav.pager", { "aria-label": "More rollouts" },
       h("span", parameters.cursor && h("a", { href: linkWith({ cursor: null }) }, "First")),
       cursor && h("a", { href: linkWith({ cursor }) }, rollouts.length ? "Next" : "Look further")),
   ];
 }
 
-function row(rollout) {
-  const outcome = rollout.error ? firstLine(rollout.error) : asText(rollout.output ?? "");
+function row(rollout, hit) {
   return [
-    rowLink(link("rollouts", rollout.id), briefId(rollout.task_id)),
+    rowLink(link("rollouts", rollout.id, { attempt: hit?.attempt }), briefId(rollout.task_id)),
     rollout.sample,
     [badge(rollout.state), rollout.excluded && badge("excluded")],
     figure(rollout.reward),
     rollout.policy_version ?? "–",
     rollout.attempt,
-    h("span.line", brief(Object.values(rollout.input).map((value) => brief(asText(value))).join(" · "))),
-    h(rollout.error ? "span.line.bad" : "span.line", brief(outcome)),
+    ...(hit ? [excerpt(rollout, hit)] : inputAndOutcome(rollout)),
     h("a", { href: link("groups", rollout.id) }, "Compare"),
   ];
+}
+
+function inputAndOutcome({ input, output, error }) {
+  return [
+    h("span.line", brief(Object.values(input).map((value) => brief(asText(value))).join(" · "))),
+    h(error ? "span.line.bad" : "span.line", brief(error ? firstLine(error) : asText(output ?? ""))),
+  ];
+}
+
+function excerpt(rollout, { attempt, part, excerpt: [before, match, after] }) {
+  return h("div.text.excerpt",
+    h("a", { href: link("rollouts", rollout.id, { attempt }) }, `In the ${part}`), ": ", before, h("mark", match), after);
 }
 
 function filterForm(splits, parameters) {
@@ -67,6 +82,7 @@ function filterForm(splits, parameters) {
     options.map(([value, shown = value]) => h("option", { value, selected: value === parameters[name] }, shown))));
   const anyOf = (name, known) => [["", "any"], ...[...new Set([...known, parameters[name]])].filter(Boolean).map((v) => [v])];
   return h("form.filters", { "data-action": "filter" },
+    input("search", "Search transcripts and errors", { type: "search", maxlength: 500 }),
     select("state", "State", anyOf("state", STATES)),
     select("split", "Split", anyOf("split", splits)),
     input("task_id", "Task"),

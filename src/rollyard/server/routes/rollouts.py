@@ -1,10 +1,11 @@
 """Reading rollouts, and setting some aside."""
 
+from itertools import islice
 from typing import Annotated
 
 from fastapi import Depends, Query, Request, Response
 
-from rollyard.common import jsontext
+from rollyard.schemas.base import JsonObject
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import TaskSettings
 from rollyard.schemas.queries import Exclusion, LookedUp, Lookup, ResultQuery, RolloutIds, RolloutQuery, Snapshot
@@ -69,7 +70,7 @@ async def look_up_rollouts(found: NamedJob, asked: Lookup, shared: Shared, write
         id_: r.state["state"] for id_, r in zip(asked.ids, rollouts, strict=True) if "sequence" not in r.state
     }
     records = [] if unfinished else await shared.store.reader.records(found, rollouts, steps=asked.steps)
-    return write.page(records, "unfinished", lambda _: jsontext.dumps(unfinished))
+    return write.page(records, lambda _: {"unfinished": unfinished})
 
 
 @reader.post("/jobs/{job}/task-settings")
@@ -141,8 +142,11 @@ def _numbers(job: StoredJob, asked: RolloutIds) -> list[int]:
 
 
 def _page(write: RecordWriter, page: Page) -> Response:
-    def cursor(sent: int) -> bytes:
+    def members_after(sent: int) -> JsonObject:
         following = page.cursor_after(sent)
-        return jsontext.dumps(None if following is None else str(following))
+        members: JsonObject = {"cursor": None if following is None else str(following)}
+        if page.hits is not None:
+            members["hits"] = {id_: hit.model_dump() for id_, hit in islice(page.hits.items(), sent)}
+        return members
 
-    return write.page(page.records, "cursor", cursor)
+    return write.page(page.records, members_after)

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from rollyard.common.rewards import same_reward
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.queries import ResultQuery, RolloutQuery
+from rollyard.schemas.records import SearchHit
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob
 from rollyard.store.reading.causes import cause_of
 from rollyard.store.reading.reader import Reader
 from rollyard.store.reading.records import Record
+from rollyard.store.reading.search import Search
 from rollyard.store.redis import keys
 from rollyard.store.redis.wakes import Wakes
 from rollyard.store.rollouts.stored import StoredRollout
@@ -24,6 +26,8 @@ class Page(NamedTuple):
     records: list[Record]
     cursor_after: Callable[[int], int | None]
     """The next cursor, given how many of the records are sent. Expanded, they may not all fit in a reply."""
+    hits: dict[str, SearchHit] | None = None
+    """By rollout id, for a search."""
 
 
 class Queries:
@@ -44,11 +48,15 @@ class Queries:
         cursor = int(query.cursor)
         unread = range(min(cursor or total, total))[::-1] if query.descending else range(cursor, total)
         matches: list[StoredRollout] = []
+        search = Search(self._reader, job.id, query.search, query.limit) if query.search else None
         for _ in range(_SCAN_PER_PAGE // _SCAN_AT_ONCE):
-            if not unread or len(matches) >= query.limit:
+            if not unread or len(matches) >= query.limit or (search and search.is_over):
                 break
-            matches += await self._matching(job, unread[:_SCAN_AT_ONCE], query, finished)
-            unread = unread[_SCAN_AT_ONCE:]
+            found = await self._matching(job, unread[:_SCAN_AT_ONCE], query, finished)
+            unsearched = await search.read(found) if search else []
+            matches += [rollout for rollout in found if not search or rollout.number in search.hits]
+            scanned = unread.index(unsearched[0].number) if unsearched else _SCAN_AT_ONCE
+            unread = unread[scanned:]
         records = await self._reader.records(job, matches[: query.limit], steps=query.steps, exclusions=exclusions)
 
         def cursor_after(sent: int) -> int | None:
@@ -60,7 +68,8 @@ class Queries:
                 return None
             return following + 1 if query.descending else following
 
-        return Page(records, cursor_after)
+        hits = {keys.rollout_id(job.id, number): hit for number, hit in search.hits.items()} if search else None
+        return Page(records, cursor_after, hits)
 
     async def results(self, job: StoredJob, query: ResultQuery) -> Page:
         after = int(query.cursor)
