@@ -1,6 +1,7 @@
 // Shows the view that the link names, and keeps it fresh while it can change.
 
 import { Refusal, currentKey, forgetKey, getJson, keepKey } from "./api.js";
+import { compareView } from "./compare.js";
 import { h, morph } from "./dom.js";
 import { moment } from "./format.js";
 import { groupView } from "./group.js";
@@ -11,8 +12,16 @@ import { currentView, link, linkWith } from "./links.js";
 import { note } from "./parts.js";
 import { rememberPlace, restorePlace } from "./places.js";
 import { downloadArtifact, rolloutView } from "./rollout.js";
+import { tasksView } from "./tasks.js";
 
-const VIEWS = new Map([["namespaces", jobsView], ["jobs", jobView], ["groups", groupView], ["rollouts", rolloutView]]);
+const VIEWS = new Map([
+  ["namespaces", jobsView],
+  ["jobs", jobView],
+  ["tasks", tasksView],
+  ["compare", compareView],
+  ["groups", groupView],
+  ["rollouts", rolloutView],
+]);
 const REFRESH_MS = 2000;
 const STALL_MS = 4000;
 // An open tab keeps the server busy for a tenth of the time at most.
