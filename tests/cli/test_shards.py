@@ -39,7 +39,7 @@ def write_shards(folder):
 @pytest.mark.heavy
 async def test_images_reach_the_manuals_agent_its_model_and_exports_intact(shell):
     write_shards(shell.folder / "hub")
-    (agent,) = [block.text for block in blocks(ROOT / "docs/task-files.md") if block.language == "python"]
+    (agent,) = [block.text for block in blocks(ROOT / "docs/environments.md") if "def look(" in block.text]
     (shell.folder / "look.py").write_text(agent)
     script = f'! grep -q the-secret "$ROLLYARD_INPUT_FILE" && exec {sys.executable} look.py'
     shell.write_job(script, tasks=TASKS, model={"name": "policy"}, verifier={"command": ["sh", "-c", VERIFIER]})
