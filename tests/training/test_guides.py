@@ -1,4 +1,4 @@
-"""The guides' training loops, as they are written but smaller, around a trainer that dies once."""
+"""The training guide's loops, as they are written but smaller, around a trainer that dies once."""
 
 import pytest
 
@@ -27,8 +27,10 @@ class Trainer:
         self.saved = state
 
 
-def run_twice(page, player, changes, names):
-    [code] = [block.text for block in blocks(ROOT / "docs" / page) if "test_guides.py" in block.mark]
+def run_twice(phrase, player, changes, names):
+    """Runs the one loop of the guide that holds the phrase."""
+    loops = [block.text for block in blocks(ROOT / "docs/training.md") if "test_guides.py" in block.mark]
+    [code] = [loop for loop in loops if phrase in loop]
     for old, new in (changes | {'"math"': repr(player.job), '"policy"': repr(player.model)}).items():
         assert old in code
         code = code.replace(old, new)
@@ -37,7 +39,7 @@ def run_twice(page, player, changes, names):
     exec(code, dict(names))
 
 
-def test_the_first_loop_of_the_training_guide(shared_server):
+def test_the_guides_loop_without_a_feeder(shared_server):
     trainer = Trainer()
     changes = {
         '"http://rollyard-server:8000"': f"{shared_server.url!r}, key={ADMIN_KEY!r}",
@@ -48,11 +50,11 @@ def test_the_first_loop_of_the_training_guide(shared_server):
     names = {"rows": rows(40), "train": trainer.train, "save": trainer.save, "load_into_the_engines": lambda _: None}
     names |= {"weights": [], "is_saved": lambda: trainer.saved, "load": lambda: trainer.saved}
     with playing(shared_server.url, calls_model=True) as player:
-        run_twice("training.md", player, changes, names)
+        run_twice("store.take_groups(", player, changes, names)
     assert sorted(trainer.saved[0]) == sorted(f"row-{n}" for n in range(40))
 
 
-def test_the_resuming_loop_of_the_guide_to_epochs(shared_server):
+def test_the_guides_loop_that_resumes_a_feeder(shared_server):
     trainer, weights = Trainer(), []
 
     def load():
@@ -67,5 +69,5 @@ def test_the_resuming_loop_of_the_guide_to_epochs(shared_server):
     names |= {"save": lambda *state: trainer.save(list(weights), *state), "load_weights_into_the_engines": lambda: None}
     url = shared_server.url
     with RolloutStore.connect(url, key=ADMIN_KEY) as store, playing(url, calls_model=True) as player:
-        run_twice("epochs.md", player, changes, names | {"store": store})
+        run_twice("feeder.batches(", player, changes, names | {"store": store})
     assert sorted(trainer.saved[0]) == sorted(f"epoch-{epoch}-row-{row}" for epoch in range(3) for row in range(11))

@@ -24,7 +24,7 @@ _NAMED_EPISODES = 5
 class RolloutManager:
     """Runs verl's prompts as the tasks of an open job, on verl's own engines.
 
-    Name it in `actor_rollout_ref.rollout.agent.agent_loop_manager_class`. docs/verl.md has its settings and rules.
+    Name it in `actor_rollout_ref.rollout.agent.agent_loop_manager_class`. docs/trainers.md describes it.
     """
 
     def __init__(self, config: Config, engines: list[str]) -> None:
