@@ -9,16 +9,17 @@ from rollyard.store.summaries.reward_statistics import interval_of_mean, t_quant
 
 def test_the_quantiles_are_students():
     # From scipy.stats.t.ppf(0.975, degrees).
-    assert t_quantile(3) == pytest.approx(3.182446, rel=2e-3)
-    assert [t_quantile(10), t_quantile(30), t_quantile(1000)] == pytest.approx([2.228139, 2.042272, 1.962339], rel=1e-5)
+    table = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764, 5: 2.5706, 6: 2.4469, 30: 2.0423, 1000: 1.9623}
+    assert {degrees: t_quantile(degrees) for degrees in table} == pytest.approx(table, rel=1e-4)
 
 
 @pytest.mark.parametrize(
     ("differences", "low", "high", "widened"),
     [
-        # From scipy.stats.ttest_1samp(differences, 0).confidence_interval(), with two more for those that are widened.
+        # From scipy.stats.ttest_1samp. If widened: the outer ends of its intervals with and without the two more.
         ([n / 50 - 0.3 for n in range(40)], 0.0152, 0.1648, False),
-        ([0.5, 0.25, 0, -0.25, 0.5], -0.2313, 0.5170, True),
+        ([0.5, 0.25, 0, -0.25, 0.5], -0.2313, 0.6047, True),
+        ([1, 0], -5.8531, 6.8531, True),
         ([1] * 4, -0.1902, 1.5235, True),
         ([0.25] * 100, 0.2354, 0.2548, True),
         ([0] * 99 + [1], -0.0240, 0.0436, True),

@@ -103,7 +103,7 @@ class Interval(Reply):
     low: float
     high: float
     widened: bool
-    """Few tasks stand apart from the rest, so it is wider than Student's paired interval."""
+    """Few tasks stand apart from the rest, so it may be wider than Student's paired interval."""
 
 
 class TaskPair(Reply):

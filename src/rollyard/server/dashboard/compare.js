@@ -3,13 +3,11 @@
 import { h } from "./dom.js";
 import { briefId, count, figure, moment, plural } from "./format.js";
 import { link, linkWith } from "./links.js";
-import { crumbs, facts, jobsCrumbs, note, paged, panel, rowLink, table } from "./parts.js";
-import { ROWS, catchingUp, countTabs, groupLinks, pager, pick, signed, splitLinks, taskCell, toned, unrewardedText } from "./task_parts.js";
+import { facts, note, paged, panel, rowLink, table } from "./parts.js";
+import { ROWS, catchingUp, countTabs, groupLinks, jobCrumbs, pager, pick, signed, splitLinks, taskCell, toned, unrewardedText } from "./task_parts.js";
 
 const CHANGES = { better: "Better", worse: "Worse", same: "The same" };
 const GROUPS_SHOWN = 3;
-
-const jobCrumbs = (job) => crumbs(...jobsCrumbs(job.namespace), [job.name, link("jobs", job.job_id)]);
 
 export async function compareView(get, id, parameters) {
   const job = await get(["jobs", id]);
@@ -98,7 +96,7 @@ const leftOut = ({ only_here, only_other, unrewarded }, names) =>
 
 const method = ({ interval }) =>
   note("Each task counts once, with the mean reward of all its groups. Failed, cancelled, unscored and excluded rollouts are not counted. ",
-    interval?.widened && "Few tasks stand apart from the rest, so the interval is wider than Student's paired interval.");
+    interval?.widened && "Few tasks stand apart from the rest, so the interval may be wider than Student's paired interval.");
 
 function pairTable(job, other, { pairs, split }, names) {
   const side = (owner, task, remark) =>

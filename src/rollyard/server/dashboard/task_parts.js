@@ -3,12 +3,14 @@
 import { h } from "./dom.js";
 import { briefId, count, figure, plural } from "./format.js";
 import { currentView, link, linkWith } from "./links.js";
-import { finishedOf, note, rowLink } from "./parts.js";
+import { crumbs, finishedOf, jobsCrumbs, note, rowLink } from "./parts.js";
 
 export const ROWS = 50;
 
 /** Those of the link's parameters that the server knows. */
 export const pick = (parameters, ...names) => Object.fromEntries(names.map((name) => [name, parameters[name]]));
+
+export const jobCrumbs = (job) => crumbs(...jobsCrumbs(job.namespace), [job.name, link("jobs", job.job_id)]);
 
 export const signed = (value) => (value > 0 ? `+${figure(value)}` : figure(value));
 

@@ -3,8 +3,8 @@
 import { h } from "./dom.js";
 import { brief, briefId, count, figure, plural } from "./format.js";
 import { link, linkWith } from "./links.js";
-import { crumbs, facts, jobsCrumbs, note, panel, rowLink, table } from "./parts.js";
-import { ROWS, catchingUp, countTabs, groupLinks, pager, pick, splitLinks, taskCell, toned, unrewardedText } from "./task_parts.js";
+import { facts, note, panel, rowLink, table } from "./parts.js";
+import { ROWS, catchingUp, countTabs, groupLinks, jobCrumbs, pager, pick, splitLinks, taskCell, toned, unrewardedText } from "./task_parts.js";
 
 const OUTCOMES = {
   always: { text: "Always solved", tone: "succeeded" },
@@ -26,9 +26,14 @@ export async function tasksView(get, id, parameters) {
   const job = await get(["jobs", id]);
   const view = await (parameters.task_id ? oneTask : allTasks)(get, job, parameters);
   const behind = catchingUp(job, view.page.rollouts);
-  const steps = [...jobsCrumbs(job.namespace), [job.name, link("jobs", job.job_id)]];
-  if (parameters.task_id) steps.push(["Tasks", link("tasks", job.job_id, { split: view.page.split })]);
-  const content = [crumbs(...steps), h("h1.text", view.title), h("div", behind), view.content];
+  const content = [
+    jobCrumbs(job),
+    h("div.heading",
+      h("h1.text", view.title),
+      parameters.task_id ? h("a", { href: link("tasks", job.job_id, { split: view.page.split }) }, "All tasks") : null),
+    h("div", behind),
+    view.content,
+  ];
   return { title: `${view.title} · ${job.name}`, canonicalName: job.job_id, live: !job.finished_at, behind: Boolean(behind), content };
 }
 

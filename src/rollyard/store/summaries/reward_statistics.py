@@ -10,6 +10,7 @@ from rollyard.common.rewards import same_reward
 from rollyard.schemas.by_task import Interval
 
 _ENOUGH_TASKS = 30
+_T_TABLE = {1: 12.706205, 2: 4.302653, 3: 3.182446, 4: 2.776445, 5: 2.570582}
 
 
 def mean(values: Sequence[float]) -> float | None:
@@ -29,8 +30,8 @@ def interval_of_mean(differences: Sequence[float]) -> Interval | None:
     """Student's 95% interval, given one difference for each task.
 
     That is too narrow when few tasks stand apart from the commonest difference, and has no width when none does.
-    Two tasks are then added, which gain and lose as much as any did. For rewards of 0 and 1, this is Bonett and Price's
-    adjustment for paired proportions.
+    It is then stretched over the interval that two more tasks would give, one gaining and one losing as much as any
+    did. For rewards of 0 and 1, those two are Bonett and Price's adjustment for paired proportions.
     """
     largest = max(map(abs, differences), default=0)
     if len(differences) < 2 or largest == 0:
@@ -39,18 +40,23 @@ def interval_of_mean(differences: Sequence[float]) -> Interval | None:
     shares = [each / largest for each in differences]
     commonest = max(Counter(round(share, 9) for share in shares).values())
     widened = len(shares) - commonest < _ENOUGH_TASKS
+    ends = _students_interval(shares)
     if widened:
-        shares += [1, -1]
-    centre = math.fsum(shares) / len(shares)
-    variance = math.fsum((share - centre) ** 2 for share in shares) / (len(shares) - 1)
-    margin = t_quantile(len(shares) - 1) * math.sqrt(variance / len(shares))
-    low = _finite((centre - margin) * largest)
-    high = _finite((centre + margin) * largest)
-    return Interval(low=low, high=high, widened=widened)
+        ends += _students_interval([*shares, 1, -1])
+    return Interval(low=_finite(min(ends) * largest), high=_finite(max(ends) * largest), widened=widened)
+
+
+def _students_interval(values: list[float]) -> list[float]:
+    centre = math.fsum(values) / len(values)
+    variance = math.fsum((value - centre) ** 2 for value in values) / (len(values) - 1)
+    margin = t_quantile(len(values) - 1) * math.sqrt(variance / len(values))
+    return [centre - margin, centre + margin]
 
 
 def t_quantile(degrees: int) -> float:
-    """The 97.5% point of Student's t, by Fisher's series. It is within 0.2% from 3 degrees of freedom on."""
+    """The 97.5% point of Student's t: from its table, and past that by Fisher's series."""
+    if degrees in _T_TABLE:
+        return _T_TABLE[degrees]
     z = NormalDist().inv_cdf(0.975)
     terms = [
         z,
