@@ -64,6 +64,8 @@ def _job_rows(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
         yield "Rescore of", job.spec.rescore_of
     while_open = "still copying episodes" if job.spec.rescore_of else "open for tasks"
     yield "Phase", job.phase if job.closed or job.finished else f"{job.phase}, {while_open}"
+    if job.unattended_since:
+        yield "Runner", "none: nothing is running it. Repeat the command that started it, with --resume"
     if job.message:
         yield "Message", job.message
     states = ", ".join(f"{count:,} {state}" for state in _STATES if (count := getattr(counts, state)))
@@ -124,7 +126,9 @@ def _failure_rows(summary: Summary) -> Iterator[tuple[str, str]]:
     for position, failure in enumerate(summary.failures[:_CAUSES_SHOWN]):
         title = "Failures" if position == 0 else ""
         yield title, f"{failure.count:,} x {failure.kind}: {cut(failure.cause)}"
-        log = f": {cut(failure.log_line)}" if failure.log_line else ""
+        particulars = "" if failure.message in failure.cause else failure.message
+        detail = failure.log_line or particulars
+        log = f": {cut(detail)}" if detail else ""
         yield "", f"  such as {failure.example}{log}"
     if rest := summary.failures[_CAUSES_SHOWN:]:
         yield "", f"{sum(failure.count for failure in rest):,} with other causes"

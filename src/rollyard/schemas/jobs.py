@@ -119,6 +119,8 @@ class Job(Reply):
     consumers: dict[str, Consumer] = {}
     last_error: Failure | None
     """Of the latest attempt that failed, whether or not it was then retried."""
+    unattended_since: datetime | None = None
+    """Set if nothing is running the unfinished job: no runner has been heard since then, 10 s ago or more."""
     created_at: datetime
     finished_at: datetime | None
 

@@ -2,9 +2,12 @@
 
 import { rewardByVersion, rewardHistogram, throughput, timeSpent } from "./charts.js";
 import { h } from "./dom.js";
+import { failurePanels } from "./failures.js";
+import { fitnessPanel } from "./fitness.js";
 import { brief, count, elapsed, figure, firstLine, moment, plural } from "./format.js";
 import { link } from "./links.js";
 import * as parts from "./parts.js";
+import { phaseBadge, phaseWarnings } from "./phase.js";
 import { findRollouts, rolloutTable } from "./table.js";
 
 const { note, panel } = parts;
@@ -16,10 +19,13 @@ export async function jobView(get, given, parameters) {
   const [summary, found] = await Promise.all([get(["jobs", job.job_id, "summary"]), findRollouts(get, job, parameters)]);
   const finished = parts.finishedOf(job.counts);
   const behind = summary.rollouts < finished;
-  const filtered = (filters) => link("jobs", given, filters);
+  const filtered = (filters) => link("jobs", job.job_id, filters);
   const content = [
     parts.crumbs(...parts.jobsCrumbs(job.namespace)),
-    h("div.heading", h("h1", job.name), parts.badge(job.phase), h("code.note", job.job_id)),
+    h("div.heading", h("h1", job.name), phaseBadge(job), h("code.note", job.job_id),
+      h("nav.views", { "aria-label": "Other views of this job" },
+        h("a", { href: link("tasks", job.job_id) }, "By task"),
+        h("a", { href: link("compare", job.job_id) }, "Compare with another job"))),
     h("section.panel", parts.progress(job.counts), headline(job, summary), remarks(job, summary)),
     h("div", behind && note(`What follows covers ${count(summary.rollouts)} of ${count(finished)} rollouts so far.`)),
     h("div.charts",
@@ -27,11 +33,12 @@ export async function jobView(get, given, parameters) {
       panel("Rewards", rewardHistogram(summary.rewards, filtered)),
       panel("Throughput", throughput(summary.throughput)),
       panel("Where the time goes", timeSpent(summary.time_spent))),
-    h("div", summary.failures.length > 0 && panel("Failures", failures(summary.failures, filtered))),
+    failurePanels(summary, filtered),
+    fitnessPanel(job, summary),
     panel("Rollouts", rolloutTable(found, summary.splits, parameters)),
     h("section.panel", parts.folded("Spec", parts.fields(job.spec))),
   ];
-  return { title: job.name, live: !job.finished_at, behind, content };
+  return { title: job.name, canonicalName: job.job_id, live: !job.finished_at, behind, content };
 }
 
 function headline(job, summary) {
@@ -61,23 +68,12 @@ function remarks(job, summary) {
     return note(`Consumer ${name}: ${groups}.`, at_cap && " Its cap holds collection back.");
   });
   const source = job.spec.rescoreOf;
-  return h("div",
+  return h("div.remarks",
+    phaseWarnings(job),
     job.message && h("p.alert.text", job.message),
     source && note("It scores again the episodes of job ", h("a", { href: link("jobs", source) }, source), "."),
     !job.closed && !job.finished_at && note(source ? "It is still copying them." : "It is open for more tasks."),
-    job.last_error && !summary.failures.length &&
+    job.last_error && !summary.failures.length && !(job.finished_at && summary.retries.length) &&
       parts.folded(`An attempt failed: ${brief(firstLine(job.last_error))}`, parts.log(job.last_error.message)),
     consumers);
-}
-
-function failures(causes, filtered) {
-  const rows = causes.map(({ kind, cause, count: rollouts, example, log_line }) => [
-    count(rollouts),
-    kind,
-    h("a.text", { href: filtered({ state: "failed", cause: cause === "other causes" ? null : cause }) }, cause),
-    h("span.text.code", brief(log_line, 240)),
-    parts.rowLink(link("rollouts", example), "Example"),
-  ]);
-  const list = (some) => parts.table(["#Rollouts", "Kind", "Cause", "From the log", "Read"], some);
-  return [list(rows.slice(0, 8)), rows.length > 8 && parts.folded(plural(rows.length - 8, "more cause"), list(rows.slice(8)))];
 }

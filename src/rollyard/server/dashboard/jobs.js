@@ -3,7 +3,8 @@
 import { h } from "./dom.js";
 import { count, elapsed, figure, moment } from "./format.js";
 import { link } from "./links.js";
-import { badge, crumbs, finishedOf, note, paged, progress, rowLink, table } from "./parts.js";
+import { crumbs, finishedOf, note, paged, progress, rowLink, table } from "./parts.js";
+import { phaseBadge } from "./phase.js";
 
 export async function jobsView(get, namespace) {
   const [jobs, pager] = paged(await get(["jobs"], { namespace }), 100, "jobs");
@@ -26,7 +27,7 @@ function row(job, withNamespace) {
   return [
     rowLink(link("jobs", job.job_id), job.name),
     ...(withNamespace ? [namespaceLink(job)] : []),
-    badge(job.phase),
+    [phaseBadge(job), job.unattended_since && h("div.note", "Resume it with ", h("code", "--resume"))],
     progress(counts),
     `${count(finishedOf(counts))} of ${count(counts.total)}`,
     counts.failed ? h("a.bad", { href: failures }, count(counts.failed)) : "0",

@@ -1,7 +1,8 @@
 -- Renews each number and fence. Returns the milliseconds to add to each one's timeout, or -1 if it is over.
 -- keys: job rollouts leases_agent leases_verifier
--- include: rollouts/_state
+-- include: rollouts/_state attempts/_presence
 local term, stall = tonumber(ARGV[1]), tonumber(ARGV[2])
+note_runner()
 local now = now_ms()
 local outage = setting('outage')
 -- An outage that the reaper has yet to notice counts too.

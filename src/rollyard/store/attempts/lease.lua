@@ -3,12 +3,13 @@
 -- Returns whether the job is over; at most how many more attempts could start; and each rollout's number and state.
 -- With `needs_room`, it returns nothing if the job's namespace has reached its quota.
 -- keys: job rollouts notes waiting queue_agent queue_verifier delayed_agent delayed_verifier leases_agent leases_verifier
--- include: rollouts/_state rollouts/_transitions
+-- include: rollouts/_state rollouts/_transitions attempts/_presence
 local limit, term, token = tonumber(ARGV[1]), tonumber(ARGV[2]), ARGV[3]
 local shares_container = ARGV[4] == '1'
 local needs_room = ARGV[5] == 'needs_room'
 -- By its secret, since another job may have been given a deleted one's id.
 if redis.call('HGET', K.job, 'secret') ~= ARGV[6] or setting('finished_at') > 0 then return {1, 0, {}} end
+note_runner()
 
 local function queued()
   return setting('waiting') + redis.call('ZCARD', K.queue_agent) + redis.call('ZCARD', K.queue_verifier)

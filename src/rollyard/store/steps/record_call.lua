@@ -30,7 +30,14 @@ if not call.failed and not call.auxiliary then
 end
 mark(try, call)
 -- The rest are counter and amount pairs.
-for i = 9, #ARGV, 2 do redis.call('HINCRBY', K.job, ARGV[i], ARGV[i + 1]) end
+for i = 9, #ARGV, 2 do
+  local counter = ARGV[i]
+  redis.call('HINCRBY', K.job, counter, ARGV[i + 1])
+  -- The first attempt that had such a call, for `summaries/fitness.py`.
+  if counter == 'untrainable_calls' or string.find(counter, '^breaks%.') then
+    redis.call('HSETNX', K.job, 'example.' .. counter, number .. ' ' .. #rollout.tries)
+  end
+end
 local added = {call_note(number, name, call)}
 if to_keep ~= '' then append(added, past_note(number, call.entry) .. '|' .. to_keep) end
 if hashes ~= '' then append(added, number .. '|known|' .. hashes) end

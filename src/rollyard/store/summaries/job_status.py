@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from datetime import datetime
 from decimal import Decimal
 from typing import get_args
 
@@ -21,6 +22,8 @@ from rollyard.store.redis.link import Link, RedisFullError
 from rollyard.store.redis.scripts import Script
 
 _READ = Script("summaries/read_job")
+# A runner that waits for work is heard twice a second, and a busy one at least every two seconds.
+_SILENCE_MS = 10_000
 
 
 class Statuses:
@@ -30,7 +33,7 @@ class Statuses:
         self._bindings = bindings
 
     async def of(self, job: StoredJob) -> Job:
-        pairs, sizes, consumers = await self._link.run(_READ, job.id)
+        pairs, sizes, consumers, lasting_leases, now_ms = await self._link.run(_READ, job.id)
         if not pairs:
             raise missing_job(job.id)
         fields = {name.decode(): value.decode() for name, value in zip(pairs[::2], pairs[1::2], strict=True)}
@@ -44,6 +47,7 @@ class Statuses:
             tasks_refused = "tasks_refused" in fields and not status.closed
             status.message = status.message or await self._obstacle(job, fields, tasks_refused) or raised_alarm(fields)
             status.message = status.message or fields.get("no_room") or None
+            status.unattended_since = None if lasting_leases else _unattended_since(fields, now_ms)
         if "archive_error" in fields:
             problem = f"rollouts cannot be archived: {fields['archive_error']}"
             status.message = f"{status.message}; {problem}" if status.message else problem
@@ -52,7 +56,7 @@ class Statuses:
     async def active_loads(self) -> list[dict[Stage, StageLoad]]:
         active = await active_job_ids(self._link)
         replies = await asyncio.gather(*(self._link.run(_READ, job_id) for job_id in active))
-        return [_stage_loads(sizes) for _, sizes, _ in replies]
+        return [_stage_loads(sizes) for _, sizes, *_ in replies]
 
     async def _obstacle(self, job: StoredJob, fields: dict[str, str], tasks_refused: bool) -> str | None:
         if name := await self._bindings.first_missing(job):
@@ -110,6 +114,18 @@ def _from_fields(job: StoredJob, fields: dict[str, str], sizes: list[int]) -> Jo
         created_at=moment(count("created_us") // 1000),
         finished_at=moment(count("finished_at")) if "finished_at" in fields else None,
     )
+
+
+def _unattended_since(fields: dict[str, str], now_ms: int) -> datetime | None:
+    # The operator sets this on taking a job up. Its pods may be long in coming, and Kubernetes keeps it running.
+    if "no_room" in fields:
+        return None
+    # A job's first runner may be waiting for its tasks to be sent.
+    if not fields.keys() & {"runner_heard", "started", "closed"}:
+        return None
+    # A job that an older server ran has only `tick`, the last moment at which it had a live attempt.
+    heard_ms = int(fields.get("runner_heard") or fields.get("tick") or int(fields["created_us"]) // 1000)
+    return moment(heard_ms) if now_ms - heard_ms > _SILENCE_MS else None
 
 
 def _why_none_succeeded(fields: dict[str, str]) -> str:

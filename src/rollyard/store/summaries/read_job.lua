@@ -18,4 +18,6 @@ for i = 1, #entries, 2 do
   local waiting = redis.call('ZLEXCOUNT', K.waiting, '[' .. split .. '|', '(' .. split .. '}')
   table.insert(consumers, {entries[i], entries[i + 1], waiting})
 end
-return {redis.call('HGETALL', K.job), sizes, consumers}
+-- Leases that never expire: their runner sends no heartbeats.
+local lasting = redis.call('ZCOUNT', K.leases_agent, 'inf', 'inf') + redis.call('ZCOUNT', K.leases_verifier, 'inf', 'inf')
+return {redis.call('HGETALL', K.job), sizes, consumers, lasting, now_ms()}

@@ -4,21 +4,24 @@ import math
 from collections import Counter, defaultdict
 
 from rollyard.common.rewards import without_rounding_error
-from rollyard.schemas.base import JsonObject
-from rollyard.schemas.summary import FailureCause, Summary, TimeSpent
-from rollyard.store.reading.causes import cause_of
+from rollyard.schemas.summary import FitnessCheck, Summary, TimeSpent
 from rollyard.store.rollouts.state import RolloutState
 from rollyard.store.rollouts.stored import StoredRollout
+from rollyard.store.summaries.exclusions import Exclusions
+from rollyard.store.summaries.failures import Failures
+from rollyard.store.summaries.fitness import Fitness
 from rollyard.store.summaries.histogram import Bins
-
-_MAX_CAUSES = 100
 
 
 class Totals:
     def __init__(self) -> None:
         self.rollouts = 0
         self.split_names: dict[str, str] = {}
-        self._failures: dict[tuple[str, str], FailureCause] = {}
+        self.failures = Failures()
+        self.retries = Failures()
+        self.exclusions = Exclusions()
+        self.fitness = Fitness()
+        self._oldest_versions: dict[int, int] = {}
         self._open_groups: defaultdict[int, list[float | None]] = defaultdict(list)
         self._scores: defaultdict[str, Counter[tuple[int, int]]] = defaultdict(Counter)
         self._graded_splits: set[str] = set()
@@ -32,7 +35,8 @@ class Totals:
         self.rollouts += 1
         state = rollout.state
         reward = None if rollout.reward is None else without_rounding_error(rollout.reward)
-        self._add_to_group(state, reward)
+        self.fitness.add_rollout(rollout)
+        self._add_to_group(state, reward, rollout.policy_version)
         if reward is not None:
             self._rewards.add(reward, reward)
             if (version := rollout.policy_version) is not None:
@@ -43,21 +47,15 @@ class Totals:
         if rollout.tries:
             self._add_time(state)
 
-    def add_failure(self, rollout_id: str, error: JsonObject) -> None:
-        kind, (cause, log_line) = error["kind"], cause_of(error)
-        if (kind, cause) not in self._failures and len(self._failures) >= _MAX_CAUSES:
-            cause = "other causes"
-        if (kind, cause) not in self._failures:
-            first = FailureCause(kind=kind, cause=cause, count=0, example=rollout_id, log_line=log_line)
-            self._failures[kind, cause] = first
-        self._failures[kind, cause].count += 1
-
-    def summary(self) -> Summary:
+    def summary(self, fitness: list[FitnessCheck]) -> Summary:
         names = dict(sorted(self.split_names.items(), key=lambda split: split[1]))
         binary = {name: self._scores.get(key) for key, name in names.items() if key not in self._graded_splits}
         return Summary(
             rollouts=self.rollouts,
-            failures=sorted(self._failures.values(), key=lambda cause: -cause.count),
+            failures=self.failures.commonest(),
+            retries=self.retries.commonest(),
+            exclusions=self.exclusions.commonest(),
+            fitness=fitness,
             pass_at_k={name: found for name, groups in binary.items() if groups and (found := pass_at_k(groups))},
             splits=list(names.values()),
             rewards=self._rewards.histogram(),
@@ -66,14 +64,19 @@ class Totals:
             time_spent=TimeSpent(**{part: total / 1000 / self._tried for part, total in self._milliseconds.items()}),
         )
 
-    def _add_to_group(self, state: RolloutState, reward: float | None) -> None:
-        rewards = self._open_groups[state["group"]]
+    def _add_to_group(self, state: RolloutState, reward: float | None, version: int | None) -> None:
+        group = state["group"]
+        rewards = self._open_groups[group]
         rewards.append(reward)
+        if version is not None:
+            self._oldest_versions[group] = min(version, self._oldest_versions.get(group, version))
         if reward not in (None, 0, 1):
             self._graded_splits.add(state["split"])
         if len(rewards) == state["size"]:
-            del self._open_groups[state["group"]]
-            self._scores[state["split"]][len(rewards) - rewards.count(None), rewards.count(1)] += 1
+            del self._open_groups[group]
+            given = [each for each in rewards if each is not None]
+            self._scores[state["split"]][len(given), given.count(1)] += 1
+            self.fitness.add_group(group, given, self._oldest_versions.pop(group, None))
 
     def _add_time(self, state: RolloutState) -> None:
         self._tried += 1
