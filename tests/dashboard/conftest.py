@@ -1,11 +1,13 @@
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.async_api import async_playwright, expect
+from playwright.sync_api import sync_playwright
 
 from rollyard.common.viewer import viewer_key
-from tests.support.servers import ADMIN_KEY
+from tests.support.servers import ADMIN_KEY, free_port
 
 # No name resolves, so the browser itself calls nobody either.
 LOOPBACK_ONLY = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
@@ -13,14 +15,28 @@ LOOPBACK_ONLY = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--
 expect.set_options(timeout=30_000)
 
 
-@pytest.fixture
-async def page(shared_server):
-    """Fails its test for a script's error, a breach of the content policy, a dialog, or a request to another host."""
+@pytest.fixture(scope="session")
+def chromium_url():
+    """One browser for all the tests. It is started from a thread, since each test has an event loop of its own."""
     if not (program := os.environ.get("ROLLYARD_TEST_CHROMIUM") or shutil.which("chromium")):
         pytest.skip("chromium is not on the PATH, and ROLLYARD_TEST_CHROMIUM is not set")
+    port = free_port()
+    arguments = [*LOOPBACK_ONLY, f"--remote-debugging-port={port}"]
+    with ThreadPoolExecutor(1) as thread:
+        playwright = thread.submit(sync_playwright().start).result()
+        try:
+            thread.submit(playwright.chromium.launch, executable_path=program, args=arguments).result()
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            thread.submit(playwright.stop).result()
+
+
+@pytest.fixture
+async def page(shared_server, chromium_url):
+    """Fails its test for a script's error, a breach of the content policy, a dialog, or a request to another host."""
     wrong = []
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program, args=LOOPBACK_ONLY)
+        browser = await playwright.chromium.connect_over_cdp(chromium_url)
         page = await browser.new_page(base_url=f"{shared_server.url}/ui/", viewport={"width": 1400, "height": 900})
         page.on("pageerror", lambda error: wrong.append(error))
         page.on("dialog", lambda dialog: wrong.append(dialog))
