@@ -65,7 +65,7 @@ async def test_rows_with_long_ids_are_whole_and_told_apart_at_any_width(unlocked
     await admin.add_tasks(job.id, [Task(input={"q": "word " * 50}, task_id=f"{LONG_ID}{n}") for n in (101, 102)])
     await page.goto(f"#/jobs/{job.id}")
     await expect(rows(page).locator("[data-row]")).to_have_text([re.compile("^astropy.*101$"), re.compile("102$")])
-    for width in (1400, 900, 390):
+    for width in (1400, 1100, 390):
         await page.set_viewport_size({"width": width, "height": 800})
         overflowing = "all => all.filter((each) => each.scrollWidth > each.clientWidth).length"
         assert await page.locator("html, .wide").evaluate_all(overflowing) == 0

@@ -64,9 +64,11 @@ function row(rollout, hit) {
   ];
 }
 
-function inputAndOutcome({ input, output, error }) {
+function inputAndOutcome({ task_id, input, output, error }) {
+  // The row shows the task's id already.
+  const values = Object.values(input).filter((value) => value !== task_id);
   return [
-    h("span.line", brief(Object.values(input).map((value) => brief(asText(value))).join(" · "))),
+    h("span.line", brief(values.map((value) => brief(asText(value))).join(" · "))),
     h(error ? "span.line.bad" : "span.line", brief(error ? firstLine(error) : asText(output ?? ""))),
   ];
 }
