@@ -47,7 +47,7 @@ async def test_a_reward_is_explained_on_the_rollout_and_on_its_group(unlocked, a
     await expect(page.locator(".heading")).to_contain_text("3 samples, mean reward 0.5 without the 1 excluded")
     for sample in range(3):
         verifier = region(region(page, f"Sample {sample}"), "Verifier")
-        await expect(verifier).to_contain_text(f'reason {sample}metrics{{"passed":{sample}}}ran {sample} tests')
+        await expect(verifier).to_contain_text(f"Outputreason {sample}Metricspassed{sample}Logran {sample} tests")
     await expect(region(page, "Sample 2")).to_contain_text("not in the meanExcluded from training: it read the answers")
     await expect(region(page, "Sample 0").locator(".cut")).to_have_text("cut by a length limit")
 
@@ -65,7 +65,7 @@ async def test_a_discarded_attempt_with_parallel_calls_and_a_sliding_window(unlo
     job, lease, _ = await start(admin, model)
     opening = [system("rules"), user("task")]
     first = [assistant("", ("0", "read"), ("1", "list")), result("1", "two files"), result("0", "some text")]
-    second = [assistant("", ("0", "edit")), result("0", "edited")]
+    second = [assistant("", ("0", "edit")) | {"reasoning_content": "I wonder"}, result("0", "edited")]
     await exchange(model, job, lease, [*opening, first[0]])
     await exchange(model, job, lease, [*opening, *first, second[0]], range(1, 8), [8])
     await exchange(model, job, lease, [*opening, *second, assistant("done")], [1, 9], [10], "length")
@@ -84,8 +84,9 @@ async def test_a_discarded_attempt_with_parallel_calls_and_a_sliding_window(unlo
     await expect(page.locator(".not-trained")).to_contain_text("Not trained: this attempt was discarded")
     await expect(page.locator(".run .token").first).to_have_attribute("data-tip", re.compile("not trained$"))
     await expect(region(page, "Steps")).not_to_contain_text("mask 1", ignore_case=True)
+    await expect(region(page, "Steps")).not_to_contain_text("I wonder")
     context = page.locator(".run.masked").nth(1)
-    await expect(context).to_contain_text("The 2 messages that it adds")
+    await expect(context).to_contain_text("It adds 2 messages")
     await expect(context.locator(".text")).to_have_text(["two files", "some text", "6 7"])
     await expect(page.locator(".run").last.locator(".cut")).to_have_count(1)
 

@@ -40,8 +40,8 @@ export function turns(said, steps, from = 0) {
   return elements;
 }
 
-/** One message alone, with nothing about the call that it may have come from. */
-export const contextTurn = ({ message }) => bubble(message, message.name, null, toolCalls(message));
+/** One message of a prompt. Its reasoning is left out, since the agent or the chat template may have dropped that. */
+export const contextTurn = ({ message }) => bubble({ ...message, reasoning_content: null }, message.name, null, toolCalls(message));
 
 const bubble = (message, name, remarks, calls) =>
   h(ROLES.has(message.role) ? `article.turn.${message.role}` : "article.turn",

@@ -47,7 +47,7 @@ const contextRun = (run, { conversations }) => h("div.run.masked",
 function addedMessages(added, conversations) {
   if (!added) return note("Its text is not known without the model's tokenizer.");
   if (!added.turns.length) return note("It adds no message.");
-  const label = `The ${plural(added.turns.length, "message")} that it adds, as sent and without the chat template`;
+  const label = `It adds ${plural(added.turns.length, "message")}, shown without the chat template or any reasoning`;
   const messages = added.turns.map((number) => contextTurn(conversations[added.conversation].turns[number]));
   return messages.length > UNFOLDED_MESSAGES ? folded(label, messages) : [note(label), messages];
 }

@@ -29,13 +29,14 @@ export function verifierReport(transcript) {
   const attempt = lastVerifier(transcript);
   if (!attempt) return null;
   const { output = null, metrics = {} } = attempt.result ?? {};
-  const reported = { ...(output !== null && { output }), ...(Object.keys(metrics).length > 0 && { metrics }) };
-  const hasReported = Object.keys(reported).length > 0;
+  const parts = [
+    output !== null && [note("Output"), fields(output)],
+    Object.keys(metrics).length > 0 && [note("Metrics"), fields(metrics)],
+    attempt.log && [note("Log"), log(attempt.log)],
+  ].filter(Boolean);
   return h("section.verifier", { "aria-label": "Verifier" },
     h("h3", attempt.attempt > 1 ? `Verifier, attempt ${attempt.attempt}` : "Verifier"),
     attempt.error && h("p.bad.text", firstLine(attempt.error)),
-    hasReported && fields(reported),
     attempt.notes.map((text) => h("p.warning.text", text)),
-    attempt.log && log(attempt.log),
-    !hasReported && !attempt.log && note(attempt.ended_at ? "It gave no output, metrics or log." : "It has not ended."));
+    parts.length > 0 ? parts : note(attempt.ended_at ? "It gave no output, metrics or log." : "It has not ended."));
 }
