@@ -1,12 +1,16 @@
+import json
 from operator import itemgetter
 
 import openai
 import pytest
 from aiohttp import web
 
+from rollyard.devmodel.serving import serve_in_thread
+from rollyard.devmodel.stub import stub_engine
 from tests.support.dialogues import assistant, exchange, user
 from tests.support.jobs import VERIFIER, Driver, http
 from tests.support.servers import ADMIN_KEY
+from tests.support.tokenizers import stub_folder
 from tests.support.upstream import HELLO, sdk, start, vllm_reply
 
 
@@ -105,3 +109,21 @@ async def test_an_attempt_that_no_trainer_is_given_says_why(admin):
     await cancelled.next()
     await admin.cancel_job(cancelled.id)
     assert await why(cancelled) == "the rollout was cancelled"
+
+
+@pytest.mark.heavy
+async def test_context_is_decoded_only_by_the_tokenizer_that_made_it(admin, model, tmp_path):
+    async def context():
+        return (await read(job, "tokens=true"))["sequences"][0][0]["text"]
+
+    with serve_in_thread(stub_engine()) as url:
+        job, _, chat = await start(admin, model, endpoints=[url], tokenizer=str(stub_folder(tmp_path)))
+        await chat.create(model="any", messages=[user("数: 2 + 3")])
+    assert await context() == "<|start|>user\n数: 2 + 3<|end|><|start|>assistant\n"
+
+    other = stub_folder(tmp_path / "other") / "tokenizer.json"
+    saved = json.loads(other.read_text())
+    saved["model"]["vocab"] = {token: 255 - number for token, number in saved["model"]["vocab"].items()}
+    other.write_text(json.dumps(saved))
+    await model.register(admin, tokenizer=str(other.parent))
+    assert await context() is None

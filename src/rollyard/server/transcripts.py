@@ -8,7 +8,9 @@ from rollyard.schemas.compact import attach, numbers_of
 from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.records import AttemptRecord, ModelCall, Rollout
 from rollyard.schemas.transcript import CallOutline, Sample, Transcript, TranscriptQuery
+from rollyard.server.context_text import decode_context, renderer_of
 from rollyard.server.dialogues import to_dialogues
+from rollyard.server.services import Services
 from rollyard.server.token_runs import read_sequences
 from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.reading.reader import Reader
@@ -17,7 +19,8 @@ from rollyard.store.redis import keys
 from rollyard.store.rollouts.stored import StoredRollout
 
 
-async def read_transcript(reader: Reader, job: StoredJob, number: int, query: TranscriptQuery) -> bytes:
+async def read_transcript(shared: Services, job: StoredJob, number: int, query: TranscriptQuery) -> bytes:
+    reader = shared.store.reader
     [stored] = await reader.exactly(job, [number])
     tries = range(1, len(stored.tries) + 1)
     shown = query.attempt or stored.last_agent_try
@@ -27,6 +30,7 @@ async def read_transcript(reader: Reader, job: StoredJob, number: int, query: Tr
     [record] = await reader.records(job, [stored], steps=False)
     attempts = [AttemptRecord.model_validate(attempt_record(stored, index)) for index in tries]
     await reader.fill(job.id, [stored], lambda _: stored.step_fields(shown))
+    renderer = await renderer_of(shared, job) if query.tokens else None
 
     def arrange() -> bytes:
         rollout = Rollout.model_validate_json(record.text)
@@ -40,6 +44,9 @@ async def read_transcript(reader: Reader, job: StoredJob, number: int, query: Tr
             group=group,
             **_readings(whole, query.tokens, query.first_sequence),
         )
+        if renderer:
+            for runs in transcript.sequences:
+                decode_context(runs, renderer)
         return _as_json(transcript)
 
     # A long conversation takes a while, which heartbeats and model calls must not wait for.

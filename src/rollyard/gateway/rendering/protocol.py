@@ -44,3 +44,6 @@ class Renderer(Protocol):
 
     def spell(self, ids: list[int]) -> list[str]:
         """Each token's text."""
+
+    def decode(self, ids: list[int]) -> str:
+        """Their text together, special tokens included."""

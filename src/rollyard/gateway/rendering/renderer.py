@@ -67,3 +67,6 @@ class TemplateRenderer:
 
     def spell(self, ids: list[int]) -> list[str]:
         return list(map(self._tokenizer.spell, ids))
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids)

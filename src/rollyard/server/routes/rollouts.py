@@ -125,7 +125,7 @@ async def get_transcript(
 ) -> Response:
     """One attempt as conversations, with each message once. It is what the dashboard shows."""
     job, number = await _named_rollout(request, rollout_id, query.namespace)
-    return json_reply(await read_transcript(shared.store.reader, job, number, query))
+    return json_reply(await read_transcript(shared, job, number, query))
 
 
 @reader.get("/rollouts/{rollout_id}/artifacts/{name:path}", response_class=FileReply)
