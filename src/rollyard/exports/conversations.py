@@ -1,5 +1,6 @@
 """A rollout's model calls, in any dialect, as conversations in chat format. Pure."""
 
+from bisect import insort
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -80,12 +81,50 @@ class _PlainMessages:
         return self._by_id[id(message)]
 
 
+class _Conversations:
+    """Kept by their length and last reply, since an agent with a sliding window begins one at each call."""
+
+    def __init__(self) -> None:
+        self.all: list[Conversation] = []
+        self._by_end: dict[int, dict[str, list[int]]] = {}
+
+    def add(self, later: _Exchange, call: ModelCall) -> None:
+        number = self._take_longest(later)
+        if number is None:
+            number = len(self.all)
+            self.all.append(Conversation(later.tools, later.template_options, later.auxiliary))
+        self.all[number].extend(later, call)
+        by_reply = self._by_end.setdefault(len(later.chats), {})
+        insort(by_reply.setdefault(gist(later.chats[-1]), []), number)
+
+    def _take_longest(self, later: _Exchange) -> int | None:
+        """Of those that lead to the call, and the oldest if several are as long."""
+        for length in sorted((length for length in self._by_end if length < len(later.chats)), reverse=True):
+            by_reply = self._by_end[length]
+            reply = gist(later.chats[length - 1])
+            for number in by_reply.get(reply, []):
+                if self.all[number].leads_to(later):
+                    by_reply[reply].remove(number)
+                    if not by_reply[reply]:
+                        del by_reply[reply]
+                    if not by_reply:
+                        del self._by_end[length]
+                    return number
+        return None
+
+
+def gist(reply: JsonObject) -> str:
+    """What stays the same of a reply, however the agent tidies it."""
+    text = reply["content"].strip() if isinstance(reply["content"], str) else ""
+    return as_text([text, [call["id"] for call in reply.get("tool_calls", [])]])
+
+
 def to_conversations(rollout: Rollout, *, with_auxiliary: bool = False) -> tuple[list[Conversation], list[str]]:
     """The calls, merged wherever a prompt begins with a whole earlier conversation; and why any was left out.
 
     Those of auxiliary models, which are not to be trained on, come last.
     """
-    conversations: list[Conversation] = []
+    conversations = _Conversations()
     problems = []
     plain = _PlainMessages()
     for step in rollout.steps:
@@ -98,13 +137,8 @@ def to_conversations(rollout: Rollout, *, with_auxiliary: bool = False) -> tuple
         except MISSHAPEN:
             problems.append(f"the call cannot be read as {step.dialect}")
         else:
-            open_ones = (conversation for conversation in conversations if conversation.leads_to(later))
-            longest = max(open_ones, key=lambda conversation: len(conversation.messages), default=None)
-            if longest is None:
-                longest = Conversation(later.tools, later.template_options, later.auxiliary)
-                conversations.append(longest)
-            longest.extend(later, step)
-    return sorted(conversations, key=lambda conversation: bool(conversation.auxiliary)), problems
+            conversations.add(later, step)
+    return sorted(conversations.all, key=lambda conversation: bool(conversation.auxiliary)), problems
 
 
 def as_text(value: Any) -> str:

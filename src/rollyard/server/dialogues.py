@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rollyard.dialects.tidying import is_tidied
-from rollyard.exports.conversations import Conversation, as_text, to_conversations
+from rollyard.exports.conversations import Conversation, as_text, gist, to_conversations
 from rollyard.schemas.base import JsonObject
 from rollyard.schemas.records import Rollout
 from rollyard.schemas.transcript import Dialogue, ToolCallPlace, Turn
@@ -53,7 +53,7 @@ def to_dialogues(rollout: Rollout) -> tuple[list[Dialogue], dict[int, Prompt]]:
         steps = [step_of.get(id(call)) for _, call in conversation.messages]
         first_reply, first_step = next((place, step) for place, step in enumerate(steps) if step is not None)
         history = _up_to_last_reply([chat for chat, _ in conversation.messages[:first_reply]])
-        candidates = by_last_reply[_gist(history[-1])] if history else []
+        candidates = by_last_reply[gist(history[-1])] if history else []
         if found := _continued(candidates[-_CANDIDATES:], conversation, history, first_step):
             thread, change = found
             candidates[-_CANDIDATES:] = [other for other in candidates[-_CANDIDATES:] if other is not thread]
@@ -73,7 +73,7 @@ def to_dialogues(rollout: Rollout) -> tuple[list[Dialogue], dict[int, Prompt]]:
             if step is not None:
                 prompts[step] = Prompt(thread.number, thread.context, place)
             thread.context.append(number)
-        by_last_reply[_gist(turns[-1].message)].append(thread)
+        by_last_reply[gist(turns[-1].message)].append(thread)
     for dialogue in dialogues:
         _tie_results_to_calls(dialogue.turns)
     return dialogues, prompts
@@ -136,11 +136,6 @@ def _said(chat: JsonObject) -> JsonObject:
 
 def _spelling(chat: JsonObject) -> str:
     return as_text(_said(chat))
-
-
-def _gist(reply: JsonObject) -> str:
-    """What stays the same of a reply, however the agent tidies it."""
-    return as_text([as_text(reply["content"]).strip(), [call["id"] for call in reply.get("tool_calls", [])]])
 
 
 def _tie_results_to_calls(turns: list[Turn]) -> None:
