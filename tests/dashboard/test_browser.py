@@ -49,7 +49,7 @@ async def test_nothing_shows_without_the_key_and_no_link_keeps_it(page, admin):
     await expect(key).to_be_visible()
     await page.goto(f"#/jobs/{job.name}?key={viewer_key(ADMIN_KEY)}")
     await expect(page.get_by_role("heading", name=job.name)).to_be_visible()
-    assert page.url.endswith(f"#/jobs/{job.name}")
+    assert page.url.endswith(f"#/jobs/{job.id}")
 
 
 @pytest.mark.long
