@@ -63,6 +63,32 @@ def test_a_message_that_replaces_dropped_ones_is_marked():
     assert new == [("omitted", True, []), ("last", False, []), ("d", False, [3])]
 
 
+@pytest.mark.parametrize("with_tools", [False, True])
+def test_an_agent_that_blanks_all_but_its_last_observation_has_each_turn_once(with_tools):
+    def reply(number):
+        return assistant(f"did {number}", *([(str(number), "read")] if with_tools else []))
+
+    def seen(number, text):
+        return result(str(number), text) if with_tools else user(text)
+
+    calls, older = [call(*OPENING, reply(0))], []
+    for number in range(3):
+        calls.append(call(*OPENING, *older, reply(number), seen(number, f"seen {number}"), reply(number + 1)))
+        older += [reply(number), seen(number, "omitted")]
+    [dialogue], prompts = read(*calls)
+    assert [turn.step for turn in dialogue.turns if turn.message["role"] == "assistant"] == [0, 1, 2, 3]
+    assert [turn.message["content"] for turn in dialogue.turns if turn.inserted] == ["omitted"] * 2
+    for step, (_, context, length) in prompts.items():
+        sent = [message["content"] for message in calls[step].request["messages"]]
+        assert [dialogue.turns[number].message["content"] for number in context[:length]] == sent
+
+
+def test_a_summary_before_the_last_tool_call_goes_on_with_the_conversation():
+    reply = assistant("", ("7", "read"))
+    later = call(system("rules"), user("summary"), reply, result("7", "text"), assistant("end"))
+    assert texts(call(*OPENING, reply), later) == [["rules", "task", "", "summary", "text", "end"]]
+
+
 PARENT = [*OPENING, assistant("plan"), user("go on"), assistant("OK")]
 ASKED = [user("sum up"), assistant("done")]
 

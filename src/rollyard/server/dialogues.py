@@ -114,11 +114,19 @@ def _change(thread: _Thread, history: list[JsonObject]) -> _Change | None:
         unmatched[_spelling(chat)].append(number)
     repeated = [same.popleft() if (same := unmatched[_spelling(chat)]) else None for chat in middle]
     inserted_roles = {chat["role"] for chat, number in zip(middle, repeated, strict=True) if number is None}
-    # Other instructions or other replies are another agent's. And one equal reply, such as "OK", may be chance.
-    if inserted_roles & {"system", "developer", "assistant"} or (inserted_roles and tail == 1):
+    # Other instructions or other replies are another agent's.
+    if inserted_roles & {"system", "developer", "assistant"}:
+        return None
+    if inserted_roles and tail == 1 and _may_match_by_chance(history):
         return None
     dropped = sorted(number for numbers in unmatched.values() for number in numbers)
     return _Change([*context[:head], *repeated, *context[-tail:]], dropped)
+
+
+def _may_match_by_chance(history: list[JsonObject]) -> bool:
+    """Whether it has only one reply, of plain text such as "OK"."""
+    replies = [chat for chat in history if chat["role"] == "assistant"]
+    return len(replies) == 1 and "tool_calls" not in replies[0]
 
 
 def _same_start(earlier: list[JsonObject], later: list[JsonObject]) -> int:
