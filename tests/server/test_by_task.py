@@ -52,6 +52,12 @@ async def test_a_task_is_judged_over_its_epochs_and_no_reward_is_not_zero(admin)
     assert groups == [(ids[2][0], 0), (later[0][0], 0.5), (later[1][0], 1), (later[2][0], None)]
 
 
+@pytest.mark.parametrize("rewards", [[-2, 0], [-2, -1], [-2, 0.5], [-200, -200]])
+async def test_the_best_of_a_job_that_solves_nothing_is_not_called_solved(admin, rewards):
+    job = await scored_job(admin, [("a", rewards), ("b", rewards[1:])])
+    assert await column(job, "outcome") == ["never", "never"]
+
+
 async def test_what_is_solved_follows_the_scale_of_each_split_unless_it_is_given(admin):
     job = await scored_job(admin, [("a", [sum([0.1] * 10)]), ("b", [0.5, -1])])
     await run_groups(job, [("a", [-200, -90]), ("b", [-90])], split="held out")

@@ -26,7 +26,10 @@ class SplitPaging(Request):
 
 class TaskQuery(SplitPaging):
     solved_reward: FiniteFloat | None = None
-    """The least reward that is solved. By default 1, or the split's highest if it has one outside -1 to 1."""
+    """The least reward that is solved. By default 1, or the split's highest if that is outside -1 to 1.
+
+    If all the rewards are one negative number, the default stays 1.
+    """
     outcome: Outcome | None = None
     search: Text | None = None
     """A part of the task's id."""

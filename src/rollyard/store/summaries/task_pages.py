@@ -61,7 +61,9 @@ def _default_solved_reward(tasks: Collection[Task]) -> float:
     """1, as for a `TaskFeeder`, unless the rewards are plainly on another scale."""
     lowest = min((task.rewards[0] for task in tasks if task.rewards), default=0)
     highest = max((task.rewards[-1] for task in tasks if task.rewards), default=0)
-    return 1 if lowest >= -1 and highest <= 1 else highest
+    # Such as a cost for each step. If all are the same, nothing shows that any is a success.
+    are_costs = lowest < highest < -1
+    return highest if highest > 1 or are_costs else 1
 
 
 def _solved(task: Task, solved_reward: float) -> int:
