@@ -181,7 +181,7 @@ async def test_text_from_tasks_and_models_is_never_markup(unlocked, admin):
     page = unlocked
     for link, where in {
         f"jobs/{job.id}": ["Failures", "Rollouts", "Reward by policy version"],
-        f"groups/{job.id}.0": ["Every sample's prompt", "Sample 0", "Sample 1"],
+        f"groups/{job.id}.0": ["Shared prompt", "Sample 0", "Sample 1"],
         f"rollouts/{job.id}.0?artifact=page.html": ["page.html", "Why it failed", "Steps", "Attempts", "Input"],
         f"rollouts/{job.id}.1?view=tokens": ["Result", "Steps"],
     }.items():

@@ -12,7 +12,7 @@ from rollyard.server.transcripts import _readings
 from tests.support.conversations import rollout_of
 from tests.support.dialogues import assistant, call, exchange, result, system, user
 from tests.support.jobs import VERIFIER
-from tests.support.upstream import ScriptedModel, start
+from tests.support.upstream import ScriptedModel, sdk, start
 
 pytestmark = pytest.mark.heavy
 
@@ -34,7 +34,7 @@ async def test_a_reward_is_explained_on_the_rollout_and_on_its_group(unlocked, a
     async with aiohttp.request("PUT", url, data="+ a line", headers=headers, raise_for_status=True):
         pass
     for lease in [first, *await job.lease()]:
-        await job.finish(lease, {"output": "an answer\n" * 80})
+        await job.finish(lease, {"output": "an answer\n" * 80, "metrics": {"passed": 99}})
     for lease in await job.lease():
         sample = int(lease.rollout_id[-1])
         verdict = {"reward": sample, "output": f"reason {sample}", "metrics": {"passed": sample}}
@@ -53,6 +53,7 @@ async def test_a_reward_is_explained_on_the_rollout_and_on_its_group(unlocked, a
 
     await page.get_by_role("link", name="Sample 0").click()
     await expect(region(region(page, "Result"), "Verifier")).to_contain_text("ran 0 tests")
+    await expect(region(page, "Result")).to_contain_text('metrics{"passed":99}')
     await expect(page.get_by_role("link", name="Sample 2: excluded")).to_be_visible()
     await expect(page.locator(".turn .cut")).to_be_visible()
     await page.get_by_role("link", name="fix.patch").click()
@@ -91,6 +92,26 @@ async def test_a_discarded_attempt_with_parallel_calls_and_a_sliding_window(unlo
     await expect(page.locator(".run").last.locator(".cut")).to_have_count(1)
 
 
+async def test_a_group_shows_each_conversation_with_its_own_tools(unlocked, admin, model):
+    job, first, _ = await start(admin, model, job={"samplesPerTask": 2, "parallelism": 2})
+    second = await job.next()
+
+    async def offer(lease, tool, text):
+        tools = [{"type": "function", "function": {"name": tool}}]
+        await sdk(job.runner.url, lease).chat.completions.create(model="any", messages=[user(text)], tools=tools)
+
+    await offer(first, "read", "task")
+    await offer(first, "grep", "a helper's task")
+    page = unlocked
+    await page.goto(f"#/groups/{job.id}.0")
+    await expect(region(page, "Shared prompt")).to_contain_text('"read"')
+    await expect(region(page, "Sample 0")).to_contain_text('"grep"')
+    await offer(second, "edit", "task")
+    await page.reload()
+    await expect(region(page, "Sample 1")).to_contain_text('"edit"')
+    await expect(region(page, "Sample 0")).to_contain_text('"read"')
+
+
 def long_transcript():
     """Of 200 turns and 128,000 tokens. Recording them through the gateway would take most of a minute."""
     ids, messages, steps = list(range(128_000)), [], []
@@ -113,6 +134,7 @@ async def test_a_long_rollout_is_whole_on_the_page_with_elements_only_for_the_to
     await page.get_by_role("link", name="Tokens").click()
     await expect(page.get_by_role("heading", name="Sequence 1: 128,000 tokens, 51,200 with mask 1")).to_be_visible()
     await expect(page.locator(".run")).to_have_count(400)
+    await expect(region(page, "Steps")).to_contain_text("A trainer may still leave this rollout out")
     replies = page.locator("[data-piece]")
     await expect(replies.first.locator(".token")).to_have_count(256)
     await replies.last.focus()

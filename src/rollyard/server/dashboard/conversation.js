@@ -6,11 +6,11 @@ import { fields, folded, note, paged, table, written } from "./parts.js";
 
 const ROLES = new Set(["system", "user", "assistant", "tool"]);
 
-/** Leaves out the first `shared` turns, which the caller has shown. */
+/** Leaves out the first conversation's tools and first `shared` turns, if the caller has shown any. */
 export function conversations({ conversations: all, steps }, shared = 0) {
   return all.map(({ tools, turns: said, auxiliary }, index) => h("div.conversation",
     all.length > 1 && h("h3", `Conversation ${index + 1} of ${all.length}`, auxiliary && `, with the auxiliary model ${auxiliary}`),
-    shared === 0 && toolList(tools),
+    (index > 0 || shared === 0) && toolList(tools),
     turns(said, steps, index === 0 ? shared : 0)));
 }
 

@@ -25,7 +25,7 @@ export async function groupView(get, id) {
     crumbs(...jobsCrumbs(rollout.namespace), [rollout.job, link("jobs", rollout.job_id)]),
     h("div.heading", h("h1.text", title), note(`${plural(group.length, "sample")}, mean reward ${figure(mean)}`, leftOut)),
     h("div.reading",
-      h("div", shared.length > 0 && panel("Every sample's prompt", toolList(openings[0].tools), turns(shared, []))),
+      h("div", shared.length > 0 && panel("Shared prompt", toolList(openings[0].tools), turns(shared, []))),
       panel("Input", fields(rollout.input))),
     pager,
     h("div.samples", samples.map((sample) => column(sample, mean, shared.length))),
@@ -33,8 +33,9 @@ export async function groupView(get, id) {
   return { title: `${title} · ${rollout.job}`, live: !group.every(isOver), content };
 }
 
-/** The context that all of them start with. */
+/** The context that all of them start with. None if they were offered different tools. */
 function sharedTurns(openings) {
+  if (new Set(openings.map(({ tools }) => JSON.stringify(tools))).size > 1) return [];
   const first = openings[0]?.turns ?? [];
   const same = (turn, at) => openings.every(({ turns: theirs }) => JSON.stringify(theirs[at]) === JSON.stringify(turn));
   return first.slice(0, first.findIndex((turn, at) => turn.step !== null || !same(turn, at)));

@@ -8,6 +8,8 @@ import { legend, sampledTokens, startShading } from "./shading.js";
 
 // A longer context is the history that an earlier sequence has shown.
 const UNFOLDED_MESSAGES = 8;
+const TRAINER_CHOOSES = "A trainer may still leave this rollout out: if it has no reward or is of another split, "
+  + "or if its group has a failure, has equal rewards, or came from weights that are stale or were rolled back.";
 
 export function tokens(transcript) {
   const { sequences, sequence_outlines, sequences_per_page, steps, not_trained } = transcript;
@@ -16,6 +18,7 @@ export function tokens(transcript) {
   startShading();
   return h(not_trained ? "article.untrained" : "article",
     sequences.length ? legend(!not_trained) : note("This attempt has no tokens to train on."),
+    sequences.length > 0 && !not_trained && note(TRAINER_CHOOSES),
     reasons.length > 0 && h("p.warning", `${plural(reasons.length, "call")} left out: ${[...new Set(reasons)].join("; ")}`),
     pager,
     shown.map(([index, outline], at) => [heading(index, outline, !not_trained), sequence(sequences[at], transcript)]));
@@ -47,7 +50,7 @@ const contextRun = (run, { conversations }) => h("div.run.masked",
 function addedMessages(added, conversations) {
   if (!added) return note("Its text is not known without the model's tokenizer.");
   if (!added.turns.length) return note("It adds no message.");
-  const label = `It adds ${plural(added.turns.length, "message")}, shown without the chat template or any reasoning`;
+  const label = `It adds ${plural(added.turns.length, "message")}, shown without the chat template, tool definitions or reasoning`;
   const messages = added.turns.map((number) => contextTurn(conversations[added.conversation].turns[number]));
   return messages.length > UNFOLDED_MESSAGES ? folded(label, messages) : [note(label), messages];
 }

@@ -17,12 +17,10 @@ export const cutMark = ({ truncated }) => truncated && h("p.warning", "A length 
 /** The attempt that judged the agent's last, if there is one. */
 const lastVerifier = ({ attempts }) => (attempts.at(-1)?.stage === "verifier" ? attempts.at(-1) : null);
 
-/** What the agent reported. A rollout's metrics are the agent's and the verifier's together. */
-export function agentReport(transcript) {
-  const { output, metrics } = transcript.rollout;
-  const verifiers = lastVerifier(transcript)?.result?.metrics ?? {};
-  const own = Object.entries(metrics).filter(([name]) => !Object.hasOwn(verifiers, name));
-  return { ...(output !== null && { output }), ...(own.length > 0 && { metrics: Object.fromEntries(own) }) };
+/** From the agent's last attempt, since among a rollout's metrics the verifier's replace the agent's of the same name. */
+export function agentReport({ attempts }) {
+  const { output = null, metrics = {} } = attempts.findLast(({ stage }) => stage === "agent")?.result ?? {};
+  return { ...(output !== null && { output }), ...(Object.keys(metrics).length > 0 && { metrics }) };
 }
 
 export function verifierReport(transcript) {
