@@ -52,6 +52,11 @@ async def test_a_task_is_judged_over_its_epochs_and_no_reward_is_not_zero(admin)
     assert groups == [(ids[2][0], 0), (later[0][0], 0.5), (later[1][0], 1), (later[2][0], None)]
 
 
+async def test_a_task_s_input_does_not_repeat_its_id(admin):
+    job = await scored_job(admin, [("eggs", [1])], inputs={"eggs": {"id": "eggs", "question": "how many eggs?"}})
+    assert await column(job, "input") == ["how many eggs?"]
+
+
 @pytest.mark.parametrize("rewards", [[-2, 0], [-2, -1], [-2, 0.5], [-200, -200]])
 async def test_the_best_of_a_job_that_solves_nothing_is_not_called_solved(admin, rewards):
     job = await scored_job(admin, [("a", rewards), ("b", rewards[1:])])

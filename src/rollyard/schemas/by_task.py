@@ -64,7 +64,7 @@ class GroupSummary(Reply):
 class TaskSummary(Reply):
     task_id: str
     input: str
-    """The start of its input's values."""
+    """The start of its input's values, without one that only repeats its id."""
     rewarded: int
     unrewarded: dict[Unrewarded, int]
     mean_reward: float | None

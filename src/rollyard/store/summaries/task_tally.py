@@ -33,10 +33,12 @@ class GroupFacts(NamedTuple):
     @classmethod
     def of(cls, rollout: StoredRollout) -> "GroupFacts":
         row: JsonObject = jsontext.loads(rollout.row)
-        values = (value if isinstance(value, str) else jsontext.dumps(value).decode() for value in row.values())
-        start = " · ".join(values)[:_INPUT_CHARACTERS]
+        task_id = rollout.labels["task_id"]
+        values = [value for value in row.values() if value != task_id]
+        texts = (value if isinstance(value, str) else jsontext.dumps(value).decode() for value in values)
+        start = " · ".join(texts)[:_INPUT_CHARACTERS]
         digest = xxh3_64_intdigest(json.dumps(row, sort_keys=True).encode())
-        return cls(rollout.labels["split"], rollout.labels["task_id"], start, digest)
+        return cls(rollout.labels["split"], task_id, start, digest)
 
 
 @dataclass(slots=True, eq=False)
