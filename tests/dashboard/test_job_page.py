@@ -5,6 +5,7 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from tests.store.test_rescoring import rescore
 from tests.support.jobs import Driver
 from tests.support.unfit_job import let_a_minute_pass, unfit_job
 from tests.support.upstream import HELLO, ScriptedModel, sdk
@@ -29,7 +30,10 @@ async def test_a_job_that_mostly_failed_or_has_no_runner_says_so(page, unlocked,
         "Complete, 90% failed"
     )
     await expect(page.get_by_role("row", name=left.name)).to_contain_text(re.compile("Nothing is running it.*--resume"))
-    await page.get_by_role("link", name=left.name).click()
+    await admin.create_job(left.name, (await left.status()).spec)
+    await page.reload()
+    await expect(page.get_by_role("row", name=left.name).last).to_contain_text("A newer job has its name")
+    await page.get_by_role("link", name=left.name).last.click()
     await expect(page.locator(".heading .badge")).to_have_text("Nothing is running it")
     await expect(page.locator(".alert")).to_contain_text("rollyard run JOB.yaml --resume")
 
@@ -56,11 +60,15 @@ async def test_a_sound_job_still_shows_its_retries_and_exclusions(page, unlocked
 
     await page.goto(f"#/jobs/{job.id}")
     await expect(page.locator(".heading .badge.succeeded")).to_have_text("Complete")
-    await expect(panel(page, "Fit to train on?")).to_contain_text("Yes. All is well.")
+    await expect(panel(page, "Fit to train on?")).to_contain_text("Yes. No check found anything.")
     await expect(panel(page, "Exclusions").locator("tbody tr")).to_contain_text(["1<b>it cheated"])
     retries = panel(page, "Retried attempts")
     await expect(retries.locator("tbody tr")).to_contain_text(["1agentthe agent exited with code 1 after KeyError"])
     await expect(retries.get_by_role("link")).to_have_attribute("href", f"#/rollouts/{job.id}.0?attempt=1")
+
+    rescoring = await rescore(admin, job.id)
+    await page.goto(f"#/jobs/{rescoring.id}")
+    await expect(panel(page, "Fit to train on?")).to_contain_text("counted only in the job that ran them")
 
 
 async def test_an_unfit_job_says_why_and_what_to_do(page, unlocked, admin):

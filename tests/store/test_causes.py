@@ -74,6 +74,14 @@ async def test_results_cut_off_at_any_place_are_one_cause(admin):
     assert len([rollout async for rollout in admin.iter_rollouts(job.id, cause=first.cause)]) == 100
 
 
+async def test_a_cause_as_the_first_release_worded_it_still_finds_its_rollouts(admin):
+    job = await Driver.start(admin, [{}] * 2, config={"maxAttempts": 1, "timeoutSeconds": 120})
+    await job.finish(await job.next(), exit_code=1)
+    await job.finish(await job.next(), ending="timeout")
+    found = admin.iter_rollouts(job.id, cause="the agent ran past its timeout of 120 s")
+    assert [rollout.id async for rollout in found] == [f"{job.id}.1"]
+
+
 async def test_attempts_that_were_retried_are_counted_by_cause(admin):
     job = await Driver.start(admin, verifier=VERIFIER | {"maxAttempts": 2}, config={"maxAttempts": 2})
     await job.finish(await job.next(), ending="released")

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from rollyard import AsyncRolloutStore, RollyardError
+from rollyard.local.runner import local_runner
 from rollyard.schemas.runner import Waiting
 from rollyard.sequences.breaks import explain
 from rollyard.store.rollouts.stored import StoredRollout
@@ -36,6 +37,16 @@ async def test_a_job_with_no_model_has_only_its_rewards_checked(admin):
         await job.finish(lease, {"reward": reward}, exit_code=1 if reward is None else 0)
     found = {each.name: (each.count, each.total, each.warning) for each in (await admin.get_summary(job.id)).fitness}
     assert found == {"failed": (1, 6, False), "equal_rewards": (1, 2, True), "few_rewards": (1, 3, False)}
+
+
+async def test_cancelling_a_job_does_not_make_it_unfit(admin):
+    job = await Driver.start(admin, [{}] * 4, samplesPerTask=2, parallelism=3)
+    for lease, reward in zip(await job.lease(), [0, 1, 1], strict=True):
+        await job.finish(lease, {"reward": reward})
+    await admin.cancel_job(job.id)
+    await admin.wait_for_job(job.id)
+    found = {each.name: (each.count, each.total) for each in (await admin.get_summary(job.id)).fitness}
+    assert found == {"failed": (0, 3), "equal_rewards": (0, 1), "few_rewards": (0, 1)}
 
 
 def test_groups_after_a_rollback_are_not_stale():
@@ -80,6 +91,15 @@ async def test_the_operators_job_needs_no_heartbeats(admin, shared_redis, sign):
     await (job.runner.set_waiting(Waiting(attempts={})) if sign == "waits for pods" else job.next(expires=False))
     let_a_minute_pass(shared_redis, job)
     assert not await is_unattended(job)
+
+
+async def test_a_local_runner_is_heard_while_its_agent_is_still_starting(admin, shared_redis, tmp_path):
+    job = await Driver.start(admin, config={"command": ["sleep", "600"]}, isolation="Session")
+    let_a_minute_pass(shared_redis, job)
+    assert await is_unattended(job)
+    async with local_runner(admin, await job.status(), tmp_path), asyncio.timeout(30):
+        while await is_unattended(job):
+            await asyncio.sleep(0.05)
 
 
 async def test_a_runner_that_waits_at_one_server_is_seen_from_another(admin, shared_redis, tmp_path):

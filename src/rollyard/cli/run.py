@@ -18,11 +18,9 @@ from rollyard.cli.summary import say_job
 from rollyard.cli.upload import checked_now, upload
 from rollyard.client.asynchronous import DEFAULT_PATIENCE, AsyncRolloutStore
 from rollyard.client.blocking import RolloutStore
-from rollyard.client.runner import RunnerClient
 from rollyard.local.runner import check_runnable, local_runner
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Job
-from rollyard.schemas.runner import LeaseRequest
 from rollyard.schemas.spec import JobSpec
 from rollyard.tasks.jobfile import job_tasks, read_job_file
 from rollyard.tasks.shards import would_read
@@ -115,14 +113,11 @@ def _note_waiting(job: Job, url: str) -> None:
 
 
 async def _work(store: AsyncRolloutStore, job: Job, workdir: Path, expected: int) -> Job:
-    client = RunnerClient(store, job.job_id)
     with _cancelled_by_signals():
         async with store, local_runner(store, job, workdir) as runner:
             with progress(job.name, expected) as show:
                 while not job.finished:
                     runner.check()
-                    # So that the job does not look abandoned while its agents are slow to start.
-                    await client.lease(LeaseRequest(limit=0))
                     show(job)
                     await asyncio.sleep(_LOOK_SECONDS)
                     job = await store.get_job(job.job_id)

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from rollyard.schemas.jobs import Job
 from rollyard.schemas.registry import Model
-from rollyard.schemas.runner import Lease, Report, Scope
+from rollyard.schemas.runner import Lease, LeaseRequest, Leases, Report, Scope
 
 
 class JobClient(Protocol):
@@ -12,6 +12,8 @@ class JobClient(Protocol):
 
     @property
     def url(self) -> str: ...
+
+    async def lease(self, request: LeaseRequest) -> Leases: ...
 
     async def live_leases(self) -> list[Lease]: ...
 

@@ -15,12 +15,13 @@ from rollyard.local.protocols import JobClient, Store
 from rollyard.local.workers import PYTHONS, Worker, keep_session_process, running, session_processes
 from rollyard.schemas.errors import RollyardError
 from rollyard.schemas.jobs import Job
-from rollyard.schemas.runner import Scope
+from rollyard.schemas.runner import LeaseRequest, Scope
 from rollyard.schemas.spec import RESERVED_ENV_PREFIX, JobSpec
 from rollyard.worker.forking.command import NotForkableError, parse
 from rollyard.worker.workspace import why_not_copyable
 
 _LAST_RELEASE_SECONDS = 3
+_PRESENCE_SECONDS = 2
 
 
 @dataclass
@@ -76,6 +77,7 @@ async def local_runner(store: Store, job: Job, workdir: Path) -> AsyncIterator[L
                     asyncio.create_task(keep_session_process(store, job, stage, env | own, workdir))
                 )
         stack.callback(asyncio.create_task(_keep_releasing(client, job.job_id)).cancel)
+        stack.callback(asyncio.create_task(_keep_present(client)).cancel)
         yield runner
 
 
@@ -178,6 +180,15 @@ async def _keep_releasing(client: JobClient, job_id: str) -> None:
         with suppress(RollyardError):
             await release_abandoned(client, job_id)
         await asyncio.sleep(0.5)
+
+
+async def _keep_present(client: JobClient) -> None:
+    """Asks for no work, so that the job does not look abandoned while its agents are slow to start."""
+    while True:
+        # An older server refuses a limit of 0, and the job can run without this.
+        with suppress(RollyardError):
+            await client.lease(LeaseRequest(limit=0))
+        await asyncio.sleep(_PRESENCE_SECONDS)
 
 
 async def _release_once(client: JobClient, job_id: str) -> None:

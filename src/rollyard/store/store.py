@@ -90,7 +90,7 @@ class Store:
         self.consumers = Consumers(
             self.link, self.jobs, self.reader, self.bindings, self.updates, self.replicas, lease_seconds
         )
-        self.summaries = Summaries(self.reader)
+        self.summaries = Summaries(self.link, self.reader)
         self.task_tallies = TaskTallies(self.link, self.reader)
         self.team_keys = TeamKeys(self.link)
         self.recorder = Recorder(self.link, self.replicas)

@@ -26,10 +26,10 @@ export function failurePanels({ failures, retries, exclusions }, filtered) {
 
 const sum = (causes) => causes.reduce((total, each) => total + each.count, 0);
 
-const quoted = (lines) => [...new Set(lines)].filter(Boolean).map((line) => h("div.text.code", brief(line, 240)));
+const quoted = (lines) => lines.filter(Boolean).map((line) => h("div.text.code", brief(line, 240)));
 
 function failureRow({ kind, cause, count: times, example, attempt, message, log_line }, shownCause) {
-  const details = quoted([!cause.includes(message) && message, log_line]);
+  const details = quoted([!cause.includes(message) && message, !message.includes(log_line) && log_line]);
   return [count(times), kind, shownCause, details, rowLink(link("rollouts", example, { attempt }), "Example")];
 }
 

@@ -11,8 +11,10 @@ export function fitnessPanel(job, summary) {
   const checks = [...summary.fitness, ...Object.entries(job.consumers).map(staleDrops)].filter(({ total }) => total > 0);
   const found = checks.filter((check) => check.count > 0).sort((first, second) => second.warning - first.warning);
   const clear = checks.filter((check) => check.count === 0);
+  const hasCopiedCalls = job.spec.model && (job.spec.rescoreOf || job.kept > 0);
   return panel("Fit to train on?",
     verdict(job, summary, found),
+    h("div", hasCopiedCalls && note("Breaks and untrainable calls in copied episodes are counted only in the job that ran them.")),
     h("div", found.map(finding)),
     h("div", clear.length > 0 && folded(`${plural(clear.length, "check")} found nothing`,
       clear.map((check) => note(`${check.title}: ${share(check)}`)))));
@@ -20,10 +22,10 @@ export function fitnessPanel(job, summary) {
 
 function verdict(job, summary, found) {
   const warnings = found.filter((check) => check.warning).length;
-  if (!job.spec.model) return h("p", "This job has no model, so it records no tokens to train on. Only its rewards are checked.");
+  if (!job.spec.model) return h("p", "This job has no model, so it records no tokens to train on. Only its failures and rewards are checked.");
   if (warnings) return h("p.warning", h("strong", "Not as it is."), ` ${plural(warnings, "warning")} to look into first.`);
   if (!job.counts.succeeded || !summary.rollouts) return note("It is too early to say: no rollout has succeeded.");
-  return h("p", h("strong", "Yes."), found.length ? " Nothing below is common enough for a warning." : " All is well.");
+  return h("p", h("strong", "Yes."), found.length ? " Nothing below is common enough for a warning." : " No check found anything.");
 }
 
 /** Of the groups that the consumer has taken or dropped. */

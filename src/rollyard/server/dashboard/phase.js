@@ -31,11 +31,11 @@ export function phaseWarnings(job) {
   ];
 }
 
-function howToResume({ spec, unattended_since }) {
+function howToResume({ name, spec, unattended_since }) {
   const command = spec.rescoreOf ? `rollyard rescore ${spec.rescoreOf} JOB.yaml` : "rollyard run JOB.yaml";
   return h("p.alert",
     h("strong", "Nothing is running this job."),
     ` No runner has been heard from since ${moment(unattended_since)}. Finished rollouts are kept.`,
     " To go on, repeat the command that started it, as in ", h("code.text", `${command} --resume`),
-    ", or start your own runner again.");
+    `, which continues the newest job named ${name}. Or start your own runner again.`);
 }

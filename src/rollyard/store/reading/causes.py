@@ -18,10 +18,13 @@ _OWN_WORDS = (
     (re.compile(r"^(the result is (?:cut off or is not JSON that can be kept|malformed)).*"), r"\1"),
 )
 # An error that was passed on as JSON. Its message is no mere quoted value.
-_JSON_MESSAGE = re.compile(r"""\{.*?["'](?:message|detail|error)["']: ?(["'])(?P<message>(?:\\.|(?!\1).)*).*""")
+_JSON_MESSAGE = re.compile(
+    r"""^(?P<before>[^{]*)\{.*?["'](?:message|detail|error)["']: ?(?P<quote>["'])"""
+    r"""(?P<message>(?:\\.|(?!(?P=quote)).)*).*"""
+)
 _QUOTED = re.compile(r"""(?<!\w)b?(["'])(?:\\.|(?!\1)[^\\])*(?:\1|\\?$)""")
 # These numbers say what went wrong, and not where or how much.
-_WORD = re.compile(r"(?P<code>\b(?i:status|code|signal|errno|http):? -?[0-9]{1,3}\b)|[^\s()\[\]{},;]*[^\s()\[\]{},;:.]")
+_WORD = re.compile(r"(?P<code>\b(?i:status|code|signal|errno|http):? -?[0-9]{1,3}\b)|[^\s()\[\]{},;]+")
 _NUMBER = re.compile(r"-?[0-9][0-9.]*")
 _PATH_OR_ID = re.compile(r"[0-9/\\]")
 _LIST = re.compile(r"([N…])(?:, ?[N…](?!\w))+")
@@ -34,22 +37,29 @@ class Cause(NamedTuple):
 
 def without_particulars(text: str) -> str:
     """With N for each number, and an ellipsis for each quoted value, path, address and id."""
-    text = _JSON_MESSAGE.sub(r"\g<message>", text[:_READ_CHARACTERS])
+    text = _JSON_MESSAGE.sub(r"\g<before>\g<message>", text[:_READ_CHARACTERS])
     text = _WORD.sub(_general_word, _QUOTED.sub("…", text))
     return _LIST.sub(r"\1", text)[:_CAUSE_CHARACTERS]
 
 
-def _general_word(word: re.Match[str]) -> str:
-    if word["code"] or not _PATH_OR_ID.search(word[0]):
-        return word[0]
-    return "N" if _NUMBER.fullmatch(word[0]) else "…"
+def _general_word(match: re.Match[str]) -> str:
+    if match["code"] or not _PATH_OR_ID.search(match[0]):
+        return match[0]
+    word = match[0].rstrip(":.")
+    punctuation = match[0][len(word) :]
+    return ("N" if _NUMBER.fullmatch(word) else "…") + punctuation
+
+
+def _without_own_particulars(line: str) -> str:
+    for pattern, replacement in _OWN_WORDS:
+        line = pattern.sub(replacement, line)
+    return line
 
 
 def cause_of(error: JsonObject) -> Cause:
     """Every Python crash exits with code 1, so the type of the log's last exception tells those apart."""
     first_line, _, log = error["message"].partition("\n")
-    for pattern, replacement in _OWN_WORDS:
-        first_line = pattern.sub(replacement, first_line)
+    first_line = _without_own_particulars(first_line)
     raised = _RAISED.match(first_line)
     text = raised[0][:_CAUSE_CHARACTERS] if raised else without_particulars(first_line)
     if error["kind"] == "model":
@@ -61,3 +71,8 @@ def cause_of(error: JsonObject) -> Cause:
     if " exited with code " in text:
         text = f"{text} after {name}"
     return Cause(text, line.strip())
+
+
+def wordings_of(cause: str) -> set[str]:
+    """A saved link or a program may word a cause as an earlier release did, with its numbers and paths."""
+    return {cause, without_particulars(_without_own_particulars(cause))}

@@ -10,7 +10,7 @@ from rollyard.schemas.errors import ErrorCode, RollyardError
 from rollyard.schemas.queries import ResultQuery, RolloutQuery
 from rollyard.schemas.records import SearchHit
 from rollyard.store.jobs.lifecycle import Jobs, StoredJob
-from rollyard.store.reading.causes import cause_of
+from rollyard.store.reading.causes import cause_of, wordings_of
 from rollyard.store.reading.reader import Reader
 from rollyard.store.reading.records import Record
 from rollyard.store.reading.search import Search
@@ -103,7 +103,8 @@ class Queries:
         found = [rollout for rollout in await self._reader.states(job.id, wanted) if _fits(rollout, query, finished)]
         if query.cause:
             errors = await self._reader.errors(job.id, found)
-            found = [r for r in found if r.number in errors and cause_of(errors[r.number]).text == query.cause]
+            wanted_causes = wordings_of(query.cause)
+            found = [r for r in found if r.number in errors and cause_of(errors[r.number]).text in wanted_causes]
         return found
 
     async def _of_task(self, job: StoredJob, numbers: range, task_id: str) -> list[int]:

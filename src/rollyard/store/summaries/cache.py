@@ -4,6 +4,7 @@ from rollyard.schemas.summary import Summary
 from rollyard.store.jobs.lifecycle import StoredJob
 from rollyard.store.reading.reader import Reader
 from rollyard.store.redis import keys
+from rollyard.store.redis.link import Link
 from rollyard.store.rollouts.stored import StoredRollout
 from rollyard.store.summaries.exclusions import Exclusions
 from rollyard.store.summaries.failures import repeated_tries
@@ -16,8 +17,8 @@ _EXCLUSIONS_AT_ONCE = 1000
 
 
 class Summaries:
-    def __init__(self, reader: Reader) -> None:
-        self._link = reader._link
+    def __init__(self, link: Link, reader: Reader) -> None:
+        self._link = link
         self._reader = reader
         self._totals = Follower(reader, Totals, self._add)
 

@@ -97,11 +97,14 @@ class Fitness:
         # By the count of loads, since a rollback makes a lower version the newest.
         self._newest_weights = (0, 0)
         self._most_behind = 0
+        self._cancelled_groups: set[int] = set()
 
     def add_rollout(self, rollout: StoredRollout) -> None:
         state = rollout.state["state"]
         self._newest_weights = max([self._newest_weights, *rollout.weights])
-        if state != "cancelled":
+        if state == "cancelled":
+            self._cancelled_groups.add(rollout.state["group"])
+        else:
             self._count("failed", state == "failed", rollout.number)
         if state == "succeeded" and (index := rollout.last_agent_try):
             attempt = rollout.tries[index - 1]
@@ -109,7 +112,10 @@ class Fitness:
             self._count("cut", attempt.get("truncated", False), rollout.number)
 
     def add_group(self, first: int, rewards: list[float], oldest_version: int | None) -> None:
-        """Once its last rollout has been added."""
+        """Once its last rollout has been added. One with a cancelled rollout says nothing about the job."""
+        if first in self._cancelled_groups:
+            self._cancelled_groups.remove(first)
+            return
         self._count("few_rewards", len(rewards) < 2, first)
         if len(rewards) >= 2:
             self._count("equal_rewards", all_same(rewards), first)
