@@ -81,9 +81,11 @@ async def test_no_route_reaches_a_job_of_another_namespace(admin, shared_server)
         routes = operations((await http("GET", f"{scene.url}/openapi.json"))[1])
         routes = [route for route in routes if "{job}" in route or "{rollout_id}" in route]
         routes.remove("PUT /v1/jobs/{job}/namespace")
+        required = {"group-summaries": "&task_id=0", "comparison": "&other={job}"}
         for route in routes:
             method, path = route.split()
-            url = scene.url + path.format_map(scene.parameters(route)) + "?namespace=team-a"
+            path += "?namespace=team-a" + required.get(path.rpartition("/")[2], "")
+            url = scene.url + path.format_map(scene.parameters(route))
             status, reply = await http(method, url, ADMIN_KEY, scene.body(route))
             assert status == 404, route
             assert "is in namespace team-b, not team-a" in reply["error"]["message"], route
