@@ -28,7 +28,7 @@ async def test_each_flaw_is_counted_with_an_example(admin):
     }
     assert {name for name, check in checks.items() if check.warning} == set(found)
     assert checks["breaks.history_edited"].advice == explain("history_edited").cure
-    assert checks["stale"].meaning.endswith("versions was 2.")
+    assert checks["stale"].meaning.endswith("versions was 3.")
 
 
 async def test_a_job_with_no_model_has_only_its_rewards_checked(admin):
@@ -47,6 +47,17 @@ async def test_cancelling_a_job_does_not_make_it_unfit(admin):
     await admin.wait_for_job(job.id)
     found = {each.name: (each.count, each.total) for each in (await admin.get_summary(job.id)).fitness}
     assert found == {"failed": (0, 3), "equal_rewards": (0, 1), "few_rewards": (0, 1)}
+
+
+@pytest.mark.parametrize(("behind", "warns"), [(1, False), (2, False), (3, True)])
+def test_the_staleness_of_ordinary_asynchronous_training_is_no_warning(behind, warns):
+    fitness = Fitness()
+    for number, version in enumerate([9, 9 - behind, 9 - behind]):
+        tries = [{"stage": "agent", "weights": {str(version): version}}]
+        fitness.add_rollout(StoredRollout(number, {"state": "succeeded", "tries": tries}))
+        fitness.add_group(number, [1], version)
+    [stale] = [check for check in fitness.checks("j", {}, has_model=True) if check.name == "stale"]
+    assert (stale.count, stale.warning) == (2, warns)
 
 
 def test_groups_after_a_rollback_are_not_stale():

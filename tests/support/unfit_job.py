@@ -14,7 +14,7 @@ def let_a_minute_pass(shared_redis, job):
 
 
 async def unfit_job(store):
-    """Group 0 has equal rewards, a cut reply and a break. Group 1 has an untrainable call, and is two versions old."""
+    """Group 0 has equal rewards, a cut reply and a break. Group 1 has an untrainable call, and is three versions old."""
 
     async def call(lease, messages=HELLO, **changes):
         async def answer(_):
@@ -33,7 +33,7 @@ async def unfit_job(store):
         await call(leases[1])
         await call(leases[1], [*HELLO, {"role": "assistant", "content": "edited"}, *HELLO])
         await call(leases[2])
-        async with store.updating_weights(model.name, version=2):
+        async with store.updating_weights(model.name, version=3):
             pass
         await call(leases[3], token_ids=None, logprobs=None)
         for lease, reward in zip(leases, [1, 1, 0, 1], strict=True):

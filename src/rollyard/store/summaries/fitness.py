@@ -16,6 +16,8 @@ _BREAKS = [f"breaks.{cause}" for cause in get_args(BreakCause)]
 _FLAWED_CALLS = ["untrainable_calls", *_BREAKS]
 CALL_FIELDS = ["model_calls", *_FLAWED_CALLS, *(f"example.{name}" for name in _FLAWED_CALLS)]
 """Of the job's hash. `steps/record_call.lua` writes them."""
+# Asynchronous training runs this many versions behind by design.
+_USUAL_STALENESS = 2
 
 
 class _Rule(NamedTuple):
@@ -139,15 +141,17 @@ class Fitness:
             if not total or (name in ("no_calls", "cut") and not has_model):
                 continue
             meaning = rule.meaning
+            warning = rule.warns_from is not None and found / total >= rule.warns_from
             if name == "stale" and found:
                 meaning += f" The largest gap in versions was {self._most_behind:,}."
+                warning = warning and self._most_behind > _USUAL_STALENESS
             yield FitnessCheck(
                 name=name,
                 title=rule.title,
                 count=found,
                 total=total,
                 unit=rule.unit,
-                warning=rule.warns_from is not None and found / total >= rule.warns_from,
+                warning=warning,
                 meaning=meaning,
                 advice=rule.advice,
                 example=keys.rollout_id(job_id, number) if found and number is not None else None,
