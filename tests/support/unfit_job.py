@@ -14,7 +14,7 @@ def let_a_minute_pass(shared_redis, job):
 
 
 async def unfit_job(store):
-    """Group 0 has equal rewards, a cut reply and a break. Group 1 has an untrainable call, and is three versions old."""
+    """Group 0 has equal rewards, a cut reply and a break. Group 1 has an untrainable call, and is 3 versions old."""
 
     async def call(lease, messages=HELLO, **changes):
         async def answer(_):
