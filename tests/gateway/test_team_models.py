@@ -68,7 +68,7 @@ def calls(owners):
 
 
 async def test_each_has_its_own_endpoints_versions_and_staleness(owners):
-    release, a, b = owners
+    release, _, b = owners
     jobs = []
     for owner, version in zip(owners, (50, 1, 7), strict=True):
         await owner.register()
@@ -89,8 +89,16 @@ async def test_each_has_its_own_endpoints_versions_and_staleness(owners):
     assert dropped == [{"stale": 1}, {}, {"rolled_back": 1}]
     assert [rollout.policy_version for rollout in await jobs[1].rollouts()] == [1, 1]
 
-    async with aiohttp.request("GET", f"{jobs[0].runner.url}/metrics") as scrape:
-        assert f'rollyard_model_call_seconds_count{{model="{a.namespace}/{a.name}"}} 2.0' in await scrape.text()
+
+async def test_the_metrics_name_a_teams_model_with_its_namespace(owners, shared_redis, tmp_path):
+    _, a, _ = owners
+    await a.register()
+    job = await a.start()
+    # A server labels only so many models, and other tests may have used up the shared one's.
+    with ServerProcess(shared_redis.url, tmp_path / "log") as server:
+        assert await call(job, await job.next(), server.url) == 200
+        async with aiohttp.request("GET", f"{server.url}/metrics") as scrape:
+            assert f'rollyard_model_call_seconds_count{{model="{a.namespace}/{a.name}"}} 1.0' in await scrape.text()
 
 
 async def test_a_hold_and_a_drain_are_one_teams_on_every_replica(owners, replica):
@@ -231,19 +239,26 @@ async def test_an_agent_cannot_tell_that_another_team_has_a_model(owners, model)
         assert await call(job, await job.next(), model=b.name) == status
 
 
-async def test_a_teams_entry_reaches_no_secret_or_file_of_the_server(owners, tmp_path):
-    release, a, b = owners
-    folder = str(stub_folder(tmp_path))
+async def test_a_teams_entry_reaches_no_secret_of_the_server(owners):
+    _, a, b = owners
     await b.store.add_model(Model(name=a.name, endpoints=[b.engine.url], api_key="b-secret"))
     assert [model.api_key for model in await b.listed()] == [None]
-    await release.store.add_model(
-        Model(name="other", namespace=b.namespace, endpoints=[b.engine.url], tokenizer=folder), check=False
-    )
-    for fields in ({"api_key_env": "ROLLYARD_ADMIN_KEY"}, {"tokenizer": folder}, {"tokenizer": "org/private"}):
+    for fields in ({"api_key_env": "ROLLYARD_ADMIN_KEY"}, {"tokenizer": "org/private"}):
         with pytest.raises(RollyardError, match="a team cannot"):
             await a.store.add_model(Model(name=a.name, endpoints=[a.engine.url], **fields), check=False)
     with pytest.raises(RollyardError, match="must fit in"):
         await a.register(served_name="x" * 70_000)
+
+
+@pytest.mark.heavy
+async def test_a_team_can_use_only_a_tokenizer_of_a_model_that_it_sees(owners, tmp_path):
+    release, a, b = owners
+    folder = str(stub_folder(tmp_path))
+    await release.store.add_model(
+        Model(name="other", namespace=b.namespace, endpoints=[b.engine.url], tokenizer=folder), check=False
+    )
+    with pytest.raises(RollyardError, match="a team cannot"):
+        await a.store.add_model(Model(name=a.name, endpoints=[a.engine.url], tokenizer=folder), check=False)
 
     await release.store.add_model(Model(name=a.name, endpoints=[a.engine.url], tokenizer=folder), check=False)
     await a.store.add_model(Model(name=a.name, endpoints=[a.engine.url], tokenizer=folder), check=False)
