@@ -25,6 +25,7 @@ def cartpole(tmp_path_factory):
     return run_example("job.yaml", tmp_path_factory.mktemp("cartpole"))
 
 
+@pytest.mark.heavy
 def test_cartpole_replays_from_its_seed(cartpole):
     assert len(cartpole) == 16
     for rollout in cartpole:

@@ -22,6 +22,7 @@ async def model(admin):
 
 
 @pytest.mark.parametrize("isolation", ["Process", "Session"])
+@pytest.mark.heavy
 async def test_every_row_of_the_table(admin, model, isolation, tmp_path):
     async def run(spec, rows):
         job = await admin.create_job(f"table-{uuid.uuid4().hex[:8]}", spec | {"tasks": {"keepOpen": True}})

@@ -56,6 +56,7 @@ def user(script, data_dir):
             process.kill()
 
 
+@pytest.mark.heavy
 def test_openers_share_one_server_and_the_last_waits_for_its_end(tmp_path):
     openers = [ExitStack() for _ in range(4)]
     with ThreadPoolExecutor() as pool:
@@ -86,6 +87,7 @@ def test_a_new_directory_does_not_get_a_key_that_was_left_behind(tmp_path):
     assert AdminKey(tmp_path).choose() != "left-behind"
 
 
+@pytest.mark.heavy
 def test_the_server_outlives_a_killed_opener_but_not_the_last(tmp_path):
     with user(OPENER, tmp_path) as (first, _), user(OPENER, tmp_path):
         first.kill()
@@ -94,6 +96,7 @@ def test_the_server_outlives_a_killed_opener_but_not_the_last(tmp_path):
     eventually(lambda: not running(tmp_path))
 
 
+@pytest.mark.heavy
 def test_ctrl_c_leaves_the_server_for_the_clean_up(tmp_path):
     with user(OPENER, tmp_path) as (opener, _):
         os.killpg(opener.pid, signal.SIGINT)
@@ -101,6 +104,7 @@ def test_ctrl_c_leaves_the_server_for_the_clean_up(tmp_path):
     assert running(tmp_path) == []
 
 
+@pytest.mark.heavy
 def test_serve_can_be_attached_to_and_ends_on_sigterm(tmp_path):
     with user(SERVE, tmp_path) as (process, url):
         with embedded_server(tmp_path) as address:
@@ -113,6 +117,7 @@ def test_serve_can_be_attached_to_and_ends_on_sigterm(tmp_path):
     assert running(tmp_path) == []
 
 
+@pytest.mark.heavy
 def test_the_death_of_redis_ends_a_call_and_a_new_opening_with_its_log(tmp_path):
     shown = r"(?s)the embedded Redis stopped\. Its log, .*redis\.log, ends:\n.*eady to accept connections"
     with RolloutStore.open(tmp_path) as store:

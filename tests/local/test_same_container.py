@@ -112,6 +112,7 @@ async def test_each_way_for_an_agent_to_end(store, tmp_path):
     assert not rollouts["link"].artifacts
 
 
+@pytest.mark.heavy
 async def test_nothing_that_an_earlier_program_left_running_or_wrote_counts(store, tmp_path):
     leave = "nohup sleep 600 >/dev/null 2>&1 & echo $! >> pids"
     verifier = f"""
@@ -124,6 +125,7 @@ async def test_nothing_that_an_earlier_program_left_running_or_wrote_counts(stor
     assert [attempt.exit_code for attempt in await store.list_attempts(rollout.id)] == [0, 1, 0]
 
 
+@pytest.mark.heavy
 async def test_a_container_keeps_its_place_while_its_verifier_waits_to_be_retried(store, tmp_path):
     """On a full cluster, an agent that took the place would wait for ever for that container's room."""
     verifier = "echo verifier >> order; test -e failed-once || { touch failed-once; exit 1; }"
@@ -132,6 +134,7 @@ async def test_a_container_keeps_its_place_while_its_verifier_waits_to_be_retrie
     assert (tmp_path / "order").read_text().split() == ["agent", "verifier", "verifier", "agent", "verifier"]
 
 
+@pytest.mark.heavy
 async def test_a_lost_container_sends_its_rollout_back_to_the_agent(store, tmp_path):
     url, key = store._transport.url, store._transport.key
     # A command's parent is its sandbox's daemon.

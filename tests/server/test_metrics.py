@@ -55,6 +55,7 @@ def starting(samples, *prefixes):
     return {name: value for name, value in samples.items() if name.startswith(prefixes)}
 
 
+@pytest.mark.heavy
 async def test_each_ending_is_counted_and_logged_once_across_replicas(redis, server, store, tmp_path):
     with ServerProcess(redis.url, tmp_path / "other", lease_seconds=2, log_level="debug") as other:
         config = {"maxAttempts": 1, "maxLostAttempts": 1}
@@ -143,6 +144,7 @@ def test_models_past_a_hundred_share_a_label():
     assert (len(counts), counts[""]) == (101, 50)
 
 
+@pytest.mark.heavy
 async def test_a_scrape_outlasts_redis_and_libraries_log_json_too(redis, server):
     found = await scrape(server)
     assert (found["redis_up"], found["redis_memory_limit_bytes 0"]) == (1, 100 << 20)

@@ -97,6 +97,7 @@ async def test_every_read_is_the_same_after_the_move(serving, redis, archive_url
         assert (files(archive_url)[1], redis.client.keys(f"*{job.id}*")) == ([], [])
 
 
+@pytest.mark.heavy
 async def test_a_long_episode_is_archived_without_its_repeats(serving, redis, tmp_path):
     async with serving() as store, ScriptedModel().serving() as model:
         job, lease, _ = await start(store, model, expires=False)
@@ -161,6 +162,7 @@ async def test_a_full_redis_says_why_and_the_archive_frees_it(serving, redis, tm
         assert [len(rollout.output) for rollout in await job.rollouts()] == [30_000] * 300
 
 
+@pytest.mark.heavy
 async def test_a_redis_that_is_full_of_queued_tasks_still_works_through_them(serving, redis):
     async with serving(archive_after_seconds=600) as store:
         job = await Driver.start(store, [{}] * 2, samplesPerTask=3, parallelism=4)
