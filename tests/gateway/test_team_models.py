@@ -11,7 +11,6 @@ import pytest
 from rollyard import AsyncRolloutStore, Model, RollyardError, Task
 from tests.support.jobs import VERIFIER, Driver, http
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
-from tests.support.tokenizers import stub_folder
 from tests.support.upstream import HELLO, ScriptedModel, until
 
 
@@ -250,10 +249,9 @@ async def test_a_teams_entry_reaches_no_secret_of_the_server(owners):
         await a.register(served_name="x" * 70_000)
 
 
-@pytest.mark.heavy
 async def test_a_team_can_use_only_a_tokenizer_of_a_model_that_it_sees(owners, tmp_path):
     release, a, b = owners
-    folder = str(stub_folder(tmp_path))
+    folder = str(tmp_path)
     await release.store.add_model(
         Model(name="other", namespace=b.namespace, endpoints=[b.engine.url], tokenizer=folder), check=False
     )
