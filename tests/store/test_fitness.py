@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from rollyard import AsyncRolloutStore, RollyardError
+from rollyard.cli.summary import _job_rows
 from rollyard.local.runner import local_runner
 from rollyard.schemas.runner import Waiting
 from rollyard.sequences.breaks import explain
@@ -94,6 +95,8 @@ async def test_a_job_that_never_had_a_runner_is_unattended_once_it_has_all_its_t
     assert not await is_unattended(job)
     await admin.close_job(job.id)
     assert await is_unattended(job)
+    shown = " ".join(text for _, text in _job_rows(await job.status(), await admin.get_summary(job.id)))
+    assert f"with --resume, which continues the newest job named {job.name}" in shown
 
 
 @pytest.mark.parametrize("sign", ["waits for pods", "has a pod"])

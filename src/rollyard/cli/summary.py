@@ -65,7 +65,8 @@ def _job_rows(job: Job, summary: Summary) -> Iterator[tuple[str, str]]:
     while_open = "still copying episodes" if job.spec.rescore_of else "open for tasks"
     yield "Phase", job.phase if job.closed or job.finished else f"{job.phase}, {while_open}"
     if job.unattended_since:
-        yield "Runner", "none: nothing is running it. Repeat the command that started it, with --resume"
+        yield "Runner", "none: nothing is running it. Repeat the command that started it, with --resume,"
+        yield "", f"which continues the newest job named {job.name}"
     if job.message:
         yield "Message", job.message
     states = ", ".join(f"{count:,} {state}" for state in _STATES if (count := getattr(counts, state)))
