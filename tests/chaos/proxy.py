@@ -9,6 +9,8 @@ class Proxy:
         self.dropping = 0.0
         """The share of replies at which a connection is cut. By then the target has done what it was asked."""
         self.dropped = 0
+        self.delay_seconds = 0
+        """How long each reply is held."""
         self.dice = random.Random(seed)
         self.ports = ports
         self.ends = set()
@@ -73,5 +75,7 @@ class _Target(_End):
         if self.proxy.dropping and self.proxy.dice.random() < self.proxy.dropping:
             self.proxy.dropped += 1
             self.transport.abort()
+        elif self.proxy.delay_seconds:
+            asyncio.get_running_loop().call_later(self.proxy.delay_seconds, super().data_received, data)
         else:
             super().data_received(data)

@@ -10,6 +10,7 @@ import pytest
 from aiohttp import web
 
 from rollyard import AsyncRolloutStore
+from tests.chaos.proxy import Proxy
 from tests.support.jobs import Driver, http
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
 from tests.support.upstream import HELLO, ScriptedModel, sdk, start
@@ -100,6 +101,30 @@ async def test_a_replica_that_joins_changes_no_verdict_and_is_asked_what_it_hold
                 await Driver(other, await job.status()).finish(lease, exit_code=1)
             assert (await store.list_attempts(lease.rollout_id))[0].error.kind == "agent"
             assert await rewards_after_a_stall(own, model, "replica", called="replica") == [1]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_an_attempt_that_gave_up_on_a_starting_server_is_not_scored(tmp_path, workers):
+    with RedisProcess(tmp_path) as redis, ServerProcess(redis.url, tmp_path / "log") as server:
+        async with (
+            Proxy([redis.port], seed=0) as slow_redis,
+            ScriptedModel().serving() as model,
+            AsyncRolloutStore.connect(server.url, key=ADMIN_KEY) as store,
+        ):
+            slow_redis.delay_seconds = 0.1
+            job, lease, _ = await start(store, model, expires=False)
+            replica = ServerProcess(f"redis://127.0.0.1:{slow_redis.port}", tmp_path / "replica", workers=workers)
+            starting = asyncio.create_task(asyncio.to_thread(replica.start))
+            try:
+                while not replica.takes_connections():
+                    await asyncio.sleep(0.01)
+                call_and_give_up(replica, lease)
+                await job.finish(lease, {"reward": 0})
+                assert [(rollout.state, rollout.reward) for rollout in await job.rollouts()] == [("queued", None)]
+            finally:
+                await starting
+                await asyncio.to_thread(replica.stop)
 
 
 @pytest.mark.heavy

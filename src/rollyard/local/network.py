@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from rollyard.schemas.errors import RollyardError
 
 LOOPBACK = "127.0.0.1"
+_BACKLOG = 2048
 
 
 def is_loopback(host: str) -> bool:
@@ -18,15 +19,38 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def listen(host: str = LOOPBACK, port: int = 0, *, shared: bool = False) -> socket.socket:
-    """A `shared` port is one that this user has another socket on."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family, backlog=2048, reuse_port=shared)
-    except (OSError, OverflowError, TypeError) as error:
-        raise RollyardError(f"cannot listen on {host} port {port}: {error}. Choose another address or port") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
+    listener = bind(host, port)
+    start_listening(listener)
     return listener
+
+
+def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
+    """Connections are refused until `start_listening`. A `shared` port is one that this user has another socket on."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if listener.family == socket.AF_INET6:
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError, TypeError) as error:
+        listener.close()
+        raise _cannot_listen(host, port, error) from None
+    return listener
+
+
+def start_listening(listener: socket.socket) -> None:
+    try:
+        listener.listen(_BACKLOG)
+    except OSError as error:
+        host, port = listener.getsockname()[:2]
+        raise _cannot_listen(host, port, error) from None
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> RollyardError:
+    return RollyardError(f"cannot listen on {host} port {port}: {error}. Choose another address or port")
 
 
 def url_of(listener: socket.socket) -> str:

@@ -17,7 +17,7 @@ from pydantic_settings import SettingsError
 
 from rollyard.common.arrow import use_system_allocator
 from rollyard.common.logs import log_as_json
-from rollyard.local.network import listen
+from rollyard.local.network import bind, start_listening
 from rollyard.schemas.errors import ErrorCode, RollyardError, explain
 from rollyard.server import worker_metrics
 from rollyard.server.app import create_app
@@ -26,11 +26,14 @@ from rollyard.server.services import Services
 from rollyard.server.settings import Settings
 from rollyard.server.workers import BAD_SETTINGS_EXIT_CODE, Supervisor, Worker, exit_when_stuck
 
+# After this long without Redis, a server listens anyway, to answer health checks.
+_JOINING_SECONDS = 5
+
 log = structlog.get_logger()
 
 
-async def _prepare(services: Services) -> None:
-    """Wait for Redis while answering health checks, then keep up the store's background work."""
+async def _join(services: Services) -> None:
+    """Wait for Redis, and become known to the other replicas."""
     while not services.ready:
         try:
             await services.store.prepare(services.settings.models)
@@ -40,6 +43,10 @@ async def _prepare(services: Services) -> None:
                 raise
             log.warning("waiting_for_redis", error=str(error))
             await asyncio.sleep(0.5)
+
+
+async def _maintain(services: Services, joining: asyncio.Task[None]) -> None:
+    await joining
     log.info("ready")
     await services.maintain()
 
@@ -56,7 +63,6 @@ async def _wait_for_end_of(pipe: int) -> None:
 async def _serve(settings: Settings, worker: Worker) -> None:
     services = Services(settings, worker)
     arrivals = services.store.replicas.arrivals
-    arrivals.listener = worker.listener
     arrivals.caught_up_at = worker.unattended_since
     server = HttpServer(create_app(services), services.stop, settings.drain_seconds, settings.lame_duck_seconds)
 
@@ -67,7 +73,8 @@ async def _serve(settings: Settings, worker: Worker) -> None:
     # as alive, and every other replica's reports would wait out our term.
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
-    background = [asyncio.create_task(_prepare(services))]
+    joining = asyncio.create_task(_join(services))
+    background = [asyncio.create_task(_maintain(services, joining))]
     if worker.lifeline is not None:
         background.append(asyncio.create_task(_wait_for_end_of(worker.lifeline)))
         background.append(asyncio.create_task(worker_metrics.offer(worker)))
@@ -81,6 +88,11 @@ async def _serve(settings: Settings, worker: Worker) -> None:
     # While a thread expands or archives steps, the event loop waits this long for its turn, a dozen times a model call.
     sys.setswitchinterval(0.0005)
     try:
+        if settings.fd is None and not worker.replaces:
+            # Until it has joined, no judge would ask this replica about a call that an attempt gave up on.
+            await asyncio.wait([joining], timeout=_JOINING_SECONDS)
+            start_listening(worker.listener)
+        arrivals.listener = worker.listener
         await server.serve([worker.listener])
     finally:
         ended = [task for task in background if not task.cancel()]
@@ -101,7 +113,7 @@ def _run_worker(settings: Settings, worker: Worker) -> int:
 
 def _run(settings: Settings) -> int:
     log_as_json(settings.log_level)
-    listener = listen(settings.host, settings.port) if settings.fd is None else socket.socket(fileno=settings.fd)
+    listener = bind(settings.host, settings.port) if settings.fd is None else socket.socket(fileno=settings.fd)
     if settings.workers == 1:
         return _run_worker(settings, Worker(listener))
     # Or each worker's collector would write to, and so copy, all the memory that it shares with the others.

@@ -18,7 +18,7 @@ from typing import NoReturn
 
 import structlog
 
-from rollyard.local.network import listen
+from rollyard.local.network import bind, listen
 from rollyard.store.servers.lifespans import Place
 
 BAD_SETTINGS_EXIT_CODE = 2
@@ -147,4 +147,4 @@ def _listeners_like(first: socket.socket, count: int) -> list[socket.socket]:
     # Only now that it is bound, so that a second server still finds the port taken.
     first.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     host, port = first.getsockname()[:2]
-    return [first, *(listen(host, port, shared=True) for _ in range(count - 1))]
+    return [first, *(bind(host, port, shared=True) for _ in range(count - 1))]
