@@ -14,6 +14,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "async-training"
 
 @pytest.mark.heavy
 @pytest.mark.long
+@pytest.mark.timeout(600)
 def test_a_killed_trainer_resumes_and_trains_on_each_task_once(tmp_path):
     torch = pytest.importorskip("torch", reason="needs the model extra")
     env = os.environ | {"OMP_NUM_THREADS": "1"}
