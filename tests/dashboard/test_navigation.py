@@ -8,10 +8,12 @@ from playwright.async_api import expect
 
 from rollyard import Task
 from tests.support.jobs import Driver
+from tests.support.scored_jobs import scored_job
 
 pytestmark = pytest.mark.heavy
 
 LONG_ID = "astropy__astropy_" + "a_long_name_with_no_place_to_break_" * 4
+SCROLL_UNDER_THE_POINTER = "new Promise((done) => { onpointerover = () => done(); scrollBy(0, 300); })"
 
 
 def rows(page):
@@ -32,6 +34,20 @@ async def test_the_back_button_and_the_crumb_lead_to_the_same_row(unlocked, admi
         await expect(row).to_be_focused()
         assert await row.bounding_box() == pytest.approx(place, abs=1)
         assert page.url.endswith("?state=queued&cursor=50")
+
+
+async def test_a_tooltip_follows_the_pointer_only_when_that_moves(unlocked, admin):
+    page, job = unlocked, await scored_job(admin, [(str(n), [n]) for n in range(50)])
+    await page.goto(f"#/jobs/{job.id}")
+    chart, tooltip = page.get_by_role("group", name="Rollouts by reward"), page.get_by_role("tooltip")
+    await chart.get_by_role("link").first.hover()
+    await expect(tooltip).to_contain_text("Reward 0 to")
+    await chart.focus()
+    await page.keyboard.press("End")
+    await page.evaluate(SCROLL_UNDER_THE_POINTER)
+    await expect(tooltip).to_contain_text("to 49")
+    await page.mouse.move(1, 1)
+    await expect(tooltip).to_be_hidden()
 
 
 async def test_a_stalled_server_is_noticed_until_it_answers(page, admin, unlocked):

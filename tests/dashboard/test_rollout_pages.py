@@ -12,9 +12,13 @@ from rollyard.server.transcripts import _readings
 from tests.support.conversations import rollout_of
 from tests.support.dialogues import assistant, call, exchange, result, system, user
 from tests.support.jobs import VERIFIER
-from tests.support.upstream import ScriptedModel, sdk, start
+from tests.support.upstream import ScriptedModel, sdk, start, until
 
 pytestmark = pytest.mark.heavy
+
+IS_BESIDE_THE_FOCUS = (
+    "tip => Math.abs(tip.getBoundingClientRect().top - document.activeElement.getBoundingClientRect().top) < 60"
+)
 
 
 @pytest.fixture
@@ -139,6 +143,9 @@ async def test_a_long_rollout_is_whole_on_the_page_with_elements_only_for_the_to
     await expect(replies.first.locator(".token")).to_have_count(256)
     await replies.last.focus()
     await page.keyboard.press("End")
-    await expect(page.get_by_role("tooltip")).to_contain_text("at 127999")
     await expect(replies.first.locator(".token")).to_have_count(0)
+    # The turns above take their real heights only now, which moves the token far down the page.
+    await page.evaluate("new Promise((done) => requestIdleCallback(() => done()))")
+    await expect(page.get_by_role("tooltip")).to_contain_text("at 127999")
+    await until(lambda: page.get_by_role("tooltip").evaluate(IS_BESIDE_THE_FOCUS))
     assert await page.locator("main *").count() < 10_000

@@ -1,12 +1,19 @@
 // Shortcuts, and the tooltip that follows the pointer or the focus.
 
 const tip = document.getElementById("tip");
+/** The element that the tooltip tells of. */
+let source = null;
 
 function showTip({ target }) {
-  const source = target.closest?.("[data-tip]");
+  source = target.closest?.("[data-tip]");
   tip.hidden = !source;
   if (!source) return;
   tip.textContent = source.dataset.tip;
+  placeTip();
+}
+
+function placeTip() {
+  if (tip.hidden || !source.isConnected) return hideTip();
   const { left, width, top, bottom } = source.getClientRects()[0] ?? source.getBoundingClientRect();
   const room = document.documentElement.clientWidth - tip.offsetWidth - 8;
   tip.style.left = `${scrollX + Math.max(Math.min(left + (width - tip.offsetWidth) / 2, room), 8)}px`;
@@ -42,5 +49,9 @@ function onKey(event) {
 }
 
 addEventListener("keydown", onKey);
-addEventListener("pointerover", showTip);
+// Not pointerover, which also comes when the page scrolls under a resting mouse, and would hide the focus's tooltip.
+addEventListener("pointermove", showTip);
+addEventListener("pointerdown", showTip);
 addEventListener("focusin", showTip);
+// A long rollout is laid out as it comes into view, which moves the source.
+new ResizeObserver(placeTip).observe(document.querySelector("main"));
