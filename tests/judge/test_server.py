@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 import socket
+import sys
 
 import openai
 import pytest
@@ -76,7 +77,7 @@ async def test_a_reply_that_a_stall_held_until_its_caller_was_about_to_leave_is_
 
 async def test_nor_is_one_that_left_a_short_timeout_too_little_for_the_way_back(admin, model):
     job, lease, chat = await start(admin, model)
-    asyncio.get_running_loop().call_later(0.7, model.hold().set)
+    model.take(seconds=0.7)
     await chat.create(**ASK, extra_headers={"x-stainless-read-timeout": "1"})
     await job.finish(lease, {"reward": 0})
     assert (await admin.list_attempts(lease.rollout_id))[0].error.kind == "model"
@@ -104,8 +105,8 @@ async def test_a_replica_that_joins_changes_no_verdict_and_is_asked_what_it_hold
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("workers", [1, 2])
-async def test_an_attempt_that_gave_up_on_a_starting_server_is_not_scored(tmp_path, workers):
+@pytest.mark.parametrize(("started_by", "workers"), [("chart", 1), ("chart", 2), ("serve", 1)])
+async def test_an_attempt_that_gave_up_on_a_starting_server_is_not_scored(tmp_path, started_by, workers):
     with RedisProcess(tmp_path) as redis, ServerProcess(redis.url, tmp_path / "log") as server:
         async with (
             Proxy([redis.port], seed=0) as slow_redis,
@@ -114,7 +115,11 @@ async def test_an_attempt_that_gave_up_on_a_starting_server_is_not_scored(tmp_pa
         ):
             slow_redis.delay_seconds = 0.1
             job, lease, _ = await start(store, model, expires=False)
-            replica = ServerProcess(f"redis://127.0.0.1:{slow_redis.port}", tmp_path / "replica", workers=workers)
+            redis_url = f"redis://127.0.0.1:{slow_redis.port}"
+            replica = ServerProcess(redis_url, tmp_path / "replica", workers=workers)
+            if started_by == "serve":
+                flags = [f"--port={replica.port}", f"--redis-url={redis_url}", f"--data-dir={tmp_path / 'data'}"]
+                replica.command = [sys.executable, "-m", "rollyard", "serve", *flags]
             starting = asyncio.create_task(asyncio.to_thread(replica.start))
             try:
                 while not replica.takes_connections():
@@ -124,7 +129,8 @@ async def test_an_attempt_that_gave_up_on_a_starting_server_is_not_scored(tmp_pa
                 assert [(rollout.state, rollout.reward) for rollout in await job.rollouts()] == [("queued", None)]
             finally:
                 await starting
-                await asyncio.to_thread(replica.stop)
+                replica.process.terminate()
+                await asyncio.to_thread(replica.process.wait)
 
 
 @pytest.mark.heavy

@@ -126,12 +126,13 @@ class ServerProcess(Restartable):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = log
+        self.command = [sys.executable, "-m", "rollyard.server"]
         settings = {"port": self.port, "redis_url": redis_url, "admin_key": ADMIN_KEY} | settings
         self.env = os.environ | {f"ROLLYARD_{name.upper()}": str(value) for name, value in settings.items()}
 
     def start(self):
         with self.log.open("a") as log:
-            self.process = subprocess.Popen([sys.executable, "-m", "rollyard.server"], env=self.env, stderr=log)
+            self.process = subprocess.Popen(self.command, env=self.env, stderr=log)
         eventually(self._ready, seconds=90)
 
     def workers(self):

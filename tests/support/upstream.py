@@ -71,6 +71,15 @@ class ScriptedModel:
         self.answer = answer
         return released
 
+    def take(self, seconds):
+        """Each reply comes that long after its call has arrived."""
+
+        async def answer(_):
+            await asyncio.sleep(seconds)
+            return vllm_reply()
+
+        self.answer = answer
+
     async def sample(self, request):
         """Yields the ids of a call from ids. Tests replace this, or use `speak`."""
         for token_id in (4, 5):

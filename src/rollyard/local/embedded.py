@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rollyard.local.admin_key import AdminKey
 from rollyard.local.children import Program, python_module
-from rollyard.local.network import LOOPBACK, answers, is_loopback, listen, url_of
+from rollyard.local.network import LOOPBACK, answers, bind, is_loopback, url_of
 from rollyard.local.private import write_private
 from rollyard.local.redis import embedded_redis, redis_service
 from rollyard.local.sandbox import remove_abandoned
@@ -71,7 +71,7 @@ def _use_server(
 
     @contextmanager
     def prepare() -> Iterator[Program]:
-        with listen(host, port) as listener, ExitStack() as held:
+        with bind(host, port) as listener, ExitStack() as held:
             files = [listener.fileno()]
             env = {name: value for name, value in os.environ.items() if name not in _OUR_SETTINGS}
             env["ROLLYARD_HOST"] = host

@@ -27,21 +27,34 @@ def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
 
 def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
     """Connections are refused until `start_listening`. A `shared` port is one that this user has another socket on."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if listener.family == socket.AF_INET6:
-        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
     try:
-        listener.bind((host, port))
+        try:
+            return _bound(host, port, shared=shared, reuse_address=False)
+        except OSError:
+            # Closed connections may linger on the port. Not tried first, since others can then bind it until we listen.
+            return _bound(host, port, shared=shared, reuse_address=True)
     except (OSError, OverflowError, TypeError) as error:
-        listener.close()
         raise _cannot_listen(host, port, error) from None
+
+
+def _bound(host: str, port: int, *, shared: bool, reuse_address: bool) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse_address)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if listener.family == socket.AF_INET6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        listener.bind((host, port))
+    except BaseException:
+        listener.close()
+        raise
     return listener
 
 
 def start_listening(listener: socket.socket) -> None:
+    # Its connections inherit this, and so do not keep the port from the next server.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.listen(_BACKLOG)
     except OSError as error:

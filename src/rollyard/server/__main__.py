@@ -6,6 +6,7 @@ import resource
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -43,6 +44,12 @@ async def _join(services: Services) -> None:
                 raise
             log.warning("waiting_for_redis", error=str(error))
             await asyncio.sleep(0.5)
+
+
+async def _wait_to_join(joining: asyncio.Task[None], server: HttpServer) -> None:
+    give_up_at = time.monotonic() + _JOINING_SECONDS
+    while not joining.done() and not server.should_exit and time.monotonic() < give_up_at:
+        await asyncio.wait([joining], timeout=0.1)
 
 
 async def _maintain(services: Services, joining: asyncio.Task[None]) -> None:
@@ -88,12 +95,13 @@ async def _serve(settings: Settings, worker: Worker) -> None:
     # While a thread expands or archives steps, the event loop waits this long for its turn, a dozen times a model call.
     sys.setswitchinterval(0.0005)
     try:
-        if settings.fd is None and not worker.replaces:
+        if not worker.replaces:
             # Until it has joined, no judge would ask this replica about a call that an attempt gave up on.
-            await asyncio.wait([joining], timeout=_JOINING_SECONDS)
+            await _wait_to_join(joining, server)
+        if not server.should_exit:
             start_listening(worker.listener)
-        arrivals.listener = worker.listener
-        await server.serve([worker.listener])
+            arrivals.listener = worker.listener
+            await server.serve([worker.listener])
     finally:
         ended = [task for task in background if not task.cancel()]
         await services.close()

@@ -21,7 +21,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     fd: int | None = None
-    """An inherited listening socket, in place of host and port."""
+    """An inherited bound socket, in place of host and port."""
     workers: int = Field(1, ge=1, le=64)
     """How many processes share the port."""
     roles: Annotated[frozenset[Role], NoDecode] = Field(frozenset(get_args(Role)), min_length=1)

@@ -106,8 +106,9 @@ class Store:
             raise RollyardError(f"Redis {version} is too old: Rollyard needs Redis 7.0 or Valkey 8")
         await claim_format(self.link)
         await self.registry.seed(models)
-        await self.replicas.sync()
         await self._shares.check_in()
+        # Last, since from then on this process counts as serving, and so must listen.
+        await self.replicas.sync()
 
     async def create_job(self, new: NewJob, namespace: str | None, *, by_team: bool) -> None:
         """A repeat is only compared with the job, since its quota or its source may have changed since."""
