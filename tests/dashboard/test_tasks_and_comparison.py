@@ -59,7 +59,7 @@ async def test_the_tasks_say_that_they_are_catching_up_and_come_in_pages(unlocke
         await route.fulfill(json=await (await route.fetch()).json() | {"rollouts": 7})
 
     await page.goto(f"#/tasks/{job.id}")
-    await page.get_by_role("link", name="Next").click()
+    await page.get_by_role("navigation", name="More tasks").get_by_role("link", name="Next").click()
     await expect(task_ids(page)).to_have_text(["50", "51"])
     await page.route("**/task-summaries*", fall_behind)
     await expect(page.locator("main")).to_contain_text("Catching up: this covers 7 of 52 rollouts")
@@ -72,7 +72,7 @@ async def test_a_job_is_compared_with_one_that_is_chosen(unlocked, admin):
     other = await scored_job(admin, [(LONG_ID, [0]), ("down", [1]), ("0", [0]), ("gone", [1])])
     job = await scored_job(admin, [(LONG_ID, [1]), ("down", [0.5]), ("0", [1])], inputs={"0": {"question": "new"}})
     await page.goto(f"#/compare/{job.id}")
-    await page.get_by_role("link", name=other.name).click()
+    await page.get_by_role("region", name="Choose the job").get_by_role("link", name=other.name).click()
     difference = page.get_by_role("region", name="Difference")
     await expect(difference).to_contain_text("Difference+0.25over 2 shared tasks95% interval-9.28 to +9.78")
     await expect(difference).to_contain_text("do not show which job is better")

@@ -31,6 +31,8 @@ async def engines():
 @pytest.fixture
 def no_pause(monkeypatch):
     monkeypatch.setattr(ejections, "_FIRST_PAUSE_SECONDS", 0)
+    # So that on a slow machine, too, a probe has ended before the call that began it goes on.
+    monkeypatch.setattr(router, "_PROBE_WAIT_SECONDS", 30)
 
 
 @pytest.fixture
@@ -81,7 +83,11 @@ async def test_with_one_bad_engine_of_two_every_call_is_answered_and_it_comes_ba
         calls = (http("POST", f"{url}/v1/chat/completions", lease.model_key, {"messages": HELLO}) for lease in leases)
         assert {status for status, _ in await asyncio.gather(*calls)} == {200}
 
-    fail(bad)
+    async def fail_once_all_are_placed(_):
+        await until(lambda: len(bad.requests) + len(good.requests) >= 8)
+        return web.json_response({"error": "broken"}, status=500)
+
+    bad.answer = fail_once_all_are_placed
     early = await job.lease(8)
     await call_each(early)
     assert len(bad.requests) - len(probes(bad)) == 4

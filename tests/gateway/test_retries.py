@@ -25,8 +25,16 @@ async def error_kind(admin, job, lease, **report):
 async def test_the_sdks_own_retry_joins_a_slow_call(admin, model):
     job, lease, _ = await start(admin, model)
     released = model.hold()
-    chat = sdk(job.runner.url, lease, max_retries=9, timeout=1).chat.completions
-    asyncio.get_running_loop().call_later(1.6, released.set)
+
+    async def be_patient_in_a_retry(request):
+        """With a timeout of a second, its reply would count as too late after half of that."""
+        if request.headers["x-stainless-retry-count"] != "0":
+            request.headers["x-stainless-read-timeout"] = "60"
+            request.extensions["timeout"]["read"] = 60
+            asyncio.get_running_loop().call_later(0.2, released.set)
+
+    client = openai.DefaultAsyncHttpxClient(event_hooks={"request": [be_patient_in_a_retry]})
+    chat = sdk(job.runner.url, lease, max_retries=9, timeout=1, http_client=client).chat.completions
     raw = await chat.with_raw_response.create(**ASK)
     assert raw.retries_taken > 0
     assert (len(model.requests), await steps(job)) == (1, [(raw.parse().id, True)])

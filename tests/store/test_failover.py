@@ -78,6 +78,8 @@ async def test_writes_and_wakes_follow_a_planned_failover_behind_one_address(pai
         await link.call("SET", "before", 1)
         await link.check_writes()
         await hears(old, woken)
+        # A primary may begin to stream only a second after the link is up.
+        await until(lambda: new.client.exists("before"))
 
         new.client.replicaof("NO", "ONE")
         # Of a port that is not the new primary's, so that it passes on none of that one's messages.

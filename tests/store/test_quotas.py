@@ -70,8 +70,12 @@ async def flood(write):
 
 
 async def gauges(url, team):
-    async with aiohttp.request("GET", f"{url}/metrics") as response:
-        lines = [line.partition(f'{{team="{team}"}} ') for line in (await response.text()).splitlines()]
+    """Waits for the team to appear, since a server answers with the same gauges for a second."""
+    label, text = f'{{team="{team}"}} ', ""
+    while label not in text:
+        async with aiohttp.request("GET", f"{url}/metrics") as response:
+            text = await response.text()
+    lines = [line.partition(label) for line in text.splitlines()]
     return {name.removeprefix("rollyard_namespace_"): float(value) for name, found, value in lines if found}
 
 

@@ -1,6 +1,7 @@
 """Real Redis and server processes that a test can kill and start again at the same address."""
 
 import os
+import random
 import shutil
 import signal
 import socket
@@ -18,11 +19,16 @@ from rollyard.local.redis import _find_binary
 from tests.support.processes import eventually, is_alive
 
 ADMIN_KEY = "test-admin-key"
+# Below those that the kernel hands out, so that no socket takes one before its server has started.
+_PORTS = range(20_000, 29_000)
+_unused_ports = random.SystemRandom().sample(_PORTS, len(_PORTS))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    while True:
+        port = _unused_ports.pop()
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Restartable:
