@@ -1,5 +1,6 @@
 """Real Redis and server processes that a test can kill and start again at the same address."""
 
+import fcntl
 import os
 import random
 import shutil
@@ -7,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import urllib.request
 import uuid
 from contextlib import contextmanager, suppress
@@ -22,12 +24,16 @@ ADMIN_KEY = "test-admin-key"
 # Below those that the kernel hands out, so that no socket takes one before its server has started.
 _PORTS = range(20_000, 29_000)
 _unused_ports = random.SystemRandom().sample(_PORTS, len(_PORTS))
+# A lock on byte N claims port N until this process exits, since another could take it while its server is not running.
+_claims = os.open(f"{tempfile.gettempdir()}/rollyard-test-ports-{os.getuid()}", os.O_WRONLY | os.O_CREAT, 0o600)
 
 
 def free_port():
     while True:
         port = _unused_ports.pop()
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        with suppress(OSError):
+            fcntl.lockf(_claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+            socket.create_server(("127.0.0.1", port)).close()
             return port
 
 
