@@ -2,9 +2,12 @@
 
 import asyncio
 import errno
+import os
+import signal
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from unittest.mock import Mock
 
 import pytest
@@ -20,22 +23,39 @@ from tests.support.upstream import until
 WAITS_FOR_EVER = "import rollyard.server.__main__ as server; server._JOINING_SECONDS = 1e6; server.main()"
 
 
-@pytest.mark.heavy
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_server_that_waits_for_redis_keeps_its_port_and_stops_when_told(tmp_path, workers):
+@contextmanager
+def waiting_for_redis(folder, workers):
     with bind(LOOPBACK, 0) as no_redis:
-        server = ServerProcess(f"redis://{LOOPBACK}:{no_redis.getsockname()[1]}", tmp_path / "log", workers=workers)
+        server = ServerProcess(f"redis://{LOOPBACK}:{no_redis.getsockname()[1]}", folder / "log", workers=workers)
         with server.log.open("w") as log:
             server.process = subprocess.Popen([sys.executable, "-c", WAITS_FOR_EVER], env=server.env, stderr=log)
         try:
             eventually(lambda: "waiting_for_redis" in server.log.read_text(), seconds=90)
-            assert not server.takes_connections()
-            with pytest.raises(RollyardError, match="already in use"):
-                bind(LOOPBACK, server.port)
-            server.process.terminate()
-            assert server.process.wait(30) == 0
+            yield server
         finally:
             server.kill()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_server_that_waits_for_redis_keeps_its_port_and_stops_when_told(tmp_path, workers):
+    with waiting_for_redis(tmp_path, workers) as server:
+        assert not server.takes_connections()
+        with pytest.raises(RollyardError, match="already in use"):
+            bind(LOOPBACK, server.port)
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whether a socket is listening")
+def test_the_replacement_of_a_worker_that_never_listened_also_waits_to_join(tmp_path):
+    with waiting_for_redis(tmp_path, workers=2) as server:
+        eventually(lambda: len(server.workers()) == 2)
+        for pid in server.workers():
+            os.kill(pid, signal.SIGKILL)
+        eventually(lambda: "waiting_for_redis" in server.log.read_text().partition("worker_replaced")[2], seconds=90)
+        assert not server.takes_connections()
 
 
 @pytest.mark.heavy

@@ -95,7 +95,7 @@ async def _serve(settings: Settings, worker: Worker) -> None:
     # While a thread expands or archives steps, the event loop waits this long for its turn, a dozen times a model call.
     sys.setswitchinterval(0.0005)
     try:
-        if not worker.replaces:
+        if not worker.inherits_connections():
             # Until it has joined, no judge would ask this replica about a call that an attempt gave up on.
             await _wait_to_join(joining, server)
         if not server.should_exit:

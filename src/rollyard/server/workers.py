@@ -56,6 +56,12 @@ class Worker:
     def place(self) -> Place | None:
         return Place(self.server_id, self.number) if self.server_id else None
 
+    def inherits_connections(self) -> bool:
+        """Whether a worker that it replaces had begun to listen. Only Linux can tell, so elsewhere that is assumed."""
+        if self.replaces is None:
+            return False
+        return sys.platform != "linux" or bool(self.listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+
 
 async def exit_when_stuck(seconds: float = _STUCK_SECONDS) -> None:
     """End this process, with its stacks in the log, once its event loop has stood still for that long.
