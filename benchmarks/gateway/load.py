@@ -14,6 +14,10 @@ from benchmarks.gateway.contenders import Attempt, Proxy
 from benchmarks.gateway.workload import SHAPES, Call
 from rollyard.schemas.errors import RollyardError
 
+_TIMEOUT_SECONDS = 300
+# As the SDKs do. Otherwise a busy server cannot tell whether a caller was still waiting, and reruns its attempt.
+_HEADERS = {"content-type": "application/json", "x-stainless-read-timeout": str(_TIMEOUT_SECONDS)}
+
 _conversations = itertools.count()
 
 
@@ -30,7 +34,7 @@ class Caller:
     starts_after: float = 0
 
     async def run(self, session: aiohttp.ClientSession) -> None:
-        headers = {"authorization": f"Bearer {self.attempt.key}", "content-type": "application/json"}
+        headers = _HEADERS | {"authorization": f"Bearer {self.attempt.key}"}
         if self.starts_after:
             await asyncio.sleep(self.starts_after)
         for call in self.calls:
@@ -68,7 +72,10 @@ async def drive(callers: Sequence[Caller], at_once: int, cut_off_seconds: float 
             await caller.run(session)
 
     connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session:
+    timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
+    async with aiohttp.ClientSession(
+        connector=connector, timeout=timeout, cookie_jar=aiohttp.DummyCookieJar()
+    ) as session:
         tasks = [asyncio.create_task(take_turns()) for _ in range(at_once)]
         try:
             done, _ = await asyncio.wait(tasks, timeout=cut_off_seconds, return_when=asyncio.FIRST_EXCEPTION)
