@@ -1,12 +1,14 @@
 """In a rolling upgrade, a release's server and today's work on one Redis for a while."""
 
 import asyncio
+import signal
 import uuid
 
 import pytest
 
 from rollyard import AsyncRolloutStore
 from rollyard.sequences import to_sequences
+from rollyard.store.redis import keys
 from rollyard_operator.controller import JobController
 from rollyard_operator.pod_cache import PodCache
 from tests.compatibility.releases import RELEASES
@@ -14,19 +16,63 @@ from tests.compatibility.trees import unpack
 from tests.operator.test_controller import SETTINGS, SPEC, Cluster
 from tests.support.jobs import Driver, http
 from tests.support.servers import ADMIN_KEY, RedisProcess, ServerProcess
-from tests.support.upstream import ScriptedModel, sdk
+from tests.support.upstream import ScriptedModel, sdk, until
 
 pytestmark = [pytest.mark.heavy, pytest.mark.long]
 
 
-@pytest.fixture(params=RELEASES)
-def servers(request, tmp_path, tmp_path_factory):
-    tree = unpack(request.param, tmp_path_factory.mktemp("release"))
+@pytest.fixture
+def shared_redis(tmp_path):
     with RedisProcess(tmp_path) as redis:
-        old = ServerProcess(redis.url, tmp_path / "old.log")
-        old.env["PYTHONPATH"] = str(tree / "src")
-        with old, ServerProcess(redis.url, tmp_path / "new.log") as new:
-            yield old, new
+        yield redis
+
+
+@pytest.fixture(params=RELEASES)
+def servers(request, shared_redis, tmp_path, tmp_path_factory):
+    """Only the new one would archive anything in the time of a test."""
+    tree = unpack(request.param, tmp_path_factory.mktemp("release"))
+    archive = tmp_path / "archive"
+    old = ServerProcess(shared_redis.url, tmp_path / "old.log", archive_url=archive)
+    old.env["PYTHONPATH"] = str(tree / "src")
+    new = ServerProcess(shared_redis.url, tmp_path / "new.log", archive_url=archive, archive_after_seconds=0)
+    with old, new:
+        yield old, new
+
+
+async def start_old_job(old, store):
+    spec = {"config": {"command": ["agent"]}, "tasks": {"keepOpen": True}}
+    await http("POST", f"{old.url}/v1/jobs", ADMIN_KEY, {"job_id": str(uuid.uuid4()), "name": "job", "spec": spec})
+    job = Driver(store, await store.get_job("job"))
+    await store.add_tasks(job.id, [{}])
+    return job, await job.next(expires=False)
+
+
+async def test_an_old_server_that_is_slow_to_find_redis_again_can_still_read(servers, shared_redis):
+    old, new = servers
+    async with AsyncRolloutStore.connect(new.url, key=ADMIN_KEY) as store:
+        job, lease = await start_old_job(old, store)
+        old.send(signal.SIGSTOP)
+        await until(lambda: shared_redis.client.zcard(keys.key(keys.REGISTRY_TAG, "replicas")) == 1)
+        step = {"kind": "event", "name": "posted", "data": "long " * 1000}
+        await job.post(lease, "steps", {"steps": [step]})
+        old.send(signal.SIGCONT)
+        status, attempts = await http("GET", f"{old.url}/v1/rollouts/{lease.rollout_id}/attempts", ADMIN_KEY)
+        assert status == 200
+        assert attempts[0]["steps"][0]["data"] == step["data"]
+
+
+async def test_todays_server_archives_nothing_until_the_old_one_has_gone(servers, tmp_path):
+    old, new = servers
+    async with AsyncRolloutStore.connect(new.url, key=ADMIN_KEY) as store:
+        job, lease = await start_old_job(old, store)
+        await job.finish(lease, {"reward": 1})
+        # Many of the archiver's rounds.
+        await asyncio.sleep(5)
+        status, rollout = await http("GET", f"{old.url}/v1/rollouts/{lease.rollout_id}", ADMIN_KEY)
+        assert status == 200, rollout
+        assert rollout["reward"] == 1
+        old.stop()
+        await until(lambda: any(tmp_path.glob("archive/*/*.parquet")))
 
 
 async def test_each_reads_the_steps_that_the_other_stores(servers):

@@ -66,8 +66,10 @@ class Store:
         self.meter = Meter(self.link, self._shares, quotas, default_namespace)
         archive = Archive(self.link, keeping.archive_url)
         self.reader = Reader(self.link, archive)
-        self.archiver = Archiver(self.link, self.jobs, self.reader, archive, self._shares, keeping, lease_seconds)
         self.replicas = Replicas(self.link, self.wakes, identity)
+        self.archiver = Archiver(
+            self.link, self.jobs, self.reader, archive, self._shares, self.replicas, keeping, lease_seconds
+        )
         self.updates = Updates(self.link, self.wakes, lease_seconds)
         self.calls = Calls(self.link, self.reader, self.replicas)
         self.placements = Placements(self.link)

@@ -28,7 +28,7 @@ class Replicas:
         self.steady_since_ms = 0
         """Since when it has been in touch with Redis without a gap, by Redis's clock."""
         self.include_first_release = False
-        """True during an upgrade, while a server that can read only format 1 is alive."""
+        """True during an upgrade, while a server that can read only format 1 may be alive."""
         self.arrivals = Arrivals()
         self._link = link
         self._replaces = identity.replaces or ""

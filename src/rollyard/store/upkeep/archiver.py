@@ -26,6 +26,7 @@ from rollyard.store.redis.apart import LastKnown, TasksByName
 from rollyard.store.redis.link import Argument, Link
 from rollyard.store.redis.scripts import Script
 from rollyard.store.rollouts.stored import StoredRollout
+from rollyard.store.servers.replicas import Replicas
 from rollyard.store.servers.shares import Shares
 
 if TYPE_CHECKING:
@@ -69,6 +70,7 @@ class Archiver:
         reader: Reader,
         archive: Archive,
         shares: Shares,
+        replicas: Replicas,
         keeping: Keeping,
         lease_seconds: float,
     ) -> None:
@@ -77,6 +79,7 @@ class Archiver:
         self._reader = reader
         self._archive = archive
         self._shares = shares
+        self._replicas = replicas
         self._keeping = keeping
         self._term_ms = int(lease_seconds * 1000)
         self._own_id = secrets.token_hex(6)
@@ -95,7 +98,9 @@ class Archiver:
                 for entry, due in self._due.items():
                     if due < math.inf:
                         self._entries_by_node[self._link.node_of(entry.split()[2])].append(entry)
-                rounds.start(self._entries_by_node)
+                # Such a server could not read our files, and does the archiving itself.
+                if not self._replicas.include_first_release:
+                    rounds.start(self._entries_by_node)
                 await asyncio.sleep(min(_PAUSE_SECONDS, 0.1 + self._keeping.archive_after_seconds / 2))
         finally:
             rounds.cancel()
