@@ -98,7 +98,7 @@ class Archiver:
                 for entry, due in self._due.items():
                     if due < math.inf:
                         self._entries_by_node[self._link.node_of(entry.split()[2])].append(entry)
-                # Such a server could not read our files, and does the archiving itself.
+                # A server of the first release could not read our files, and does the archiving itself.
                 if not self._replicas.include_first_release:
                     rounds.start(self._entries_by_node)
                 await asyncio.sleep(min(_PAUSE_SECONDS, 0.1 + self._keeping.archive_after_seconds / 2))
